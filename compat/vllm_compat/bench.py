@@ -1,0 +1,36 @@
+"""What a check has to work with."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import dataclass, field
+
+from .devices import Gpu
+from .engine.trial import Trial, run_trial
+from .environments.environment import Environment
+from .settings import Settings
+from .subjects.models import Model
+from .workers import Worker
+
+
+@dataclass
+class Bench:
+    worker: Worker
+    settings: Settings
+    gpu: Gpu | None
+    # The package to blame when even a known-good model fails under the user's pins.
+    broken_by: str | None = None
+    _trial: tuple[str, Trial] | None = field(default=None, repr=False)
+
+    @property
+    def environment(self) -> Environment:
+        return self.worker.environment
+
+    def trial(self, model: Model) -> Trial:
+        """Only the latest is kept, since a miniature with a full vocabulary is large."""
+        if self._trial is None or self._trial[0] != model.fingerprint:
+            for folder in self.worker.scratch.glob("model-*"):
+                shutil.rmtree(folder)
+            self._trial = None
+            self._trial = model.fingerprint, run_trial(self.worker, model, self.gpu, self.settings)
+        return self._trial[1]

@@ -1,0 +1,61 @@
+"""Where things are kept between runs."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from .files import write_atomically
+
+SECTIONS = ("environments", "uv", "index", "sources", "verdicts")
+
+
+def root() -> Path:
+    chosen = os.environ.get("VLLM_COMPAT_CACHE")
+    return Path(chosen).absolute() if chosen else platformdirs.user_cache_path("vllm-compat")
+
+
+def section(name: str) -> Path:
+    folder = root() / name
+    if not folder.is_dir():
+        folder.mkdir(parents=True, exist_ok=True)
+        # Marks the folder as ours to clear, and as one that backups may skip.
+        (folder / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+    return folder
+
+
+def load(name: str, key: str) -> Any:
+    try:
+        return json.loads((root() / name / f"{key}.json").read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def store(name: str, key: str, value: Any) -> None:
+    write_atomically(section(name) / f"{key}.json", json.dumps(value))
+
+
+def worker_folder() -> Path:
+    spec = importlib.util.find_spec("vllm_compat_worker")
+    assert spec is not None and spec.origin is not None
+    return Path(spec.origin).parent
+
+
+@functools.cache
+def source_digest(folder: Path) -> str:
+    content = hashlib.sha256()
+    for file in sorted(folder.rglob("*.py")):
+        content.update(file.read_bytes())
+    return content.hexdigest()[:16]
+
+
+def harness_digest() -> str:
+    """Changes with our code, so that no verdict outlives the code that gave it."""
+    return source_digest(Path(__file__).parent) + source_digest(worker_folder())

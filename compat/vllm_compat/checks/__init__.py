@@ -1,0 +1,1 @@
+"""One module a check. Each turns observations of a cell into an `Outcome`."""

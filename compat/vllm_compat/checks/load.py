@@ -1,0 +1,94 @@
+"""The engine starts, and a generative model's log-probabilities agree with transformers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..bench import Bench
+from ..crash import Crash
+from ..engine import numbers
+from ..engine.trial import Trial
+from ..matrix.cells import Cell
+from ..repro import engine_scripts
+from ..results import Finding, Outcome
+
+
+def run(cell: Cell, bench: Bench) -> Outcome:
+    assert cell.model is not None
+    trial = bench.trial(cell.model)
+    if trial.start_crash:
+        return crashed("load.crash", "The engine does not start", trial.start_crash, trial, bench)
+    if cell.model.kind != "generate":
+        return Outcome("pass", "The engine starts.")
+    if trial.request_crash:
+        return crashed(
+            "load.crash",
+            "The engine starts, then fails to generate",
+            trial.request_crash,
+            trial,
+            bench,
+        )
+    return _compare(trial)
+
+
+def crashed(code: str, what: str, crash: Crash, trial: Trial, bench: Bench) -> Outcome:
+    trial.rule_out_others(crash)
+    layer, why = _layer(crash, trial, bench)
+    finding = crash.as_finding(code, "error", layer, f"{what}{why}.")
+    outcome = Outcome("fail", f"{what}: {crash}", [finding])
+    engine_scripts.for_crash(trial, crash).attach(finding, outcome)
+    return outcome
+
+
+def _layer(crash: Crash, trial: Trial, bench: Bench) -> tuple[str, str]:
+    subject = trial.subject
+    if bench.broken_by:
+        return bench.broken_by, ": these pins break the release even for a known-good model"
+    if subject.config_error:
+        if subject.config_error.frames[-1].module.endswith("configuration_auto"):
+            return "transformers", ": this transformers does not know the model type"
+        return "checkpoint", ": transformers cannot build a model from its config either"
+    if crash.involves_tokenizer:
+        with trial.worker.job(trial.settings.timeout) as job:
+            try:
+                job.call(
+                    "reference.load_tokenizer", folder=str(subject.folder), trust=subject.trust
+                )
+            except Crash:
+                return "checkpoint", ": this release's transformers cannot read its tokenizer"
+    if subject.no_reference:
+        return "vllm", ""
+    return "vllm", ", although transformers builds the same model"
+
+
+def _compare(trial: Trial) -> Outcome:
+    def compute(dtype: str) -> list[Any]:
+        with trial.reference(dtype) as job:
+            return [
+                job.call(
+                    "reference.log_probabilities",
+                    prompt=prompt,
+                    tokens=a["tokens"],
+                    asked=a["candidates"],
+                )
+                for prompt, a in zip(trial.prompts, trial.answers, strict=True)
+            ]
+
+    expected = compute("float32")
+    gap = numbers.largest_gap([answer["values"] for answer in trial.answers], expected)
+    allowed = numbers.tolerance(trial, expected, compute)
+    if gap <= allowed:
+        return Outcome("pass", f"Log-probabilities are within {gap:.0e} of transformers'.")
+    model = trial.subject.model
+    finding = Finding.of(
+        "load.wrong-result",
+        model.architecture,
+        "error",
+        "vllm",
+        message=f"vLLM's log-probabilities for {model.architecture} differ from transformers' "
+        f"by up to {gap:.2g}, where {allowed:.2g} is allowed.",
+        error=engine_scripts.MISMATCH,
+    )
+    outcome = Outcome("fail", finding.message, [finding])
+    engine_scripts.for_log_probabilities(trial, allowed).attach(finding, outcome)
+    return outcome

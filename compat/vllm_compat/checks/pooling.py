@@ -1,0 +1,107 @@
+"""Embeddings, class probabilities and reward scores agree with transformers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..bench import Bench
+from ..crash import Crash
+from ..engine import blame, numbers, pooled
+from ..engine.trial import Trial
+from ..errors import Unsupported
+from ..matrix.cells import Cell
+from ..repro import engine_scripts
+from ..results import Finding, Outcome
+from . import load
+
+
+def run(cell: Cell, bench: Bench) -> Outcome:
+    assert cell.model is not None
+    trial = bench.trial(cell.model)
+    if trial.start_crash:
+        return load.run(cell, bench)
+    if crash := trial.request_crash:
+        trial.rule_out_others(crash)
+        if crash.is_refusal and crash.frames[-1].module.startswith("vllm.entrypoints"):
+            raise Unsupported(crash.summary)
+        return load.crashed(
+            "pooling.crash", "A pooling request crashes the engine", crash, trial, bench
+        )
+    outcome = _compare(trial)
+    _send_generation_request(trial, outcome)
+    return outcome
+
+
+def _compare(trial: Trial) -> Outcome:
+    model = trial.subject.model
+    modes = pooled.pooling_modes(model) if model.kind == "embed" else []
+
+    def compute(dtype: str) -> dict[str, Any]:
+        with trial.reference(dtype) as job:
+            function = "reference.hidden_states" if modes else "reference.logits"
+            values = [job.call(function, prompt=prompt) for prompt in trial.prompts]
+        return pooled.embedding_forms(values, modes) if modes else pooled.score_forms(values)
+
+    forms = compute("float32")
+    answers = pooled.direction(trial.answers) if modes else trial.answers
+    gap, form = min((numbers.largest_gap(answers, values), name) for name, values in forms.items())
+    allowed = numbers.tolerance(trial, forms[form], lambda dtype: compute(dtype)[form])
+    if gap <= allowed:
+        return Outcome("pass", f"The results are within {gap:.0e} of transformers' ({form}).")
+    cause, message = _describe_mismatch(trial, next(iter(forms.values())), gap)
+    finding = Finding.of(
+        "pooling.wrong-result",
+        cause,
+        "error",
+        "vllm",
+        message=message,
+        error=engine_scripts.MISMATCH,
+    )
+    outcome = Outcome("fail", message, [finding])
+    engine_scripts.for_pooled_values(trial, modes, allowed).attach(finding, outcome)
+    return outcome
+
+
+def _describe_mismatch(trial: Trial, expected: list[Any], gap: float) -> tuple[str, str]:
+    """The cause, and a sentence about it."""
+    got, wanted = (numbers.flatten(values[0]) for values in (trial.answers, expected))
+    if len(got) != len(wanted):
+        shapes = [list(numbers.shape(values[0])) for values in (trial.answers, expected)]
+        return (
+            "shape",
+            f"vLLM returns a result of shape {shapes[0]} where transformers' has {shapes[1]}.",
+        )
+    if len(set(numbers.flatten(trial.answers))) == 1:
+        logits = ", ".join(f"{numbers.flatten(values)[0]:.2f}" for values in expected)
+        why = ", as a softmax over one label does" if got == [1] else ""
+        return (
+            "constant",
+            f"vLLM returns {got[0]} for every input{why}; transformers gives {logits}.",
+        )
+    architecture = trial.subject.model.architecture
+    return (
+        architecture,
+        f"vLLM's results for {architecture} differ from transformers' by up to {gap:.2g}.",
+    )
+
+
+def _send_generation_request(trial: Trial, outcome: Outcome) -> None:
+    """Clients that hold an engine do this by mistake, and should get a clear refusal."""
+    with trial.engine() as job:
+        accepted = False
+        try:
+            job.call("engine.submit_generation", prompt=trial.prompts[0])
+            accepted = True
+            job.call("engine.finish_requests")
+        except Crash as crash:
+            if crash.is_refusal and not accepted:
+                return
+            if trial.worker.device == "cpu" and blame.is_cpu_limit(crash):
+                return
+            message = (
+                "A generation request to this pooling model crashes inside the engine instead of "
+                "being refused, so a client that sends one gets no clear error."
+            )
+            finding = crash.as_finding("pooling.crash", "warning", "vllm", message)
+            outcome.add(finding)
+            engine_scripts.for_generation_request(trial, crash).attach(finding, outcome)

@@ -1,0 +1,193 @@
+"""A chat template carries every conversation into the prompt, whole."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from ..bench import Bench
+from ..errors import Untested
+from ..matrix.cells import Cell
+from ..repro import template_scripts
+from ..results import Finding, Outcome
+from ..subjects.models import Model
+from ..subjects.templates import as_variants, templates_in
+from ..templates.faults import Fault
+from ..templates.renderer import CONTROL_REQUEST, Renderer, open_renderer
+from ..templates.shrinking import shrink
+from ..templates.survey import Survey, Witness
+from ..templates.tokens import token_faults
+
+SENTENCES = {
+    "template.crash": "Rendering crashes",
+    "template.refused": "The conversation is refused",
+    "template.runaway": "Rendering does not end, or outgrows its limits",
+    "template.lost": "The prompt silently loses {what}",
+    "template.garbled": "The prompt has {what}",
+    "template.doubled-bos": "The prompt starts with {what} twice",
+    "template.unknown-marker": "The tokenizer has no token for the turn marker {what}",
+    "template.no-stop": "Answers end with {what}, which generation does not stop on",
+}
+WITHOUT_TOKENIZER = (
+    "checked without a tokenizer, so not for a doubled BOS, unknown markers or the stop token"
+)
+WITHOUT_MEDIA = (
+    "images, audio and other parts that are not text were left out of your conversations"
+)
+
+
+def run(cell: Cell, bench: Bench) -> Outcome:
+    model = cell.model or (cell.template.model if cell.template else None)
+    has_tokenizer = model is not None and model.has_tokenizer
+    if cell.template is None and model is not None and model.folder and not has_tokenizer:
+        raise Untested("The model has no tokenizer, and so no template; name one with --template.")
+    text_only = [_without_media(request) for request in cell.conversations]
+    notes = [WITHOUT_MEDIA] if text_only != cell.conversations else []
+    notes += [] if has_tokenizer else [WITHOUT_TOKENIZER]
+    cell = dataclasses.replace(cell, conversations=text_only)
+    is_own = cell.template is None or (cell.template.model is model and has_tokenizer)
+    with open_renderer(
+        bench, model if is_own or has_tokenizer else None, str(cell.via)
+    ) as renderer:
+        own = as_variants(renderer.tokenizer["template"])
+        survey = Survey(
+            cell, renderer, cell.template.variants if cell.template and not is_own else own, is_own
+        )
+        outcome = Outcome("pass", "", details={"notes": notes})
+        if not survey.variants and not _release_supplies_one(survey):
+            _report_missing(survey, outcome)
+            return outcome
+        survey.run()
+        witnesses = list(survey.witnesses.values())
+        if has_tokenizer and renderer.job.is_alive:
+            witnesses += _token_witnesses(survey)
+        outcome.reason = f"No error in {survey.tried} conversations."
+        outcome.details["capabilities"] = survey.capabilities
+        for witness in witnesses:
+            _report(witness, survey, outcome)
+        if is_own and model:
+            _report_conflict(model, renderer, outcome)
+    return outcome
+
+
+def _without_media(request: dict[str, Any]) -> dict[str, Any]:
+    """vLLM would fetch them, from wherever the file says."""
+
+    def text_of(parts: list[Any]) -> list[Any]:
+        return [
+            p
+            for p in parts
+            if isinstance(p, str) or p.get("type") in ("text", "thinking", "refusal")
+        ]
+
+    messages = [
+        {**m, "content": text_of(m["content"])} if isinstance(m.get("content"), list) else m
+        for m in request["messages"]
+    ]
+    return {**request, "messages": messages}
+
+
+def _token_witnesses(survey: Survey) -> list[Witness]:
+    base = survey.cell.base
+    of_base = list(token_faults(survey.renderer, base.text_for({}))) if base else []
+    witnesses = []
+    for fault in token_faults(survey.renderer, survey.template_for({})):
+        # Some models were trained on markers that are spelt out as ordinary text.
+        is_doubtful = fault.code == "template.unknown-marker"
+        is_new = base is not None and all(other.code != fault.code for other in of_base)
+        severity = "warning" if is_doubtful and not is_new else "error"
+        witnesses.append(
+            Witness(fault, fault.shown_by, severity, "the base handles it" if is_new else "")
+        )
+    return witnesses
+
+
+def _report(witness: Witness, survey: Survey, outcome: Outcome) -> None:
+    request, fault = witness.request, witness.fault
+    layer = "checkpoint" if fault.code == "template.no-stop" else "template"
+    if fault in survey.witnesses and fault.code != "template.runaway":
+        request, fault = shrink(request, fault, survey.faults)
+        if survey.is_vllms_doing(fault, request):
+            layer = "client" if fault.code == "template.refused" else "vllm"
+    sentence = SENTENCES[fault.code].format(what=fault.what)
+    sentence += f" at line {fault.line} of the template" if fault.line else ""
+    sentence += " before the template sees it" if layer in ("client", "vllm") else ""
+    finding = Finding.of(
+        fault.code,
+        (survey.source if layer in ("template", "checkpoint") else None, fault.what, fault.line),
+        witness.severity,
+        layer,
+        message=sentence + (f", and {witness.why}." if witness.why else "."),
+        error=template_scripts.error_of(fault),
+        name=fault.piece,
+        file=_file_of(survey.cell) if layer == "template" else None,
+        line=fault.line,
+        details={"request": request},
+    )
+    if survey.cell.base and survey.renderer.job.is_alive and fault.code != "template.runaway":
+        finding.details["diff"] = survey.diff_from_base(request)
+    outcome.add(finding)
+    template_scripts.for_fault(survey, fault).attach(finding, outcome)
+
+
+def _file_of(cell: Cell) -> str | None:
+    return cell.template.source if cell.template else cell.model.source if cell.model else None
+
+
+def _release_supplies_one(survey: Survey) -> bool:
+    """vLLM has templates for a few models. Old transformers' catch-all default does not count."""
+    if not survey.is_own or survey.renderer.tokenizer["falls_back_to_default"]:
+        return False
+    return not any(fault.crash for fault in survey.faults(CONTROL_REQUEST))
+
+
+def _report_missing(survey: Survey, outcome: Outcome) -> None:
+    cell, model = survey.cell, survey.renderer.subject.model
+    unread = (
+        [name for name in templates_in(model.folder) if name.endswith(".jinja")]
+        if model.folder and survey.is_own
+        else []
+    )
+    version = survey.renderer.job.worker.environment.packages["transformers"]
+    # A base model that nobody means to chat with is complete without one.
+    is_wanted = unread or cell.template or cell.base or cell.conversations or cell.required
+    message = (
+        f"transformers {version} is too old to read the template in {unread[0]}."
+        if unread
+        else f"{_file_of(cell)} has no chat template, so chat requests cannot be served as it was trained."
+    )
+    layer = "transformers" if unread else "checkpoint"
+    severity = "error" if is_wanted else "warning"
+    fault = Fault("template.missing", "", shown_by=CONTROL_REQUEST)
+    finding = Finding.of(
+        fault.code,
+        _file_of(cell),
+        severity,
+        layer,
+        message=message,
+        error=template_scripts.error_of(fault),
+        file=_file_of(cell),
+    )
+    outcome.status, outcome.reason = "unsupported", message
+    outcome.add(finding)
+    template_scripts.for_fault(survey, fault).attach(finding, outcome)
+
+
+def _report_conflict(model: Model, renderer: Renderer, outcome: Outcome) -> None:
+    found = templates_in(model.folder) if model.folder else {}
+    texts = {name: variants.get("default", "").strip() for name, variants in found.items()}
+    names = ("chat_template.jinja", "tokenizer_config.json")
+    if all(name in texts for name in names) and texts[names[0]] != texts[names[1]]:
+        message = f"{names[0]} and {names[1]} hold different templates, so the prompt depends on the transformers version."
+        fault = Fault("template.conflict", "")
+        finding = Finding.of(
+            fault.code,
+            model.source,
+            "warning",
+            "checkpoint",
+            message=message,
+            error=template_scripts.error_of(fault),
+            file=model.source,
+        )
+        outcome.add(finding)
+        template_scripts.for_conflict(renderer).attach(finding, outcome)

@@ -1,0 +1,61 @@
+"""The `vllm-compat` command."""
+
+from __future__ import annotations
+
+import argparse
+import io
+import re
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .. import __version__
+from ..errors import NoVerdict, UsageError, nearest
+from . import api, cache, run, template
+
+COMMANDS = {"run": run, "api": api, "template": template, "cache": cache}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One sentence, in place of a usage dump."""
+        if wrong := re.search(r"invalid choice: '(.*?)' \(choose from (.*)\)", message):
+            if match := nearest(wrong[1], re.findall(r"[\w-]+", wrong[2])):
+                raise UsageError(f"Unknown value {wrong[1]!r}; did you mean {match!r}?")
+        raise UsageError(f"{message[:1].upper()}{message[1:]}; see `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        arguments = _parse(argv)
+        status: int = COMMANDS[arguments.command].execute(arguments)
+    except (UsageError, NoVerdict, OSError) as error:
+        from ..reports.outline import printable
+
+        print(f"vllm-compat: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 3
+    except KeyboardInterrupt:
+        print("vllm-compat: interrupted; finished cells are kept.", file=sys.stderr)
+        return 130
+    return status
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = Parser(prog="vllm-compat", description="Find out what works on which vLLM release.")
+    parser.add_argument("--version", action="version", version=f"vllm-compat {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        summary = module.__doc__
+        module.add_arguments(
+            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        )
+    arguments, unknown = parser.parse_known_args(argv)
+    if unknown:
+        flags = re.findall(r"--[\w-]+", commands.choices[arguments.command].format_usage())
+        match = nearest(unknown[0].partition("=")[0], flags)
+        raise UsageError(
+            f"Unknown argument {unknown[0]!r}" + (f"; did you mean {match!r}?" if match else ".")
+        )
+    return arguments

@@ -1,0 +1,18 @@
+"""Check a client's source against vLLM releases, without installing any."""
+
+from __future__ import annotations
+
+import argparse
+
+from . import common
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "client", metavar="C", help="a requirement, wheel, folder, script or git+URL@ref"
+    )
+    common.add_common_arguments(parser, "every release since 0.4.2")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    return common.judge(arguments, [], clients=[arguments.client]).exit_status

@@ -1,0 +1,127 @@
+"""The options and the run that every judging command shares."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import itertools
+import math
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..settings import DEFAULT_OUT, DEVICES, RESOLVE_MODES, VIAS, Settings
+
+if TYPE_CHECKING:
+    from ..results import Results
+
+SPEC_HELP = "a release, a range such as '>=0.8,<0.12', latest, minors or all"
+
+
+def add_common_arguments(parser: argparse.ArgumentParser, default_releases: str) -> None:
+    add = parser.add_argument
+    add(
+        "--vllm", action="append", metavar="SPEC", help=f"{SPEC_HELP} (default: {default_releases})"
+    )
+    add("--python", metavar="EXE", help="use this interpreter's vLLM, and install nothing")
+    add("--out", metavar="DIR", default=DEFAULT_OUT, help="where results go (default: %(default)s)")
+    add("--fresh", action="store_true", help="reuse no earlier verdict")
+
+
+def add_environment_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--transformers", action="append", metavar="V", help="pin transformers, as a further axis")
+    add(
+        "--resolve",
+        choices=RESOLVE_MODES,
+        default="release",
+        help="the date as of which pins are chosen",
+    )
+    add("--device", choices=DEVICES, default="auto")
+    add("--trust-remote-code", action="store_true", help="run code that comes with a model")
+    add(
+        "--timeout",
+        type=positive,
+        default=Settings.timeout,
+        metavar="SECONDS",
+        help="limit for each step",
+    )
+    add(
+        "--jobs",
+        type=lambda text: math.ceil(positive(text)),
+        metavar="N",
+        help="engines to run at once",
+    )
+
+
+def add_conversation_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--messages",
+        action="append",
+        metavar="FILE",
+        help="your conversations, as JSON or JSON Lines",
+    )
+    add("--via", action="append", choices=VIAS, help="who renders the template (default: vllm)")
+    add("--base", metavar="T", help="the original template, whose abilities must be kept")
+    add(
+        "--require",
+        action="append",
+        metavar="CAPABILITY",
+        help="a kind of conversation that must work",
+    )
+
+
+def positive(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1e9:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def say(text: str) -> None:
+    from ..reports.outline import printable
+
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> Results:
+    """Plan, run, save and print. The imports are here so that `--help` is quick."""
+    from ..matrix.cells import Cell
+    from ..matrix.plan import plan
+    from ..output import Output
+    from ..reports import terminal
+    from ..session import Judged, Session
+
+    given = vars(arguments)
+    settings = Settings(
+        **{f.name: given[f.name] for f in dataclasses.fields(Settings) if f.name in given}
+    )
+    shared = {
+        key: given.get(key)
+        for key in ("vllm", "transformers", "messages", "via", "base", "require")
+    }
+    cells = plan(matrices, {**shared, **axes}, settings)
+    output = Output(Path(arguments.out))
+    positions = {cell.id: position for position, cell in enumerate(cells)}
+    finished = itertools.count(1)
+
+    def report(cell: Cell, judged: Judged) -> None:
+        output.add(positions[cell.id], judged)
+        number, result = next(finished), judged.result
+        if not cell.reads_source:
+            took = "reused" if result.reused else f"{result.seconds:.0f} s"
+            say(f"[{number}/{len(cells)}] {cell.id}: {result.status} ({took})")
+
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.closing(Session(settings, say)) as session:
+        try:
+            session.judge_all(cells, report)
+        finally:
+            results = output.save()
+    print(terminal.render(results, output.folder))
+    return results

@@ -1,0 +1,61 @@
+"""Check models, templates and clients on vLLM releases."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from ..errors import UsageError
+from ..settings import CHECKS
+from . import common
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "matrix",
+        nargs="*",
+        metavar="MATRIX",
+        help="a TOML file, or a shipped one such as quickstart",
+    )
+    add("--model", action="append", metavar="M", help="a hub id, a folder or arch:Name")
+    add("--template", action="append", metavar="T", help="a template file, or a model that has one")
+    add(
+        "--client", action="append", metavar="C", help="a requirement, wheel, folder or git+URL@ref"
+    )
+    add("--check", action="append", choices=CHECKS)
+    add("--real-weights", action="store_true", help="load the real weights instead of a miniature")
+    add("--option", action="append", default=[], metavar="KEY=VALUE", help="an engine option")
+    add("--config", action="append", default=[], metavar="KEY=VALUE", help="a config override")
+    common.add_common_arguments(parser, "latest")
+    common.add_environment_arguments(parser)
+    common.add_conversation_arguments(parser)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    if not (arguments.matrix or arguments.model or arguments.template or arguments.client):
+        raise UsageError(
+            "Name a matrix, --model, --template or --client, or try `vllm-compat run quickstart`."
+        )
+    return common.judge(
+        arguments,
+        arguments.matrix,
+        models=arguments.model,
+        templates=arguments.template,
+        clients=arguments.client,
+        checks=arguments.check,
+        weights="real" if arguments.real_weights else None,
+        options=dict(map(_assignment, arguments.option)),
+        config=dict(map(_assignment, arguments.config)),
+    ).exit_status
+
+
+def _assignment(text: str) -> tuple[str, object]:
+    """The value is JSON where it can be, and text otherwise."""
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise UsageError(f"{text!r} must have the form KEY=VALUE.")
+    try:
+        return key, json.loads(value.lower() if value in ("True", "False") else value)
+    except (ValueError, RecursionError):
+        return key, value

@@ -1,0 +1,73 @@
+"""Tell this machine's limits, and a release's clear refusals, from real faults.
+
+The evidence is where an error was raised and under which condition, never its wording.
+"""
+
+from __future__ import annotations
+
+import re
+
+from ..crash import Crash
+from ..errors import HarnessError, Untested
+
+CPU_ONLY_MODULE = re.compile(r"(^|[._])(cpu|ipex|torch_sdpa)([._]|$)")
+KERNEL_MODULE = re.compile(r"_custom_ops|triton|flash_attn|flashinfer|xformers|\.ops\.|\.kernels\.")
+GPU_LIBRARIES = ("torch.cuda", "torch._ops", "torch.accelerator", "triton", "xformers", "pynvml")
+PLATFORM_TEST = re.compile(r"current_platform\b|\bis_cpu\(|\bdevice_type\b|\.is_cuda\b|HAS_TRITON")
+STAND_INS = "vllm_compat_worker.standins"
+# These only pass calls and imports through.
+STAND_IN_PLUMBING = (f"{STAND_INS}.hooks", f"{STAND_INS}.install")
+# The kernel's out-of-memory killer, and instructions that this processor lacks.
+MACHINE_SIGNALS = ("SIGKILL", "SIGILL")
+
+
+def rule_out_exhaustion(crash: Crash) -> None:
+    if crash.ending in MACHINE_SIGNALS or crash.type.endswith("MemoryError"):
+        raise Untested(f"This machine could not carry the model ({crash}).")
+    if re.match(r"\[Errno (12|24|28)\]", crash.message):  # Out of memory, files or disk.
+        raise HarnessError(f"This machine ran out of a resource ({crash}).")
+
+
+def rule_out_machine(crash: Crash, device: str) -> None:
+    """Raise, if the crash says nothing about what would happen on a suitable GPU."""
+    rule_out_exhaustion(crash)
+    if device == "cpu" and is_cpu_limit(crash):
+        raise Untested(f"This needs a GPU: vLLM's CPU path stops with {crash}")
+    frames = [frame for frame in crash.frames if not frame.module.startswith(STAND_INS)]
+    if frames and frames[-1].package == "vllm_compat_worker":
+        raise HarnessError(f"The worker does not fit this release: {crash}")
+
+
+def is_cpu_limit(crash: Crash) -> bool:
+    frames = [frame for frame in crash.frames if frame.module not in STAND_IN_PLUMBING]
+    ours = [
+        index
+        for index, f in enumerate(frames)
+        if f.package == "vllm" or f.module.startswith(STAND_INS)
+    ]
+    if not ours:
+        return False
+    last, beneath = frames[ours[-1]], frames[ours[-1] + 1 :]
+    # A helper may raise for its caller, so the caller's condition counts too.
+    deciding = ours[-2:] if crash.deliberate and not beneath else ours[-1:]
+    conditions = [condition for index in deciding for condition in frames[index].conditions]
+    return (
+        last.module.startswith(STAND_INS)
+        or bool(CPU_ONLY_MODULE.search(last.module) or KERNEL_MODULE.search(last.module))
+        or any(frame.module.startswith(GPU_LIBRARIES) for frame in beneath)
+        or bool(re.search(r"torch\.ops\._|\bcuda\b|vllm\._", last.code))
+        or last.function == "forward_cuda"
+        or (crash.deliberate and any(map(PLATFORM_TEST.search, conditions)))
+    )
+
+
+def is_refusal_of_model(crash: Crash, is_registered: bool) -> bool:
+    """Whether the release turned the model or its options down before building anything."""
+    if not crash.is_refusal:
+        return False
+    configuring = any(frame.function == "create_engine_config" for frame in crash.frames)
+    raiser = crash.frames[-1]
+    if is_registered:
+        return configuring and raiser.package == "vllm"
+    finding_class = raiser.module.endswith((".registry", ".model_loader.utils", ".models"))
+    return configuring or (raiser.package == "vllm" and finding_class)

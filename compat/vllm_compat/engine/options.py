@@ -1,0 +1,79 @@
+"""The engine options and prompts with which a subject is tried."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+from ..devices import Gpu
+from ..errors import Unsupported, nearest
+from .subject import Subject
+
+CONTEXT = 64
+# They straddle the smallest cache blocks, and make a batch of unequal lengths.
+PROMPT_LENGTHS = (5, 14, 37)
+# Ordinary tokens in most vocabularies, the generated one included.
+PROMPT_TOKENS = range(110, 250)
+SAMPLING = {
+    "temperature": 0,
+    "max_tokens": 4,
+    "logprobs": 5,
+    "ignore_eos": True,
+    "detokenize": False,
+}
+CACHE_BLOCKS = 128
+GPU_OVERHEAD_BYTES = 4 * 2**30
+POSITION_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "model_max_length",
+)
+
+
+def engine_options(subject: Subject, gpu: Gpu | None, known: list[str]) -> dict[str, Any]:
+    own = subject.model.options
+    for name in own.keys() - set(known):
+        hint = f" (it has {match!r})" if (match := nearest(name, known)) else ""
+        raise Unsupported(f"This release has no engine option {name!r}{hint}.")
+    options: dict[str, Any] = {"dtype": _dtype(subject, gpu), "enforce_eager": True}
+    if "max_model_len" not in own:
+        options.update(max_model_len=_context(subject), num_gpu_blocks_override=CACHE_BLOCKS)
+    if gpu:
+        share = (subject.parameters * 3 + GPU_OVERHEAD_BYTES) / gpu.memory
+        options["gpu_memory_utilization"] = min(round(share, 2), 0.9)
+    if subject.trust:
+        options["trust_remote_code"] = True
+    if subject.no_reference and not subject.model.real_weights:
+        options["load_format"] = "dummy"
+    return {**options, **own}
+
+
+def _dtype(subject: Subject, gpu: Gpu | None) -> str:
+    if gpu is None:
+        return "float32"
+    # Models trained in bfloat16 can overflow float16, but cards before Ampere lack it.
+    trained_in = subject.config.get("dtype") or subject.config.get("torch_dtype")
+    return "bfloat16" if trained_in != "float16" and gpu.capability >= (8, 0) else "float16"
+
+
+def _context(subject: Subject) -> int:
+    sentence_limit = subject.model.optional_json("sentence_bert_config.json").get("max_seq_length")
+    limits = [
+        *subject.setting(*POSITION_KEYS),
+        sentence_limit,
+        subject.model.options.get("max_model_len"),
+    ]
+    return min([CONTEXT, *(limit for limit in limits if type(limit) is int and limit > 0)])
+
+
+def prompts_for(subject: Subject) -> list[list[int]]:
+    vocabulary = min(subject.setting("vocab_size"), default=PROMPT_TOKENS.stop)
+    special = {
+        v for key, v in subject.settings.items() if key.endswith("_token_id") and type(v) is int
+    }
+    tokens = sorted({token % vocabulary for token in PROMPT_TOKENS} - special)
+    room = max(_context(subject) - SAMPLING["max_tokens"] - 3, 1)
+    generator = random.Random(0)
+    return [generator.choices(tokens, k=min(length, room)) for length in PROMPT_LENGTHS]

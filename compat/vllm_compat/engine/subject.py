@@ -1,0 +1,149 @@
+"""Prepare the folder that vLLM loads for a model: a miniature, or the real weights."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..crash import Crash
+from ..errors import HarnessError, Unsupported, Untested
+from ..files import read_text
+from ..subjects import hub
+from ..subjects.models import WEIGHT_SUFFIXES, Model
+from ..workers import Job
+
+# The weights, and a second copy while they are converted.
+BYTES_PER_PARAMETER = 8
+
+
+@dataclass
+class Subject:
+    model: Model
+    folder: Path
+    trust: bool
+    config: dict[str, Any] = field(default_factory=dict)
+    # The full-size config as transformers reads it, with its defaults.
+    settings: dict[str, Any] = field(default_factory=dict)
+    model_class: str | None = None
+    parameters: int = 0
+    # Why transformers cannot give the right answer for it.
+    no_reference: str | None = None
+    config_error: Crash | None = None
+
+    def setting(self, *names: str) -> list[int]:
+        configs = (self.settings, self.settings.get("text_config") or {}, self.config)
+        return [c[name] for c in configs for name in names if type(c.get(name)) is int]
+
+    @property
+    def has_generated_tokenizer(self) -> bool:
+        # Weights without a tokenizer are a fault to keep; a lone config is a question about it.
+        return not (self.model.has_tokenizer or self.model.has_weights)
+
+
+def lay_out(job: Job, model: Model, folder: Path, trust: bool, *, small: bool) -> Subject:
+    """Write everything but the weights. The user's own files are never written to."""
+    subject = Subject(model, folder, trust)
+    for name, path in model.small_files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if path.name.endswith("config.json"):
+            (folder / name).write_text(read_text(path, "model file"), encoding="utf-8")
+        else:
+            shutil.copyfile(path, folder / name)
+    config = model.config
+    if model.folder is None:
+        arguments = {"architecture": model.architecture, "overrides": config}
+        config = job.call("miniature.default_config", **arguments)
+        if config is None:
+            raise _unknown_architecture(job, model)
+    if subject.has_generated_tokenizer:
+        job.call(
+            "miniature.generate_tokenizer", folder=str(folder), with_template=model.folder is None
+        )
+    written = job.call(
+        "miniature.write_config", folder=str(folder), config=config, small=small, trust=trust
+    )
+    subject.config, subject.settings = written["config"], written["defaults"]
+    if written["unreadable"]:
+        subject.config_error = Crash.from_json(written["unreadable"])
+        subject.no_reference = f"transformers cannot read the config ({subject.config_error})"
+    return subject
+
+
+def add_weights(job: Job, subject: Subject) -> None:
+    model = subject.model
+    if model.real_weights:
+        _link_weights(model, subject.folder)
+    if subject.no_reference:
+        return
+    subject.model_class = job.call(
+        "miniature.find_class", config=subject.config, trust=subject.trust
+    )
+    if subject.model_class is None:
+        subject.no_reference = f"this transformers has no {model.architecture}"
+        return
+    arguments = {
+        "folder": str(subject.folder),
+        "model_class": subject.model_class,
+        "trust": subject.trust,
+    }
+    try:
+        subject.parameters = job.call("miniature.count_parameters", **arguments)
+    except Crash as crash:
+        subject.config_error = _full_size_error(job, subject, crash)
+        subject.no_reference = f"transformers cannot build the model ({subject.config_error})"
+        return
+    needed, available = subject.parameters * BYTES_PER_PARAMETER, psutil.virtual_memory().available
+    if needed > available:
+        sizes = f"{needed / 1e9:.0f} GB of memory, and {available / 1e9:.0f} GB is free"
+        raise Untested(f"Comparing this model in float32 needs {sizes}.")
+    if not model.real_weights:
+        job.call("miniature.add_weights", **arguments)
+
+
+def require_trust_if_needed(subject: Subject, crash: Crash | None) -> None:
+    """A model that brings its own code cannot be blamed for what happens without it."""
+    in_tokenizer = crash is not None and crash.involves_tokenizer
+    own_tokenizer = in_tokenizer and "auto_map" in subject.model.optional_json(
+        "tokenizer_config.json"
+    )
+    own_model = subject.no_reference and "auto_map" in subject.config
+    if not subject.trust and (own_model or own_tokenizer):
+        raise Untested("The model brings its own code, which runs only with --trust-remote-code.")
+
+
+def _full_size_error(job: Job, subject: Subject, small_error: Crash) -> Crash:
+    """The error is the checkpoint's only if its own config gives one too."""
+    path = subject.folder / "config.json"
+    path.write_text(json.dumps(subject.settings))
+    try:
+        arguments = {"model_class": subject.model_class, "trust": subject.trust}
+        job.call("miniature.count_parameters", folder=str(subject.folder), **arguments)
+    except Crash as crash:
+        return crash
+    finally:
+        path.write_text(json.dumps(subject.config))
+    raise HarnessError(
+        f"No miniature of {subject.model.architecture} could be made ({small_error})."
+    )
+
+
+def _link_weights(model: Model, folder: Path) -> None:
+    source = hub.with_weights(model.source) if model.on_hub else model.folder
+    assert source is not None
+    for path in source.iterdir():
+        if path.suffix in WEIGHT_SUFFIXES or path.name.endswith(".index.json"):
+            (folder / path.name).symlink_to(path)
+
+
+def _unknown_architecture(job: Job, model: Model) -> Exception:
+    transformers = f"transformers {job.worker.environment.packages['transformers']}"
+    if model.architecture in job.call("engine.describe_release")["architectures"]:
+        return Untested(
+            f"{transformers} has no default config for {model.architecture}; name a checkpoint."
+        )
+    return Unsupported(f"Neither this release nor its {transformers} has {model.architecture}.")

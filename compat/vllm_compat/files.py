@@ -1,0 +1,71 @@
+"""Read users' files and write our own."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+from .errors import UsageError, suggesting
+
+MAX_TEXT_BYTES = 20 * 2**20
+
+
+def missing_path(what: str, path: Path) -> UsageError:
+    parent = path.parent
+    siblings = [entry.name for entry in parent.iterdir()] if os.path.isdir(parent) else []
+    return suggesting(f"The {what} {str(path)!r} does not exist", path.name, siblings)
+
+
+def read_text(path: Path, what: str) -> str:
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise UsageError(f"The {what} {str(path)!r} is over {MAX_TEXT_BYTES >> 20} MiB.")
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except FileNotFoundError:
+        raise missing_path(what, path) from None
+    except OSError as error:
+        raise UsageError(f"Cannot read the {what} {str(path)!r}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}:{line}: the {what} is not UTF-8; save it as UTF-8.") from None
+
+
+def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        line = error.lineno + first_line - 1
+        raise UsageError(f"{path}:{line}:{error.colno}: not valid JSON ({error.msg}).") from None
+    except (RecursionError, ValueError):
+        raise UsageError(
+            f"{path}: the JSON is nested too deeply or a number is too long."
+        ) from None
+
+
+def read_json_object(path: Path, what: str) -> dict[str, Any]:
+    value = parse_json(read_text(path, what), path)
+    if not isinstance(value, dict):
+        raise UsageError(f"The {what} {str(path)!r} must hold a JSON object.")
+    return value
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
+    data = content if isinstance(content, bytes) else content.encode(errors="backslashreplace")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def digest(*values: Any) -> str:
+    """A short name for plain data that is the same in every run."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""The package index: which releases exist, and what is inside their wheels."""

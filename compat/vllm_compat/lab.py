@@ -1,0 +1,129 @@
+"""Set up benches: environments, their workers, and the proof that each environment works."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from . import cache
+from .bench import Bench
+from .checks import load
+from .devices import Gpu, find_gpu
+from .environments import store
+from .environments.environment import Environment, Request
+from .errors import HarnessError, NoVerdict, Untested
+from .files import digest
+from .matrix.cells import Cell
+from .results import Outcome
+from .settings import Settings
+from .subjects.models import Model
+from .workers import Worker
+
+T = TypeVar("T")
+KNOWN_GOOD = Model("arch:LlamaForCausalLM", "a known-good miniature", None)
+
+
+@dataclass(frozen=True)
+class Proof:
+    """How the known-good miniature fared. `broken` is its failure under the user's pins."""
+
+    seconds: float
+    broken: Outcome | None = None
+    culprit: str | None = None
+
+
+class Lab:
+    """Shared by a run's threads. Each thread has a worker of its own."""
+
+    def __init__(self, settings: Settings, device: str, say: store.Say) -> None:
+        self.settings, self.device, self.say = settings, device, say
+        self._held = contextlib.ExitStack()
+        self._benches: dict[int, Bench] = {}
+        self._locks: dict[Hashable, threading.Lock] = {}
+        self._done: dict[Hashable, Any] = {}
+        self.is_stopped = False
+
+    def gpu(self) -> Gpu | None:
+        found = find_gpu() if self.device == "cuda" else None
+        if isinstance(found, str):
+            raise Untested(f"This cell needs a GPU, and {found}.")
+        return found
+
+    def environment(self, request: Request) -> Environment:
+        return self._once(request, lambda: self._held.enter_context(store.use(request, self.say)))
+
+    def bench(self, request: Request) -> Bench:
+        if self.is_stopped:
+            raise HarnessError("The run was interrupted.")
+        environment, thread = self.environment(request), threading.get_ident()
+        bench = self._benches.get(thread)
+        if bench is None or bench.environment != environment or not bench.worker.is_alive:
+            if bench is not None:
+                bench.worker.close()
+            bench = Bench(Worker(environment, self.device), self.settings, self.gpu())
+            self._benches[thread] = bench
+        return bench
+
+    def proof(self, request: Request) -> Proof:
+        """Raises where the environment cannot run a known-good model and the pins are ours."""
+        return self._once(("proof", request), lambda: self._prove(request))
+
+    def _prove(self, request: Request) -> Proof:
+        environment = self.environment(request)
+        key = f"proof-{digest(environment, self.device, self.gpu(), cache.harness_digest())}"
+        if not self.settings.fresh and (seconds := cache.load("verdicts", key)):
+            return Proof(seconds)
+        bench = self.bench(request)
+        # A short --timeout is meant for the user's cells, and the first imports are slow.
+        patient = dataclasses.replace(
+            self.settings, timeout=max(self.settings.timeout, Settings.timeout)
+        )
+        started = time.monotonic()
+        try:
+            outcome = load.run(
+                Cell("load", request, KNOWN_GOOD), Bench(bench.worker, patient, bench.gpu)
+            )
+        except NoVerdict as stop:
+            outcome = Outcome(stop.status, str(stop))
+        seconds = time.monotonic() - started
+        if outcome.status == "pass":
+            cache.store("verdicts", key, seconds)
+            return Proof(seconds)
+        if request.is_stock or outcome.status != "fail":
+            raise HarnessError(
+                f"The environment fails its self-test on a known-good model. {outcome.reason}"
+            )
+        stock = Request(request.vllm)
+        self.proof(stock)
+        moved = (
+            self.environment(stock).packages["transformers"] != environment.packages["transformers"]
+        )
+        return Proof(seconds, outcome, "transformers" if moved else "vllm")
+
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._done:
+                try:
+                    self._done[key] = make()
+                except NoVerdict as stop:
+                    self._done[key] = stop
+        if isinstance(self._done[key], NoVerdict):
+            raise type(self._done[key])(*self._done[key].args)
+        result: T = self._done[key]
+        return result
+
+    def stop(self) -> None:
+        """End the workers under whichever threads are waiting for them."""
+        self.is_stopped = True
+        for bench in list(self._benches.values()):
+            bench.worker.stop()
+
+    def close(self) -> None:
+        while self._benches:
+            self._benches.popitem()[1].worker.close()
+        self._held.close()

@@ -1,0 +1,68 @@
+"""One check of one combination."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..environments.environment import Request
+from ..files import digest
+from ..subjects.clients import Client
+from ..subjects.models import Model
+from ..subjects.templates import Template
+
+
+@dataclass(frozen=True)
+class Expectation:
+    code: str
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    check: str
+    environment: Request
+    model: Model | None = None
+    template: Template | None = None
+    via: str | None = None
+    client: Client | None = None
+    base: Template | None = None
+    messages: str | None = None
+    conversations: list[dict[str, Any]] = field(default_factory=list)
+    required: tuple[str, ...] = ()
+    expected: tuple[Expectation, ...] = ()
+
+    @property
+    def reads_source(self) -> bool:
+        return self.check == "signature"
+
+    @functools.cached_property
+    def row(self) -> str:
+        """Everything but the check and the release."""
+        parts = [
+            self.model and self.model.name,
+            self.client and self.client.source,
+            self.template and self.template.source,
+            self.base and f"base {self.base.source}",
+            self.messages and f"with {self.messages}",
+            self.via == "transformers" and "via transformers",
+            self.required and f"requiring {'+'.join(self.required)}",
+            self.environment.transformers and f"transformers {self.environment.transformers}",
+            self.environment.resolve == "today" and "resolved today",
+        ]
+        return ", ".join(part for part in parts if isinstance(part, str))
+
+    @property
+    def id(self) -> str:
+        return f"{self.check}[{self.row}, vllm {self.environment.vllm}]"
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the contents of the inputs, where `id` has only their names."""
+        templates = [
+            template and (template.variants, template.model and template.model.fingerprint)
+            for template in (self.template, self.base)
+        ]
+        subjects = [subject and subject.fingerprint for subject in (self.model, self.client)]
+        return digest(self.id, subjects, templates, self.conversations)

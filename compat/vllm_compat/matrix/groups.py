@@ -1,0 +1,115 @@
+"""A group's axes, with every name looked up. Its cells are their product."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import UsageError, choose
+from ..index import selection
+from ..settings import CHECKS, VIAS, Settings
+from ..subjects.clients import Client, find_client
+from ..subjects.conversations import read_conversations
+from ..subjects.models import Model, find_model
+from ..subjects.templates import Template, find_template
+from ..templates.shapes import CAPABILITIES
+from .tables import Table
+
+AXES = ("models", "vllm", "transformers", "templates", "clients", "checks", "via")
+DEFAULTS = ("messages", "base", "require", "weights", "options", "config")
+MODEL_KEYS = ("id", "name", "weights", "options", "config")
+# Options that would load something other than the model under test.
+RESERVED_OPTIONS = ("model", "load_format")
+
+
+@dataclass(frozen=True)
+class Group:
+    """Tables from the most general to the most specific. The last to name a key decides it."""
+
+    layers: tuple[Table, ...]
+    settings: Settings
+
+    def table(self, key: str) -> Table:
+        return next((t for t in reversed(self.layers) if key in t.values), self.layers[0])
+
+    def texts(self, key: str) -> list[str]:
+        return list(dict.fromkeys(self.table(key).texts(key)))
+
+    def choices(self, key: str, what: str, valid: tuple[str, ...]) -> list[str]:
+        return [choose(what, text, valid) for text in self.texts(key)]
+
+    def checks(self) -> list[str]:
+        """Checks narrow from layer to layer, so `--check` picks among a matrix's own."""
+        allowed = list(CHECKS)
+        for table in self.layers:
+            if "checks" in table.values:
+                named = [choose("check", text, CHECKS) for text in table.texts("checks")]
+                allowed = [check for check in allowed if check in named]
+        return allowed
+
+    def vias(self) -> list[str]:
+        default = list(VIAS) if self.texts("base") else ["vllm"]
+        return self.choices("via", "path", VIAS) or default
+
+    def required(self) -> tuple[str, ...]:
+        return tuple(self.choices("require", "capability", CAPABILITIES))
+
+    def versions(self, project: str, default: list[str]) -> list[str]:
+        specs = self.texts(project) or default
+        return selection.select(project, specs) if specs else []
+
+    def templates(self, key: str = "templates") -> list[Template]:
+        return [find_template(text, self.table(key).origin.folder) for text in self.texts(key)]
+
+    def base(self) -> Template | None:
+        return self.templates("base")[0] if self.table("base").text("base") else None
+
+    def clients(self) -> list[Client]:
+        return [
+            find_client(text, self.table("clients").origin.folder) for text in self.texts("clients")
+        ]
+
+    def conversations(self) -> list[dict[str, Any]]:
+        folder = self.table("messages").origin.folder
+        files = [folder / os.path.expanduser(text) for text in self.texts("messages")]
+        return [request for file in files for request in read_conversations(file)]
+
+    def models(self) -> list[Model]:
+        return [self._model(entry) for entry in model_entries(self.table("models"))]
+
+    def _model(self, entry: Table) -> Model:
+        *in_file, flags = self.layers
+        layered = Group((*in_file, entry, flags), self.settings)
+        options, overrides = (
+            {name: value for table in layered.layers for name, value in table.mapping(key).items()}
+            for key in ("options", "config")
+        )
+        if options.get("trust_remote_code") and not self.settings.trust_remote_code:
+            raise entry.refuse(
+                "trust_remote_code", "Remote code runs only with --trust-remote-code"
+            )
+        for name in set(RESERVED_OPTIONS) & set(options):
+            raise entry.refuse(name, f"The engine option {name!r} cannot be set")
+        source = entry.text("id")
+        if source is None:
+            raise entry.refuse(
+                "models", "Each model needs an 'id': a hub id, a folder or arch:Name"
+            )
+        weights = layered.choices("weights", "kind of weights", ("miniature", "real"))
+        try:
+            return find_model(
+                source,
+                entry.origin.folder,
+                name=entry.text("name"),
+                real_weights=weights == ["real"],
+                options=options,
+                overrides=overrides,
+            )
+        except UsageError as error:
+            raise UsageError(f"{entry.origin.place(source)}{error}") from None
+
+
+def model_entries(table: Table) -> list[Table]:
+    entries = [item if isinstance(item, dict) else {"id": item} for item in table.items("models")]
+    return [Table(entry, table.origin).allow_only(MODEL_KEYS) for entry in entries]

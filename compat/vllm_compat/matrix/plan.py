@@ -1,0 +1,151 @@
+"""Enumerate the cells of a matrix."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from packaging.version import Version
+
+from ..environments.environment import Request, inspect_interpreter
+from ..errors import UsageError, choose
+from ..index import selection
+from ..results import CODES
+from ..settings import Settings
+from .cells import Cell, Expectation
+from .groups import AXES, DEFAULTS, Group, model_entries
+from .selectors import SELECTOR_KEYS, Selector
+from .tables import Origin, Table, read_matrix
+
+GROUP_KEYS = (*AXES, *DEFAULTS, "exclude", "expect")
+MAX_CELLS = 100_000
+
+
+def plan(matrices: list[str], flags: dict[str, Any], settings: Settings) -> list[Cell]:
+    """The cells of these files, or of the flags alone. A flag replaces the files' own axis."""
+    given = Table({key: value for key, value in flags.items() if value}, Origin())
+    cells: dict[str, Cell] = {}
+    for matrix in [read_matrix(name) for name in matrices] or [Table({}, Origin())]:
+        groups = matrix.allow_only((*GROUP_KEYS, "group")).tables("group", GROUP_KEYS)
+        named = _named_values([matrix, *groups, given])
+        for own in [(matrix, group) for group in groups] or [(matrix,)]:
+            for cell in _apply_rules(_product(Group((*own, given), settings)), own, named):
+                _keep(cells, cell)
+    if not cells:
+        raise UsageError("There is nothing to test: no chosen check applies to what was named.")
+    return list(cells.values())
+
+
+def _keep(cells: dict[str, Cell], cell: Cell) -> None:
+    known = cells.get(cell.id)
+    if known is not None:
+        if known.fingerprint != cell.fingerprint:
+            raise UsageError(
+                f"Two different cells are called {cell.id!r}; give each model a 'name'."
+            )
+        cell = dataclasses.replace(
+            cell, expected=tuple(dict.fromkeys(known.expected + cell.expected))
+        )
+    cells[cell.id] = cell
+    if len(cells) > MAX_CELLS:
+        raise UsageError(f"The matrix has over {MAX_CELLS:,} cells; split it into several.")
+
+
+def _product(group: Group) -> Iterator[Cell]:
+    checks = group.checks()
+    if not checks:
+        return
+    vias, required, conversations = group.vias(), group.required(), group.conversations()
+    environments = _environments(group, ["latest"])
+    models, templates, clients, base = (
+        group.models(),
+        group.templates(),
+        group.clients(),
+        group.base(),
+    )
+    messages = "+".join(group.texts("messages")) or None
+    chats = [(model, template) for model in models or [None] for template in templates]
+    chats = chats or [(model, None) for model in models if model.kind == "generate"]
+    for environment in environments:
+        for model in models:
+            if "load" in checks:
+                yield Cell("load", environment, model)
+            if "pooling" in checks and model.kind != "generate":
+                yield Cell("pooling", environment, model)
+        for (chat_model, template), via in itertools.product(
+            chats if "template" in checks else (), vias
+        ):
+            subjects = (chat_model, template, via, None, base, messages, conversations, required)
+            yield Cell("template", environment, *subjects)
+    for environment, client in itertools.product(
+        environments, clients if "signature" in checks else ()
+    ):
+        yield Cell("signature", Request(environment.vllm, python=environment.python), client=client)
+
+
+def _environments(group: Group, default: list[str]) -> list[Request]:
+    settings = group.settings
+    if settings.python is None:
+        pins = [*group.versions("transformers", [])] or [None]
+        releases = group.versions("vllm", default)
+        return [Request(vllm, pin, settings.resolve) for vllm in releases for pin in pins]
+    if settings.resolve != "release":
+        raise UsageError("--python installs nothing, so it cannot be used with --resolve.")
+    existing = inspect_interpreter(settings.python)
+    for project in ("vllm", "transformers"):
+        specs, installed = group.layers[-1].texts(project), existing.packages.get(project, "0")
+        if specs and not _names(specs, project, Version(installed).public):
+            raise UsageError(
+                f"{settings.python!r} has {project} {installed}, not {', '.join(specs)}."
+            )
+    return [Request(existing.packages["vllm"], python=existing.python)]
+
+
+def _names(specs: list[str], project: str, version: str) -> bool:
+    return version in specs or version in selection.select(project, specs)
+
+
+def _named_values(tables: list[Table]) -> dict[str, set[str]]:
+    entries = [entry for table in tables for entry in model_entries(table)]
+    return {
+        "model": {text for entry in entries for key in ("id", "name") for text in entry.texts(key)},
+        "template": {text for table in tables for text in table.texts("templates")},
+        "client": {text for table in tables for text in table.texts("clients")},
+    }
+
+
+def _apply_rules(
+    cells: Iterator[Cell], tables: tuple[Table, ...], named: dict[str, set[str]]
+) -> Iterator[Cell]:
+    exclusions = [
+        Selector(rule, named)
+        for table in tables
+        for rule in table.tables("exclude", (*SELECTOR_KEYS, "reason"))
+    ]
+    expectations = [
+        (Selector(rule, named), _expectation(rule))
+        for table in tables
+        for rule in table.tables("expect", (*SELECTOR_KEYS, "code", "reason"))
+    ]
+    for cell in cells:
+        if not any(exclusion.matches(cell) for exclusion in exclusions):
+            expected = [
+                expectation
+                for selector, expectation in expectations
+                if _can_arise(expectation.code, cell) and selector.matches(cell)
+            ]
+            yield dataclasses.replace(cell, expected=tuple(expected)) if expected else cell
+
+
+def _expectation(rule: Table) -> Expectation:
+    code, reason = rule.text("code"), rule.text("reason")
+    if code is None or reason is None:
+        raise rule.refuse("expect", "Each [[expect]] needs a 'code' and a 'reason'")
+    return Expectation(choose("finding code", code, CODES), reason)
+
+
+def _can_arise(code: str, cell: Cell) -> bool:
+    # An engine that does not start fails a model's pooling cell with the same finding.
+    return code.startswith(f"{cell.check}.") or (code, cell.check) == ("load.crash", "pooling")

@@ -1,0 +1,45 @@
+"""Pick out cells, for `[[exclude]]` and `[[expect]]`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..errors import choose
+from ..index import selection
+from ..settings import CHECKS, VIAS
+from .cells import Cell
+from .tables import Table
+
+SELECTOR_KEYS = ("model", "vllm", "transformers", "template", "via", "client", "check")
+
+
+def values_of(cell: Cell, key: str) -> list[str]:
+    values = {
+        "model": [cell.model.name, cell.model.source] if cell.model else [],
+        "vllm": [cell.environment.vllm.partition("+")[0]],
+        "transformers": [cell.environment.transformers],
+        "template": [cell.template.source] if cell.template else [],
+        "via": [cell.via],
+        "client": [cell.client.source] if cell.client else [],
+        "check": [cell.check],
+    }
+    return [value for value in values[key] if value]
+
+
+class Selector:
+    """Matches a cell that has one of the listed values on every listed axis."""
+
+    def __init__(self, table: Table, named: dict[str, set[str]]) -> None:
+        """`named` has what the file names on each axis, so that a misspelt value is refused."""
+        valid: dict[str, Iterable[str]] = {**named, "check": CHECKS, "via": VIAS}
+        self.wanted: dict[str, set[str]] = {}
+        for key in SELECTOR_KEYS:
+            if key in ("vllm", "transformers") and key in table.values:
+                self.wanted[key] = set(selection.select(key, table.texts(key)))
+            elif key in table.values:
+                self.wanted[key] = {
+                    choose(key, text, sorted(valid[key])) for text in table.texts(key)
+                }
+
+    def matches(self, cell: Cell) -> bool:
+        return all(wanted.intersection(values_of(cell, key)) for key, wanted in self.wanted.items())

@@ -1,0 +1,1 @@
+"""One module a format. Each renders `Results` and nothing else."""

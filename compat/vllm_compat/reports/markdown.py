@@ -1,0 +1,39 @@
+"""The matrix and its findings as Markdown."""
+
+from __future__ import annotations
+
+import re
+
+from ..results import Results
+from . import outline
+
+TITLE = "# vLLM compatibility"
+
+
+def render(results: Results) -> str:
+    blocks = [TITLE, *map(escape, outline.answers(results)), escape(outline.tally(results)) + "."]
+    blocks += [
+        _table(rows) for rows in (outline.grid(results), outline.capabilities(results)) if rows
+    ]
+    for entry in outline.entries(results):
+        blocks += [f"## {entry.title}", escape(entry.message)]
+        blocks.append("\n".join(f"- {name}: {_fact(name, text)}" for name, text in entry.facts))
+    for heading, lines in outline.remarks(results).items():
+        blocks += [f"## {heading}", "\n".join(f"- {escape(line)}" for line in lines)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def escape(text: str) -> str:
+    text = re.sub(r"([\\`*_\[\]|~$#!])", r"\\\1", outline.printable(text))
+    text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    # GitHub finds mentions and links even in escaped text, but not across a word joiner.
+    return re.sub(r"(@|:(?=//)|www(?=\.))", r"\1&#8288;", text)
+
+
+def _fact(name: str, text: str) -> str:
+    return f"[{text}]({text})" if name == "repro" else "<br>".join(map(escape, text.split("\n")))
+
+
+def _table(rows: list[list[str]]) -> str:
+    header, *body = ([escape(text) for text in row] for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))

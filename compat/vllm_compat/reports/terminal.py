@@ -1,0 +1,37 @@
+"""The matrix and its findings as plain text."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from ..results import Results
+from . import outline
+from .outline import Entry, printable
+
+
+def render(results: Results, folder: Path) -> str:
+    blocks = [
+        table(rows) for rows in (outline.grid(results), outline.capabilities(results)) if rows
+    ]
+    blocks += [entry_text(entry, folder) for entry in outline.entries(results)]
+    blocks += [
+        "\n".join([f"{heading}:", *(f"  {printable(line)}" for line in lines)])
+        for heading, lines in outline.remarks(results).items()
+    ]
+    blocks.append(f"{outline.tally(results)}. Results: {printable(str(folder / 'results.json'))}")
+    return "\n\n".join([*map(printable, outline.answers(results)), *blocks])
+
+
+def table(rows: list[list[str]]) -> str:
+    rows = [[printable(text) for text in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def entry_text(entry: Entry, folder: Path) -> str:
+    lines = [entry.title, f"  {printable(entry.message)}"]
+    for name, text in entry.facts:
+        text = f"uv run {shlex.quote(str(folder / text))}" if name == "repro" else text
+        lines.append(f"  {name + ':':<10}" + f"\n{'':12}".join(map(printable, text.split("\n"))))
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Write a standalone script for each finding."""

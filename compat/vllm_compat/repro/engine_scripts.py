@@ -1,0 +1,166 @@
+"""Reproductions that start an engine."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..crash import Crash
+from ..engine.options import SAMPLING
+from ..engine.trial import POOLING_TASKS, Trial
+from .script import Script, ending_in, literal, worker_function
+
+MISMATCH = "AssertionError: vLLM and transformers disagree"
+ASSERTION = repr(MISMATCH.partition(": ")[2])
+NEW_FOLDER = "scratch = tempfile.TemporaryDirectory()\nfolder = Path(scratch.name)\n"
+COPY_MODEL = 'shutil.copytree(Path(__file__).with_name("model"), folder, dirs_exist_ok=True)\n'
+POOLER_CODE = {"last": "states[-1]", "cls": "states[0]", "mean": "states.mean(0)"}
+POOLING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+
+
+def for_crash(trial: Trial, crash: Crash) -> Script:
+    if not trial.options:  # Importing it was enough.
+        return Script.in_environment(
+            trial.worker.environment, "vllm.LLM, vllm.EngineArgs, vllm.ModelRegistry\n"
+        )
+    code = _start(trial) + ("" if crash is trial.start_crash else _request(trial))
+    return _script(trial, ending_in(crash, code), crash)
+
+
+def for_log_probabilities(trial: Trial, allowed: float) -> Script:
+    code = f"""\
+{_start(trial)}{_request(trial)}{_reference(trial)}\
+for prompt, result in zip(prompts, results):
+    answer = result.outputs[0]
+    steps = forward(model, prompt + list(answer.token_ids), "logits").log_softmax(-1)[len(prompt) - 1 :]
+    for expected, got in zip(steps, answer.logprobs):
+        gap = max(abs(expected[token].item() - entry.logprob) for token, entry in got.items())
+        print("log-probabilities differ by", gap)
+        assert gap <= {allowed}, {ASSERTION}
+"""
+    return _script(trial, code)
+
+
+def for_pooled_values(trial: Trial, modes: list[str], allowed: float) -> Script:
+    if modes:
+        right = f"""\
+    states = forward(model.base_model, prompt, "last_hidden_state")
+    got, *right = (x / x.square().mean().sqrt() for x in (got, {", ".join(POOLER_CODE[m] for m in modes)}))
+"""
+    else:
+        right = """\
+    logits = forward(model, prompt, "logits")
+    right = [logits, logits.sigmoid()] + ([logits.softmax(-1)] if logits.shape[-1] > 1 else [])
+"""
+    code = f"""\
+{_start(trial)}{_request(trial)}{_reference(trial)}\
+for prompt, got in zip(prompts, map(torch.tensor, results)):
+{right}\
+    print("vLLM:", got, "transformers:", right[0])
+    gaps = [(got.flatten() - x.flatten()).abs().max() for x in right if x.numel() == got.numel()]
+    assert any(gap <= {allowed} for gap in gaps), {ASSERTION}
+"""
+    return _script(trial, code)
+
+
+def for_generation_request(trial: Trial, crash: Crash) -> Script:
+    code = f"""\
+{_start(trial)}\
+try:
+    llm.llm_engine.add_request("0", {{"prompt_token_ids": {trial.prompts[0]}}}, vllm.SamplingParams(max_tokens=2))
+except Exception as error:
+    if type(error).__name__ == {crash.type.rpartition(".")[2]!r}:
+        raise
+    print("Refused clearly:", error)
+while llm.llm_engine.has_unfinished_requests():
+    llm.llm_engine.step()
+"""
+    return _script(trial, ending_in(crash, code), crash)
+
+
+def _start(trial: Trial) -> str:
+    def argument(name: str, value: Any) -> str:
+        is_pooler = name.endswith("pooler_config") and isinstance(value, dict)
+        return f"{name}=vllm.config.PoolerConfig(**{value!r})" if is_pooler else f"{name}={value!r}"
+
+    # Option names were checked against the release, so they are identifiers.
+    arguments = ", ".join(argument(*option) for option in trial.options.items())
+    return f"llm = vllm.LLM(str(folder), {arguments})\n"
+
+
+def _request(trial: Trial) -> str:
+    kind = trial.subject.model.kind
+    call = (
+        f"encode(llm, prompts, {POOLING_TASKS[kind]})"
+        if kind in POOLING_TASKS
+        else f'llm.generate([{{"prompt_token_ids": p}} for p in prompts], vllm.SamplingParams(**{SAMPLING}))'
+    )
+    return f"prompts = {literal(trial.prompts)}\nresults = {call}\n"
+
+
+def _reference(trial: Trial) -> str:
+    options = f'torch_dtype=torch.float32, attn_implementation="eager"{_trust(trial)}'
+    loader = f"getattr(transformers, {trial.subject.model_class!r})"
+    return f"model = {loader}.from_pretrained(folder, {options})\n"
+
+
+def _trust(trial: Trial) -> str:
+    is_remote = trial.subject.trust and str(trial.subject.model_class).startswith("Auto")
+    return ", trust_remote_code=True" if is_remote else ""
+
+
+def _script(trial: Trial, code: str, crash: Crash | None = None) -> Script:
+    subject, model = trial.subject, trial.subject.model
+    needs_own_files = (crash and crash.involves_tokenizer) or (subject.trust and model.has("*.py"))
+    copies = {}
+    setup = NEW_FOLDER
+    if model.real_weights:
+        setup += _link_real_files(trial)
+    elif needs_own_files and not subject.has_generated_tokenizer:
+        copies = {f"model/{name}": path for name, path in model.small_files.items()}
+        setup += COPY_MODEL
+    else:
+        setup += "save_byte_tokenizer(folder)\n" + _write_pooling_files(trial)
+    setup += f'(folder / "config.json").write_text(json.dumps({literal(subject.config)}))\n'
+    if not (model.real_weights or subject.no_reference):
+        setup += f"save_random_weights(folder, {subject.model_class!r}{_trust(trial)})\n"
+    helpers = [
+        worker_function(module, name)
+        for module, name in (
+            ("plain", "save_byte_tokenizer"),
+            ("plain", "save_random_weights"),
+            ("plain", "forward"),
+            ("releases/engine_api", "encode"),
+        )
+        if f"{name}(" in setup + code
+    ]
+    script = Script.in_environment(trial.worker.environment, *helpers, setup, code)
+    script.copies = copies
+    return script
+
+
+def _link_real_files(trial: Trial) -> str:
+    model = trial.subject.model
+    source = repr(str(model.folder))
+    if model.on_hub:
+        names = [*model.small_files, *(path.name for path in trial.subject.folder.iterdir())]
+        source = f"huggingface_hub.snapshot_download({model.source!r}, allow_patterns={literal(sorted(set(names)))})"
+    return f"""\
+for file in Path({source}).iterdir():
+    if file.name != "config.json":
+        (folder / file.name).symlink_to(file)
+"""
+
+
+def _write_pooling_files(trial: Trial) -> str:
+    files = {
+        name: path.read_text(encoding="utf-8-sig")
+        for name, path in trial.subject.model.small_files.items()
+        if name in POOLING_FILES or name.endswith("/config.json")
+    }
+    if not files:
+        return ""
+    return f"""\
+for name, text in {literal({name: " ".join(text.split()) for name, text in files.items()})}.items():
+    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).write_text(text)
+"""

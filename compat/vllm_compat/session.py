@@ -1,0 +1,181 @@
+"""Judge cells. The command line and the pytest plugin are two fronts on this."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import dataclasses
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from . import cache
+from .bench import Bench
+from .checks import load, pooling, signature, template
+from .crash import Crash
+from .devices import choose_device
+from .environments.environment import Environment
+from .environments.store import Say
+from .errors import HarnessError, NoVerdict, UsageError
+from .files import digest
+from .lab import Lab
+from .matrix.cells import Cell
+from .results import CellResult, Outcome
+from .settings import Settings
+
+ENGINE_CHECKS: dict[str, Callable[[Cell, Bench], Outcome]] = {
+    "load": load.run,
+    "pooling": pooling.run,
+}
+BYTES_PER_WORKER = 4 * 2**30
+MAX_WORKERS = 8
+# A time limit is evidence of a hang only if a known-good model finishes well inside it.
+HANG_MARGIN = 2
+
+
+@dataclass
+class Judged:
+    result: CellResult
+    outcome: Outcome
+    environment: dict[str, Any] | None
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Judged:
+        return cls(
+            CellResult(**data["result"]), Outcome.from_json(data["outcome"]), data["environment"]
+        )
+
+
+class Session:
+    def __init__(self, settings: Settings, say: Say, device: str | None = None) -> None:
+        self.settings = settings
+        self.lab = Lab(settings, device or choose_device(settings.device), say)
+        self.signatures = signature.Checker(settings)
+
+    def close(self) -> None:
+        self.lab.close()
+
+    def judge_all(self, cells: list[Cell], report: Callable[[Cell, Judged], None]) -> None:
+        """Cells that share an environment and a model stay together, and share an engine."""
+        units: dict[object, list[Cell]] = {}
+        for cell in cells:
+            key = (
+                "source"
+                if cell.reads_source
+                else (cell.environment, cell.model and cell.model.name)
+            )
+            units.setdefault(key, []).append(cell)
+
+        def judge_unit(unit: list[Cell]) -> None:
+            self.signatures.prepare([cell for cell in unit if cell.reads_source])
+            for cell in unit:
+                judged = self.judge(cell)
+                if self.lab.is_stopped:
+                    return
+                report(cell, judged)
+
+        with concurrent.futures.ThreadPoolExecutor(self._workers()) as pool:
+            try:
+                for done in concurrent.futures.as_completed(
+                    [pool.submit(judge_unit, u) for u in units.values()]
+                ):
+                    done.result()
+            except BaseException:
+                pool.shutdown(wait=False, cancel_futures=True)
+                self.lab.stop()
+                raise
+
+    def _workers(self) -> int:
+        if self.lab.device == "cuda":
+            return 1
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+        room = psutil.virtual_memory().available // BYTES_PER_WORKER
+        return self.settings.jobs or max(min(cores, room, MAX_WORKERS), 1)
+
+    def judge(self, cell: Cell) -> Judged:
+        started = time.monotonic()
+        environment, reused = None, False
+        try:
+            if cell.reads_source:
+                outcome = self.signatures.run(cell)
+            else:
+                self.lab.gpu()
+                environment = self.lab.environment(cell.environment)
+                outcome, reused = self._reuse_or_run(cell, environment)
+        except NoVerdict as stop:
+            outcome = Outcome(stop.status, str(stop))
+        except (Crash, OSError, UsageError) as error:
+            outcome = Outcome("error", f"The check could not finish: {error}")
+        result = self._result(cell, outcome, environment)
+        result.seconds, result.reused = round(time.monotonic() - started, 2), reused
+        return Judged(result, outcome, environment and environment.as_json())
+
+    def _reuse_or_run(self, cell: Cell, environment: Environment) -> tuple[Outcome, bool]:
+        # The user's own interpreter may hold an edited vLLM under an unchanged version.
+        if cell.environment.python:
+            return self._run(cell), False
+        settings = self.settings.trust_remote_code, self.settings.timeout, self.lab.gpu()
+        key = digest(cell.fingerprint, environment, settings, cache.harness_digest())
+        if not self.settings.fresh and (kept := cache.load("verdicts", key)):
+            return Outcome.from_json(kept), True
+        outcome = self._run(cell)
+        if not _timed_out(outcome):
+            cache.store("verdicts", key, dataclasses.asdict(outcome))
+        return outcome, False
+
+    def _run(self, cell: Cell) -> Outcome:
+        request = cell.environment
+        if cell.check not in ENGINE_CHECKS:
+            try:
+                return template.run(cell, self.lab.bench(request))
+            except HarnessError:
+                if request.is_stock or not (broken := self.lab.proof(request).broken):
+                    raise
+                return broken
+        proof = self.lab.proof(request)
+        bench = self.lab.bench(request)
+        bench.broken_by = proof.culprit
+        outcome = ENGINE_CHECKS[cell.check](cell, bench)
+        if _timed_out(outcome) and self.settings.timeout < proof.seconds * HANG_MARGIN:
+            raise HarnessError(
+                f"--timeout is too short: a known-good model takes {proof.seconds:.0f} s here."
+            )
+        return outcome
+
+    def _result(self, cell: Cell, outcome: Outcome, environment: Environment | None) -> CellResult:
+        model, runs_engine = cell.model, cell.check in ENGINE_CHECKS
+        evidence = "gpu" if runs_engine and self.lab.device == "cuda" else "cpu"
+        codes = {finding.code for finding in outcome.findings}
+        failing = {finding.code for finding in outcome.findings if finding.severity == "error"}
+        return CellResult(
+            id=cell.id,
+            check=cell.check,
+            status=outcome.status,
+            reason=outcome.reason,
+            vllm=cell.environment.vllm,
+            evidence="source" if cell.reads_source else evidence,
+            model=model.source if model else None,
+            name=model.name if model else None,
+            subject=("real" if model.real_weights else "miniature")
+            if model and runs_engine
+            else None,
+            options={**model.overrides, **model.options} if model else {},
+            transformers=environment.packages.get("transformers")
+            if environment
+            else cell.environment.transformers,
+            template=cell.template.source if cell.template else None,
+            via=cell.via,
+            client=cell.client.source if cell.client else None,
+            row=cell.row,
+            findings=[finding.id for finding in outcome.findings],
+            expected=[{**vars(e), "found": e.code in codes} for e in cell.expected],
+            as_expected=bool(failing) and failing <= {e.code for e in cell.expected},
+            details=outcome.details,
+        )
+
+
+def _timed_out(outcome: Outcome) -> bool:
+    return any((finding.error or "").startswith("TimeoutError") for finding in outcome.findings)

@@ -1,0 +1,1 @@
+"""The things under test, as users name them: models, templates, conversations and clients."""

@@ -1,0 +1,206 @@
+"""A model as the user named it, with what its small files say."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+from ..files import digest, missing_path, read_json_object
+from . import architectures, hub
+
+ARCH_PREFIX = "arch:"
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.*", "*.model", "tekken.json")
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+KIND_BY_SUFFIX = {
+    "ForSequenceClassification": "classify",
+    "ForTokenClassification": "token-scores",
+    "RewardModel": "token-scores",
+    "ForCausalLM": "generate",
+    "ForConditionalGeneration": "generate",
+    "LMHeadModel": "generate",
+    "ForMaskedLM": "embed",
+    "Model": "embed",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    source: str
+    name: str
+    folder: Path | None  # None for `arch:`.
+    on_hub: bool = False
+    real_weights: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """`config.json` with the overrides. For `arch:`, the environment adds the defaults."""
+        if self.folder is None:
+            config = {"architectures": [self.source.removeprefix(ARCH_PREFIX)]}
+        else:
+            config = read_json_object(self.folder / "config.json", "model config")
+        return _merged(config, _with_label_names(self.overrides))
+
+    @property
+    def architecture(self) -> str:
+        return str(self.config["architectures"][0])
+
+    @functools.cached_property
+    def kind(self) -> str:
+        """What the user expects back: `generate`, `embed`, `classify` or `token-scores`."""
+        asked = {str(self.options.get(name)) for name in ("task", "convert", "runner")}
+        natural = next(
+            (kind for end, kind in KIND_BY_SUFFIX.items() if self.architecture.endswith(end)),
+            "generate",
+        )
+        if "generate" in asked:
+            return "generate"
+        if asked & {"embed", "embedding"}:
+            return "embed"
+        if natural == "generate" and asked & {"classify", "score"}:
+            return "classify"
+        if natural == "generate" and (asked & {"pooling", "reward"} or self.has("modules.json")):
+            return "embed"
+        # Some chat models call their class `...Model`, and map it to the causal auto class.
+        is_causal = "AutoModelForCausalLM" in self.config.get("auto_map", {})
+        return (
+            "generate"
+            if natural == "embed" and is_causal and not self.has("modules.json")
+            else natural
+        )
+
+    def has(self, *patterns: str) -> bool:
+        folder = self.folder
+        return folder is not None and any(any(folder.glob(pattern)) for pattern in patterns)
+
+    @property
+    def has_weights(self) -> bool:
+        return self.on_hub or self.has("*.safetensors", "pytorch_model*.bin")
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.has(*TOKENIZER_FILES)
+
+    @property
+    def is_quantized(self) -> bool:
+        configs = (self.config, self.config.get("text_config") or {}, self.options)
+        named = any(config.get(key) for config in configs for key in QUANTIZATION_KEYS)
+        return named or self.has(*QUANTIZATION_FILES)
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        if self.folder is None or not (self.folder / name).is_file():
+            return {}
+        return read_json_object(self.folder / name, "model file")
+
+    @functools.cached_property
+    def small_files(self) -> dict[str, Path]:
+        """The config, tokenizer and pooling files, by path within the model."""
+        if self.folder is None:
+            return {}
+        patterns = ("*", "[0-9]_*/*", "additional_chat_templates/*")
+        return {
+            str(path.relative_to(self.folder)): path
+            for pattern in patterns
+            for path in sorted(self.folder.glob(pattern))
+            if path.suffix in SMALL_SUFFIXES and path.is_file()
+            if not path.name.endswith(".index.json") and path.name != "trainer_state.json"
+        }
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Changes when anything that could change a verdict does."""
+        files = list(self.small_files.values())
+        if self.folder is not None and not self.on_hub:
+            files += sorted(p for p in self.folder.iterdir() if p.suffix in WEIGHT_SUFFIXES)
+        stamps = [
+            (path, (s := path.stat()).st_size, s.st_ctime_ns) for path in files if path.exists()
+        ]
+        return digest(
+            self.source, self.name, self.real_weights, self.options, self.overrides, stamps
+        )
+
+
+def find_model(
+    source: str,
+    relative_to: Path,
+    *,
+    name: str | None = None,
+    real_weights: bool = False,
+    options: dict[str, Any] | None = None,
+    overrides: dict[str, Any] | None = None,
+) -> Model:
+    options, overrides = options or {}, overrides or {}
+    folder, on_hub = None, False
+    if source.startswith(ARCH_PREFIX):
+        architectures.check_name(source.removeprefix(ARCH_PREFIX))
+    else:
+        folder, on_hub = locate(source, relative_to, "model folder")
+        _require_config(source, folder)
+    settings = [f"{key}={value}" for key, value in {**overrides, **options}.items()]
+    settings += ["real weights"] if real_weights else []
+    name = name or (f"{source} ({', '.join(settings)})" if settings else source)
+    model = Model(source, name, folder, on_hub, real_weights, options, overrides)
+    named = model.config.get("architectures")
+    if not (isinstance(named, list) and named and isinstance(named[0], str)):
+        raise UsageError(
+            f"The config.json of {source!r} needs an 'architectures' list to be served."
+        )
+    if real_weights and not model.has_weights:
+        raise UsageError(f"The model {source!r} has no weights, so it can only run as a miniature.")
+    return model
+
+
+def locate(source: str, relative_to: Path, what: str) -> tuple[Path, bool]:
+    """A local folder, or else the small files of a hub repository, and which of the two."""
+    path = relative_to / os.path.expanduser(source)
+    if os.path.isdir(path):
+        return path.absolute(), False
+    if os.path.exists(path):
+        raise UsageError(f"The {what} {source!r} is a file; name the folder that holds it.")
+    if source.startswith((".", "/", "~")) or source.count("/") > 1 or source.endswith("/"):
+        raise missing_path(what, path)
+    return hub.small_files(source), True
+
+
+def _require_config(source: str, folder: Path) -> None:
+    if (folder / "config.json").exists():
+        return
+    if (folder / "adapter_config.json").exists():
+        raise UsageError(
+            f"{source!r} holds a LoRA adapter and no config.json; merge it into its base."
+        )
+    inner = [f"{source.rstrip('/')}/{p.parent.name}" for p in sorted(folder.glob("*/config.json"))]
+    ending = f"; did you mean {inner[-1]!r}?" if inner else "."
+    raise UsageError(f"The model {source!r} has no config.json{ending}")
+
+
+def _with_label_names(overrides: dict[str, Any]) -> dict[str, Any]:
+    """transformers counts labels by their names, so a new count needs new names."""
+    count = overrides.get("num_labels")
+    if count is None or "id2label" in overrides:
+        return overrides
+    if type(count) is not int or not 0 < count <= 100_000:
+        raise UsageError(f"num_labels must be a positive whole number, not {count!r}.")
+    names = {str(index): f"LABEL_{index}" for index in range(count)}
+    rest = {key: value for key, value in overrides.items() if key != "num_labels"}
+    return {**rest, "id2label": names, "label2id": {name: int(i) for i, name in names.items()}}
+
+
+def _merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(config)
+    for key, value in overrides.items():
+        nests = (
+            key.endswith("_config")
+            and isinstance(value, dict)
+            and isinstance(config.get(key), dict)
+        )
+        merged[key] = _merged(config[key], value) if nests else value
+    return merged

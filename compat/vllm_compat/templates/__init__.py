@@ -1,0 +1,1 @@
+"""Find what a chat template does to conversations."""

@@ -1,0 +1,97 @@
+"""A worker process that has a tokenizer open and renders conversations with it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..bench import Bench
+from ..crash import Crash
+from ..engine import blame
+from ..engine.subject import Subject, lay_out, require_trust_if_needed
+from ..errors import HarnessError, Unsupported, Untested
+from ..subjects.models import Model
+from ..workers import Job
+from .shapes import Request
+
+# Stands in for the model when a template comes without one.
+PLAIN_MODEL = Model("arch:LlamaForCausalLM", "a plain model", None)
+CONTROL_TEMPLATE = "{% for message in messages %}{{ message.role }}{% endfor %}"
+CONTROL_REQUEST = {"messages": [{"role": "user", "content": "Hello"}]}
+RENDER_SECONDS = 10
+RENDER_BYTES = 2 * 2**30
+
+
+@dataclass
+class Renderer:
+    job: Job
+    subject: Subject
+    via: str
+    tokenizer: dict[str, Any]
+    server: dict[str, Any]
+    _seen: dict[str, Any] = field(default_factory=dict)
+
+    def render(
+        self, request: Request, template: str | None, via: str | None = None
+    ) -> dict[str, Any]:
+        """With `template` None, the tokenizer's own is used. Raises `Crash`."""
+        key = json.dumps([request, hash(template), via])
+        if key not in self._seen:
+            if not self.job.is_alive:
+                raise Crash(
+                    "ProcessDied", "an earlier conversation ended the process", ending="exit"
+                )
+            try:
+                self._seen[key] = self.job.call(
+                    "chat.render", request=request, template=template, via=via or self.via
+                )
+            except Crash as crash:
+                self._seen[key] = crash
+        if isinstance(self._seen[key], Crash):
+            raise self._seen[key]
+        rendering: dict[str, Any] = self._seen[key]
+        return rendering
+
+
+@contextlib.contextmanager
+def open_renderer(bench: Bench, model: Model | None, via: str) -> Iterator[Renderer]:
+    folder = Path(tempfile.mkdtemp(dir=bench.worker.scratch))
+    trust = bench.settings.trust_remote_code
+    subject = None
+    try:
+        with bench.worker.job(bench.settings.timeout, uses_vllm=via == "vllm") as job:
+            try:
+                subject = lay_out(job, model or PLAIN_MODEL, folder, trust, small=True)
+                tokenizer = job.call("chat.open_tokenizer", folder=str(folder), trust=trust)
+                server = (
+                    job.call("chat.open_server_path", folder=str(folder), trust=trust)
+                    if via == "vllm"
+                    else {}
+                )
+                renderer = Renderer(job, subject, via, tokenizer, server)
+                renderer.render(CONTROL_REQUEST, CONTROL_TEMPLATE)
+                job.call("chat.limit_memory", extra_bytes=RENDER_BYTES)
+            except Crash as crash:
+                raise _why_not(crash, subject if model else None) from None
+            job.seconds = min(job.seconds, RENDER_SECONDS)
+            yield renderer
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _why_not(crash: Crash, subject: Subject | None) -> Exception:
+    """Nothing here is the template's doing, since ours is the only one rendered so far."""
+    if subject is None or any(frame.function == "<module>" for frame in crash.frames):
+        return HarnessError(f"The environment cannot render a known-good template ({crash}).")
+    require_trust_if_needed(subject, crash)
+    if not blame.is_cpu_limit(crash) and blame.is_refusal_of_model(crash, is_registered=False):
+        return Unsupported(crash.summary)
+    return Untested(
+        f"The model's own files do not load here, so no template was rendered ({crash})."
+    )

@@ -1,0 +1,64 @@
+"""Cut a failing conversation down, whether it was generated or is the user's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .faults import Fault
+from .shapes import Request, features
+
+MAX_ATTEMPTS = 200
+SHORT_TEXT = 24
+
+
+def shrink(
+    request: Request, fault: Fault, faults_of: Callable[[Request], list[Fault]]
+) -> tuple[Request, Fault]:
+    """Return the smallest request found that has an equal fault, and that fault."""
+    # A crash is tied to its line. Anything else could be caused anew by a stranger shape.
+    allowed = None if fault.code == "template.crash" and fault.line else features(request)
+    attempts = iter(range(MAX_ATTEMPTS))
+    while True:
+        candidates = (c for c in _smaller(request) if allowed is None or features(c) <= allowed)
+        for candidate, _ in zip(candidates, attempts, strict=False):
+            if same := next((found for found in faults_of(candidate) if found == fault), None):
+                request, fault = candidate, same
+                break
+        else:
+            return request, fault
+
+
+def _smaller(request: Request) -> Iterator[Request]:
+    messages = request["messages"]
+    lengths = {len(messages) - 1, len(messages) // 2, 4, 3, 2, 1}
+    for length in sorted((n for n in lengths if 0 < n < len(messages)), reverse=True):
+        for start in range(len(messages) - length, -1, -1):
+            yield {**request, "messages": messages[:start] + messages[start + length :]}
+    for key in sorted(request.keys() - {"messages"}):
+        yield _without(request, key)
+    for tools in _shorter(request.get("tools")):
+        yield {**request, "tools": tools}
+    for index, message in enumerate(messages):
+        for simpler in _simpler(message):
+            yield {**request, "messages": [*messages[:index], simpler, *messages[index + 1 :]]}
+
+
+def _simpler(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for key in sorted(message.keys() - {"role", "content"}):
+        yield _without(message, key)
+    for key in ("content", "tool_calls", "tools"):
+        for shorter in _shorter(message.get(key)):
+            yield {**message, key: shorter}
+    content = message.get("content")
+    if isinstance(content, list) or (isinstance(content, str) and len(content) > SHORT_TEXT):
+        yield {**message, "content": "Hello"}
+
+
+def _shorter(items: Any) -> Iterator[list[Any]]:
+    if isinstance(items, list) and len(items) > 1:
+        yield from (items[:index] + items[index + 1 :] for index in range(len(items)))
+
+
+def _without(mapping: dict[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in mapping.items() if name != key}

@@ -1,0 +1,175 @@
+"""Talk to the worker in an environment. `vllm_compat_worker.server` is the other end."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from . import cache
+from .crash import Crash
+from .environments.environment import Environment
+from .errors import HarnessError
+
+# Loads the worker by path, so that no other package of the host's reaches the environment.
+BOOTSTRAP = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("vllm_compat_worker", sys.argv[1] + "/__init__.py")
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+from vllm_compat_worker.server import main
+main(sys.argv[2])
+"""
+# vLLM and its libraries stay on this machine, and the engine stays where its errors show.
+SETTINGS = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+# Thread pools do not survive a fork. Cores are filled by running several workers instead.
+SINGLE_THREADED = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+STARTUP_SECONDS = 900
+
+
+class Worker:
+    """One long-lived process per environment, which forks a fresh child for every job."""
+
+    def __init__(self, environment: Environment, device: str) -> None:
+        self.environment, self.device = environment, device
+        self._scratch = tempfile.TemporaryDirectory(prefix="vllm-compat-")
+        self.scratch = Path(self._scratch.name)
+        self._pending = b""
+        command = [environment.python, "-c", BOOTSTRAP, str(cache.worker_folder()), device]
+        with open(self.scratch / "worker.log", "wb") as log:
+            self._server = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=self.scratch,
+                env=self._variables(),
+                start_new_session=True,
+                bufsize=0,
+            )
+
+    def _variables(self) -> dict[str, str]:
+        variables = {**os.environ, **SETTINGS, **SINGLE_THREADED, "TMPDIR": str(self.scratch)}
+        if self.environment.resolution != "existing":
+            # Bytecode is written as modules are first used, which makes later imports 3x faster.
+            for name in ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE"):
+                variables.pop(name, None)
+        return variables
+
+    @property
+    def is_alive(self) -> bool:
+        return self._server.poll() is None
+
+    @contextlib.contextmanager
+    def job(self, seconds: float, *, uses_vllm: bool = True) -> Iterator[Job]:
+        """A process of its own, in which each call may take `seconds`."""
+        log = self.scratch / "job.log"
+        log.unlink(missing_ok=True)
+        self.send({"fork": str(log), "preload": uses_vllm})
+        try:
+            while "pid" not in (reply := self.receive(STARTUP_SECONDS)):
+                continue
+        except TimeoutError:
+            self.stop()
+            raise HarnessError(f"The worker did not start within {STARTUP_SECONDS} s.") from None
+        job = Job(self, reply["pid"], seconds)
+        try:
+            yield job
+        finally:
+            job.end()
+
+    def send(self, message: dict[str, Any]) -> None:
+        assert self._server.stdin is not None
+        data = memoryview(json.dumps(message).encode() + b"\n")
+        with contextlib.suppress(BrokenPipeError, ValueError):  # `receive` reports the death.
+            while data:
+                data = data[self._server.stdin.write(data) :]
+
+    def receive(self, seconds: float) -> dict[str, Any]:
+        assert self._server.stdout is not None
+        deadline = time.monotonic() + seconds
+        while True:
+            line, newline, rest = self._pending.partition(b"\n")
+            if newline:
+                self._pending = rest
+                with contextlib.suppress(ValueError):
+                    message: dict[str, Any] = json.loads(line)
+                    return message
+                continue
+            remaining = max(deadline - time.monotonic(), 0)
+            if not select.select([self._server.stdout], [], [], remaining)[0]:
+                raise TimeoutError
+            if not (data := self._server.stdout.read(2**20)):
+                self._server.wait()
+                lines = (self.scratch / "worker.log").read_text(errors="replace").splitlines()
+                last = lines[-1] if lines else f"exit status {self._server.returncode}"
+                raise HarnessError(f"The worker stopped: {last}")
+            self._pending += data
+
+    def stop(self) -> None:
+        """Safe from any thread. The server kills its child when its input closes."""
+        assert self._server.stdin is not None
+        self._server.stdin.close()
+        try:
+            self._server.wait(2)
+        except subprocess.TimeoutExpired:
+            self._server.kill()
+            self._server.wait()
+
+    def close(self) -> None:
+        assert self._server.stdout is not None
+        self.stop()
+        self._server.stdout.close()
+        self._scratch.cleanup()
+
+
+class Job:
+    def __init__(self, worker: Worker, pid: int, seconds: float) -> None:
+        self.worker, self.pid, self.seconds = worker, pid, seconds
+        self.is_alive = True
+
+    def call(self, function: str, /, **arguments: Any) -> Any:
+        """Call `module.function` in the worker. Whatever goes wrong there raises `Crash`."""
+        self.worker.send({"call": function, "args": arguments})
+        try:
+            reply = self.worker.receive(self.seconds)
+        except TimeoutError:
+            self.end()
+            message = f"no answer within {self.seconds:g} s"
+            raise Crash("TimeoutError", message, ending="timeout") from None
+        if "exit" in reply:
+            self.is_alive = False
+            code = reply["exit"]
+            ending = signal.Signals(-code).name if code < 0 else "exit"
+            how = f"by {ending}" if code < 0 else f"with status {code}"
+            raise Crash("ProcessDied", f"the process ended {how}", ending=ending)
+        if "crash" in reply:
+            raise Crash.from_json(reply["crash"])
+        return reply["value"]
+
+    def end(self) -> None:
+        if not self.is_alive:
+            return
+        self.is_alive = False
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        while "exit" not in self.worker.receive(STARTUP_SECONDS):
+            continue

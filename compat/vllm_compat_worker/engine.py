@@ -1,0 +1,64 @@
+"""Start a real engine and put requests to it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import vllm
+
+from .releases import engine_api
+
+MAX_STEPS = 100
+_running: dict[str, Any] = {}
+
+
+def describe_release() -> dict[str, Any]:
+    return {
+        "options": sorted(engine_api.option_names()),
+        "architectures": sorted(vllm.ModelRegistry.get_supported_archs()),
+    }
+
+
+def start(folder: str, architecture: str, options: dict[str, Any]) -> None:
+    try:
+        _running["llm"] = vllm.LLM(folder, **engine_api.as_objects(options))
+    except Exception:
+        engine_api.import_model_class(architecture)
+        raise
+
+
+def generate(prompts: list[list[int]], sampling: dict[str, Any]) -> list[dict[str, Any]]:
+    outputs = _running["llm"].generate(
+        _as_inputs(prompts), vllm.SamplingParams(**sampling), use_tqdm=False
+    )
+    return [
+        {
+            "tokens": list(completion.token_ids),
+            "candidates": [list(step) for step in completion.logprobs],
+            "values": [[entry.logprob for entry in step.values()] for step in completion.logprobs],
+        }
+        for completion in (output.outputs[0] for output in outputs)
+    ]
+
+
+def pool(prompts: list[list[int]], tasks: list[str]) -> list[Any]:
+    return engine_api.encode(_running["llm"], prompts, tasks)
+
+
+def submit_generation(prompt: list[int]) -> None:
+    """Go beneath `LLM`'s own checks, as clients that hold an engine do."""
+    (inputs,) = _as_inputs([prompt])
+    _running["llm"].llm_engine.add_request("probe", inputs, vllm.SamplingParams(max_tokens=2))
+
+
+def finish_requests() -> None:
+    engine = _running["llm"].llm_engine
+    for _ in range(MAX_STEPS):
+        if not engine.has_unfinished_requests():
+            return
+        engine.step()
+    raise TimeoutError(f"the request was still unfinished after {MAX_STEPS} engine steps")
+
+
+def _as_inputs(prompts: list[list[int]]) -> list[dict[str, list[int]]]:
+    return [{"prompt_token_ids": prompt} for prompt in prompts]

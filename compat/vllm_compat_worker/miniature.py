@@ -1,0 +1,94 @@
+"""Make the folder that vLLM loads: the model's own files, with small seeded weights."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from .crashes import describe
+from .plain import save_byte_tokenizer, save_random_weights
+from .shrinking import Config, shrink
+
+GENERATED_TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {{ message.content or '' }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+)
+GENERATED_VOCABULARY = 512
+
+
+def default_config(architecture: str, overrides: Config) -> Config | None:
+    """transformers' own config for the class, or None if it has no such class."""
+    model_class = getattr(transformers, architecture, None)
+    if getattr(model_class, "config_class", None) is None:
+        return None
+    config: Config = json.loads(model_class.config_class().to_json_string())  # type: ignore[union-attr]
+    _fit_generated_tokenizer(config)
+    return {**config, "architectures": [architecture], **overrides}
+
+
+def _fit_generated_tokenizer(config: Config) -> None:
+    text = config.get("text_config")
+    if isinstance(text, dict):
+        return  # Image and audio token ids point into the full vocabulary.
+    if "vocab_size" in config:
+        config["vocab_size"] = GENERATED_VOCABULARY
+    for key, token in config.items():
+        if key.endswith("_token_id") and token is not None and token not in range(4):
+            config[key] = 0
+
+
+def generate_tokenizer(folder: str, with_template: bool) -> None:
+    save_byte_tokenizer(Path(folder))
+    if with_template:
+        path = Path(folder, "tokenizer_config.json")
+        settings = {**json.loads(path.read_text()), "chat_template": GENERATED_TEMPLATE}
+        path.write_text(json.dumps(settings))
+
+
+def write_config(folder: str, config: Config, small: bool, trust: bool) -> dict[str, Any]:
+    """Write `config.json`, shrunk if `small`, and say whether transformers can read it."""
+    path = Path(folder, "config.json")
+    path.write_text(json.dumps(config))
+    defaults, unreadable = {}, None
+    try:
+        loaded = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+        defaults = json.loads(loaded.to_json_string(use_diff=False))
+    except Exception as error:
+        unreadable = describe(error)
+    if small:
+        config = shrink(config, defaults)
+        path.write_text(json.dumps(config, indent=1))
+    return {"config": config, "defaults": defaults, "unreadable": unreadable}
+
+
+def find_class(config: Config, trust: bool) -> str | None:
+    """The name under which transformers offers this checkpoint's architecture."""
+    architecture = config["architectures"][0]
+    for auto_class, target in config.get("auto_map", {}).items() if trust else ():
+        if isinstance(target, str) and target.endswith(f".{architecture}"):
+            return str(auto_class)
+    return architecture if hasattr(transformers, architecture) else None
+
+
+def add_weights(folder: str, model_class: str, trust: bool) -> None:
+    save_random_weights(Path(folder), model_class, **trust_options(model_class, trust))
+    shutil.rmtree(Path(folder, "saved"))
+
+
+def count_parameters(folder: str, model_class: str, trust: bool) -> int:
+    """Build the model without memory, which also shows whether its config is sound."""
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    loader = getattr(transformers, model_class)
+    build = getattr(loader, "from_config", None) or loader._from_config
+    with torch.device("meta"):
+        model = build(config, **trust_options(model_class, trust))
+    return sum(weight.numel() for weight in model.parameters())
+
+
+def trust_options(model_class: str, trust: bool) -> dict[str, bool]:
+    return {"trust_remote_code": True} if trust and model_class.startswith("Auto") else {}

@@ -1,0 +1,44 @@
+"""What transformers computes for the same tokens."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import transformers
+
+from .miniature import trust_options
+from .plain import forward
+
+_loaded: dict[str, Any] = {}
+
+
+def load(folder: str, model_class: str, dtype: str, trust: bool) -> dict[str, Any]:
+    model, report = getattr(transformers, model_class).from_pretrained(
+        folder,
+        torch_dtype=getattr(torch, dtype),
+        # The fused implementations leave out soft caps and sinks.
+        attn_implementation="eager",
+        output_loading_info=True,
+        **trust_options(model_class, trust),
+    )
+    _loaded["model"] = model.eval()
+    return {"missing": sorted(report["missing_keys"])}
+
+
+def log_probabilities(prompt: list[int], tokens: list[int], asked: list[list[int]]) -> list[Any]:
+    """For each generated token, the log-probabilities of the `asked` candidates at its step."""
+    steps = forward(_loaded["model"], prompt + tokens[:-1], "logits")[len(prompt) - 1 :]
+    return [step.log_softmax(-1)[candidates].tolist() for step, candidates in zip(steps, asked)]
+
+
+def logits(prompt: list[int]) -> Any:
+    return forward(_loaded["model"], prompt, "logits").tolist()
+
+
+def hidden_states(prompt: list[int]) -> Any:
+    return forward(_loaded["model"].base_model, prompt, "last_hidden_state").tolist()
+
+
+def load_tokenizer(folder: str, trust: bool) -> None:
+    transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)

@@ -1,0 +1,1 @@
+"""What differs between vLLM releases, told apart by feature and never by version."""

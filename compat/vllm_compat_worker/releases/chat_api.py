@@ -1,0 +1,146 @@
+"""Run the release's own chat handler as far as the point where it would call an engine."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import inspect
+import sys
+import types
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import vllm
+
+PLACES = {
+    "ChatCompletionRequest": ("openai.chat_completion.protocol", "openai.protocol"),
+    "OpenAIServingChat": ("openai.chat_completion.serving", "openai.serving_chat"),
+    "OpenAIServingModels": ("openai.models.serving", "openai.serving_models"),
+    "BaseModelPath": ("openai.models.protocol", "openai.serving_models", "openai.serving_engine"),
+    "OpenAIModelRegistry": ("openai.models.serving",),
+    "OpenAIServingRender": ("serve.render.serving",),
+    "OnlineRenderer": (".renderers.online_renderer",),
+}
+SERVED_NAME = "model"
+# Conversations are judged for what the template does, not for their length.
+CONTEXT_LENGTH = 2**22
+
+
+class ReachedEngine(BaseException):
+    """Carries the prompt out past the handler's own `except Exception`."""
+
+
+class RequestRejected(Exception):
+    """The handler answered with an error response of its own."""
+
+
+class ChatHandler:
+    def __init__(self, folder: str, trust: bool) -> None:
+        options = {"enforce_eager": True, "trust_remote_code": trust, "dtype": "float32"}
+        self.config = vllm.EngineArgs(model=folder, **options).create_engine_config()
+        self.config.model_config.max_model_len = CONTEXT_LENGTH
+        self.loop = asyncio.new_event_loop()
+        self.request_class = find("ChatCompletionRequest")
+        self.known: dict[str, Any] = {
+            "model_config": self.config.model_config,
+            "served_model_names": [SERVED_NAME],
+            "response_role": "assistant",
+            "chat_template_content_format": "auto",
+        }
+        self.tokenizer = self._load_tokenizer(folder, trust)
+        self.handler, self.handle = self.loop.run_until_complete(self._build())
+        self.handler.create_error_response = _raise_the_cause
+
+    def token_ids(self, body: dict[str, Any], template: str | None) -> list[int]:
+        request = self.request_class(model=SERVED_NAME, **body)
+        # "auto" asks for a parser of the model's answers, which has no part in the prompt.
+        request.tool_choice = None
+        self.handler.chat_template = template
+        try:
+            _, (prompt,) = self.loop.run_until_complete(self.handle(request))
+        except ReachedEngine as reached:
+            prompt = reached.args[0]
+        return list(
+            prompt["prompt_token_ids"] if isinstance(prompt, dict) else prompt.prompt_token_ids
+        )
+
+    def _load_tokenizer(self, folder: str, trust: bool) -> Any:
+        if make_renderer := _member("vllm.renderers.registry", "renderer_from_config"):
+            takes_model_config = "ModelConfig" in str(inspect.signature(make_renderer))
+            config = self.config.model_config if takes_model_config else self.config
+            self.known["renderer"] = make_renderer(config)
+            return self.known["renderer"].tokenizer
+        get = _member("vllm.tokenizers", "get_tokenizer")
+        get = get or _member("vllm.transformers_utils.tokenizer", "get_tokenizer")
+        return get(folder, trust_remote_code=trust)
+
+    async def _build(self) -> tuple[Any, Callable[[Any], Awaitable[Any]]]:
+        known = self.known
+        known["engine"] = known["engine_client"] = self._absent_engine()
+        if path_class := find("BaseModelPath"):
+            known["base_model_paths"] = [path_class(name=SERVED_NAME, model_path=SERVED_NAME)]
+        if registry_class := find("OpenAIModelRegistry"):
+            known["model_registry"] = _construct(registry_class, known)
+        renderer_class = find("OnlineRenderer") or find("OpenAIServingRender")
+        if hasattr(renderer_class, "render_chat"):
+            renderer = _construct(renderer_class, known)
+            return renderer, renderer.render_chat
+        if models_class := find("OpenAIServingModels"):
+            known["models"] = _construct(models_class, known)
+        serving = _construct(find("OpenAIServingChat"), known)
+        return serving, serving.create_chat_completion
+
+    def _absent_engine(self) -> Any:
+        def answer(value: Any) -> Callable[..., Awaitable[Any]]:
+            return lambda *args, **kwargs: asyncio.sleep(0, value)
+
+        def generate(prompt: Any, *args: Any, **kwargs: Any) -> None:
+            raise ReachedEngine(prompt)
+
+        processor = types.SimpleNamespace(
+            tokenizer=self.tokenizer, process_inputs=lambda _, prompt, *a, **k: generate(prompt)
+        )
+        return types.SimpleNamespace(
+            errored=False,
+            generate=generate,
+            get_decoding_config=answer(getattr(self.config, "decoding_config", None)),
+            get_tokenizer=answer(self.tokenizer),
+            input_processor=processor,
+            io_processor=None,
+            is_tracing_enabled=answer(False),
+            model_config=self.config.model_config,
+            processor=processor,
+            renderer=self.known.get("renderer"),
+            vllm_config=self.config,
+        )
+
+
+def offline_chat_has_tools() -> bool:
+    return hasattr(vllm.LLM, "chat") and "tools" in inspect.signature(vllm.LLM.chat).parameters
+
+
+def find(name: str) -> Any:
+    modules = (f"vllm{p}" if p.startswith(".") else f"vllm.entrypoints.{p}" for p in PLACES[name])
+    return next(filter(None, (_member(module, name) for module in modules)), None)
+
+
+def _member(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        if not module.startswith(error.name or "?"):
+            raise
+        return None
+
+
+def _construct(kind: Any, known: dict[str, Any]) -> Any:
+    """Pass what we know by name, and None for any other required argument."""
+    parameters = inspect.signature(kind).parameters.values()
+    wanted = [p.name for p in parameters if p.name in known or p.default is p.empty]
+    return kind(**{name: known.get(name) for name in wanted})
+
+
+def _raise_the_cause(message: Any, *args: Any, **kwargs: Any) -> None:
+    """An error response keeps only the text, and the traceback is the evidence."""
+    cause = message if isinstance(message, BaseException) else sys.exc_info()[1]
+    raise cause or RequestRejected(message)

@@ -1,0 +1,41 @@
+"""How each release spells engine options and pooling calls."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from typing import Any
+
+import vllm
+
+
+def option_names() -> set[str]:
+    fields = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
+    return fields | set(inspect.signature(vllm.LLM.__init__).parameters) - {"self", "kwargs"}
+
+
+def as_objects(options: dict[str, Any]) -> dict[str, Any]:
+    """`LLM` takes pooler settings only as an object, where the command line takes JSON."""
+    return {
+        name: vllm.config.PoolerConfig(**value)
+        if name.endswith("pooler_config") and isinstance(value, dict)
+        else value
+        for name, value in options.items()
+    }
+
+
+def encode(llm: Any, prompts: list[list[int]], tasks: list[str]) -> list[Any]:
+    """Pool with the first of `tasks` that the engine offers, where `encode` takes a task."""
+    named = {}
+    if "pooling_task" in inspect.signature(llm.encode).parameters:
+        offered = [task for task in tasks if task in getattr(llm, "supported_tasks", tasks)]
+        named["pooling_task"] = (offered or tasks)[0]
+    results = [r.outputs for r in llm.encode([{"prompt_token_ids": p} for p in prompts], **named)]
+    return [r.data.float().tolist() if hasattr(r, "data") else r.embedding for r in results]
+
+
+def import_model_class(architecture: str) -> None:
+    """The registry logs why a model's module does not import, then only says that it failed."""
+    entry = getattr(vllm.ModelRegistry, "models", {}).get(architecture)
+    if entry is not None:
+        entry.load_model_cls()

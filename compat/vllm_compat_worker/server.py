@@ -1,0 +1,99 @@
+"""The process the host talks to: it imports vLLM once, then forks a child per job.
+
+Both directions are JSON lines. `{"fork": log}` starts a child, which announces its
+pid and answers `{"call": "module.function", "args": {}}` until the host kills it.
+Only one child lives at a time, so parent and child can share the pipes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+from typing import Any, BinaryIO
+
+from .crashes import describe
+
+PRELOADED = ("vllm.entrypoints.llm", "transformers.modeling_utils")
+
+
+def main(device: str) -> None:
+    # Libraries print to stdout and prompt on stdin, so the protocol moves off both.
+    requests = os.fdopen(os.dup(0), "rb")
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+
+    from .releases.abandoned import supply_empty_modules
+
+    supply_empty_modules()
+    if device == "cpu":
+        from .standins.install import install
+
+        install()
+    _send(replies, {"ready": True})
+    for line in requests:
+        request = json.loads(line)
+        # Importing vLLM may start CUDA, which does not survive a fork.
+        if request.get("preload") and device == "cpu":
+            _preload()
+        if "fork" in request:
+            _run_child(request["fork"], requests, replies)
+
+
+def _preload() -> None:
+    for name in PRELOADED:
+        # A failed import fails again in the child, which reports it.
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    gc.freeze()
+
+
+def _run_child(log: str, requests: BinaryIO, replies: BinaryIO) -> None:
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.setsid()
+            output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            os.dup2(output, 1)
+            os.dup2(output, 2)
+            faulthandler.enable()
+            _send(replies, {"pid": os.getpid()})
+            _answer_calls(requests, replies)
+        finally:
+            os._exit(1)
+    _send(replies, {"exit": _wait_for(pid, requests)})
+
+
+def _answer_calls(requests: BinaryIO, replies: BinaryIO) -> None:
+    for line in requests:
+        request = json.loads(line)
+        module, _, function = request["call"].rpartition(".")
+        try:
+            target = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+            _send(replies, {"value": target(**request["args"])})
+        except BaseException as error:  # Engines raise SystemExit too.
+            _send(replies, {"crash": describe(error)})
+
+
+def _wait_for(pid: int, requests: BinaryIO) -> int:
+    """Return the child's exit code. Its process group outlives neither it nor the host."""
+    hangup = select.poll()
+    hangup.register(requests, select.POLLHUP)
+    while True:
+        host_is_gone = bool(hangup.poll(10))
+        if host_is_gone or os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _send(replies: BinaryIO, message: dict[str, Any]) -> None:
+    # The leading newline ends any line that a killed child left half written.
+    replies.write(b"\n" + json.dumps(message).encode() + b"\n")
+    replies.flush()

@@ -1,0 +1,133 @@
+"""Cut a model's sizes down while keeping every kind of layer. Plain dicts, no libraries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+Config = dict[str, Any]
+
+LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
+WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "dim", "embed_dim")
+HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
+KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
+HEAD_SIZE = ("head_dim", "kv_channels")
+EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+EXPERTS_PER_TOKEN = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
+INNER_WIDTHS = (
+    "intermediate_size",
+    "intermediate_size_mlp",
+    "ffn_dim",
+    "ffn_hidden_size",
+    "hidden_dim",
+    "n_inner",
+    "moe_intermediate_size",
+    "shared_intermediate_size",
+    "shared_expert_intermediate_size",
+    "dense_intermediate_size",
+)
+# Keys whose value N says that every Nth layer is of another kind.
+PERIODS = (
+    "sliding_window_pattern",
+    "full_attention_interval",
+    "decoder_sparse_step",
+    "interleave_moe_layer_step",
+    "moe_layer_freq",
+    "attn_layer_period",
+    "expert_layer_period",
+    "global_attn_every_n_layers",
+    "no_rope_layer_interval",
+)
+# Keys whose value N says that the layers from N on are of another kind.
+BOUNDARIES = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
+# Keys that list the numbers of some layers.
+LAYER_NUMBERS = ("mlp_only_layers", "moe_layers", "full_attn_idxs", "attn_layer_indices")
+# Every attention backend has kernels for these.
+COMMON_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
+MAX_INNER_WIDTH = 256
+MAX_EXPERTS = 8
+
+
+def shrink(config: Config, defaults: Config) -> Config:
+    """Return `config` with smaller sizes. `defaults` has the values that the file leaves out."""
+    full = {**defaults, **config}
+    changes = {**_fewer_layers(full), **_narrower(full), **_fewer_experts(full)}
+    for key, value in full.items():
+        if isinstance(value, dict) and key.endswith("_config"):
+            changes[key] = shrink(config.get(key) or value, defaults.get(key) or {})
+    return {**config, **{key: value for key, value in changes.items() if value != full.get(key)}}
+
+
+def _sizes(config: Config, names: tuple[str, ...]) -> dict[str, int]:
+    return {
+        name: config[name] for name in names if type(config.get(name)) is int and config[name] > 0
+    }
+
+
+def _first(config: Config, names: tuple[str, ...]) -> int:
+    return next(iter(_sizes(config, names).values()), 0)
+
+
+def _fewer_layers(config: Config) -> Config:
+    layers = _first(config, LAYERS)
+    per_layer = {
+        key: value
+        for key, value in config.items()
+        if key not in LAYER_NUMBERS and key != "architectures" and not key.endswith(("_id", "_ids"))
+        if isinstance(value, list) or key == "hybrid_override_pattern"
+        if value and len(value) == layers
+    }
+    numbered = {key: config[key] for key in LAYER_NUMBERS if isinstance(config.get(key), list)}
+    needed = [2, *_sizes(config, PERIODS).values()]
+    needed += [boundary + 1 for boundary in _sizes(config, BOUNDARIES).values()]
+    needed += [kinds.index(kind) + 1 for kinds in per_layer.values() for kind in kinds]
+    needed += [min(numbers) + 1 for numbers in numbered.values() if numbers]
+    if config.get("use_sliding_window"):
+        needed.append(config.get("max_window_layers", 0) + 1)
+    kept = min(layers, max(needed))
+    return {
+        **{key: kept for key, count in _sizes(config, LAYERS).items() if count == layers},
+        **{key: kinds[:kept] for key, kinds in per_layer.items()},
+        **{key: [n for n in numbers if n < kept] for key, numbers in numbered.items() if kept},
+        **{key: min(count, kept) for key, count in _sizes(config, ("max_window_layers",)).items()},
+    }
+
+
+def _narrower(config: Config) -> Config:
+    changes = {
+        key: min(size, MAX_INNER_WIDTH) for key, size in _sizes(config, INNER_WIDTHS).items()
+    }
+    width, heads = _first(config, WIDTH), _first(config, HEADS)
+    if not (width and heads):
+        return changes
+    kv_heads = _first(config, KV_HEADS) or heads
+    # Multi-head, grouped-query and multi-query attention each stay what they are.
+    new_heads, new_kv_heads = (2, 2) if kv_heads == heads else (2, 1) if kv_heads == 1 else (4, 2)
+    if heads <= new_heads:
+        new_heads, new_kv_heads = heads, kv_heads
+    # The model's own head size keeps its rotary settings valid.
+    head_size = _first(config, HEAD_SIZE) or width // heads
+    if "kv_lora_rank" in config:  # Latent attention names its head sizes separately.
+        new_width = min(width, 256)
+    else:
+        if head_size not in COMMON_HEAD_SIZES:
+            head_size = 64
+            changes.update(dict.fromkeys(_sizes(config, HEAD_SIZE), head_size))
+        new_width = new_heads * head_size
+    same_as_width = (*WIDTH, "word_embed_proj_dim", "embedding_size", "pooler_hidden_size")
+    changes.update(
+        {k: new_width for k, size in _sizes(config, same_as_width).items() if size == width}
+    )
+    changes.update(dict.fromkeys(_sizes(config, HEADS), new_heads))
+    changes.update(dict.fromkeys(_sizes(config, KV_HEADS), new_kv_heads))
+    return changes
+
+
+def _fewer_experts(config: Config) -> Config:
+    if _first(config, EXPERTS) <= MAX_EXPERTS:
+        return {}
+    limits = {EXPERTS: MAX_EXPERTS, EXPERTS_PER_TOKEN: 2, ("n_group",): 2, ("topk_group",): 1}
+    return {
+        key: min(count, limit)
+        for names, limit in limits.items()
+        for key, count in _sizes(config, names).items()
+    }

@@ -1,0 +1,178 @@
+"""Paged attention for the three cache interfaces that vLLM's CPU backends have had."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def attend(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float,
+    *,
+    causal: bool = True,
+    alibi: Tensor | None = None,
+    window: int = 0,
+    softcap: float = 0,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """One sequence, as [tokens, heads, size]. The queries are the last tokens of the keys."""
+    group = query.shape[1] // keys.shape[1]
+    keys, values = (x.float().repeat_interleave(group, 1) for x in (keys, values))
+    scores = torch.einsum("qhd,khd->hqk", query.float(), keys) * scale
+    positions = torch.arange(len(keys))
+    ahead = positions - positions[len(keys) - len(query) :, None]
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    if alibi is not None:
+        scores += alibi.view(-1, 1, 1) * ahead
+    if causal:
+        scores.masked_fill_(ahead > 0, -torch.inf)
+    if window > 0:
+        scores.masked_fill_(ahead.abs() >= window, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if sinks is not None:
+        total = torch.logaddexp(total, sinks.float().view(-1, 1, 1))
+    return torch.einsum("hqk,khd->qhd", (scores - total).exp(), values).to(query.dtype)
+
+
+def store(cache: Tensor, states: Tensor, slots: Tensor) -> None:
+    """Write to a cache of [blocks, heads, block size, size]. A negative slot is padding."""
+    used = (slots.flatten()[: len(states)] >= 0).nonzero().flatten()
+    slots = slots.flatten()[used].long()
+    cache[slots // cache.shape[2], :, slots % cache.shape[2]] = states[used].view(
+        len(used), cache.shape[1], *cache.shape[3:]
+    )
+
+
+def attend_paged(
+    out: Tensor,
+    query: Tensor,
+    caches: tuple[Tensor, Tensor],
+    tables: Tensor,
+    starts: list[int],
+    lengths: list[int],
+    scale: float,
+    **options: Any,
+) -> None:
+    block_size = caches[0].shape[2]
+    for row, (start, end, length) in enumerate(zip(starts, starts[1:], lengths)):
+        positions = torch.arange(length)
+        blocks = tables[row, positions // block_size].long()
+        keys, values = (cache[blocks, :, positions % block_size].flatten(2) for cache in caches)
+        result = attend(query[start:end], keys, values, scale, **options)
+        out[start:end] = result.view_as(out[start:end])
+
+
+def tokens_first(key_cache: Tensor, value_cache: Tensor) -> tuple[Tensor, Tensor]:
+    """View the first engine's caches, which split the head size around the block axis."""
+    return key_cache.transpose(2, 3), value_cache.transpose(2, 3)
+
+
+def reshape_and_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *_: Any
+) -> None:
+    for cache, states in zip(tokens_first(key_cache, value_cache), (key, value)):
+        store(cache, states, slots)
+
+
+def paged_attention_v1(
+    out: Tensor,
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    kv_heads: int,
+    scale: float,
+    tables: Tensor,
+    lengths: Tensor,
+    block_size: int,
+    longest: int,
+    alibi: Tensor | None,
+    *_: Any,
+) -> None:
+    caches, starts = tokens_first(key_cache, value_cache), list(range(len(query) + 1))
+    attend_paged(out, query, caches, tables, starts, lengths.tolist(), scale, alibi=alibi)
+
+
+class IpexPagedAttention:
+    """The three calls that the second engine's first CPU backend makes to Intel's extension."""
+
+    @staticmethod
+    def reshape_and_cache(
+        key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
+    ) -> None:
+        store(key_cache, key, slots)
+        store(value_cache, value, slots)
+
+    @staticmethod
+    def flash_attn_varlen_func(out: Tensor, query: Tensor, *rest: Any) -> None:
+        keys, values, starts, key_starts, _, _, scale, causal, tables, alibi = rest
+        spans = starts.tolist(), key_starts.diff().tolist()
+        attend_paged(out, query, (keys, values), tables, *spans, scale, causal=causal, alibi=alibi)
+
+    @staticmethod
+    def single_query_cached_kv_attention(out: Tensor, query: Tensor, *rest: Any) -> None:
+        keys, values, _, scale, tables, lengths, _, _, alibi = rest
+        spans = list(range(len(query) + 1)), lengths.tolist()
+        attend_paged(out, query, (keys, values), tables, *spans, scale, alibi=alibi)
+
+
+def cpu_attn_reshape_and_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    **_: Any,
+) -> None:
+    IpexPagedAttention.reshape_and_cache(key, value, key_cache, value_cache, slot_mapping)
+
+
+def cpu_attention_with_kv_cache(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    output: Tensor,
+    query_start_loc: Tensor,
+    seq_lens: Tensor,
+    scale: float,
+    causal: bool,
+    alibi_slopes: Tensor | None,
+    sliding_window: int | tuple[int, int],
+    block_table: Tensor,
+    softcap: float,
+    s_aux: Tensor | None,
+    dynamic_causal: Tensor | None = None,
+    **_: Any,
+) -> None:
+    if dynamic_causal is not None:
+        raise NotImplementedError("the attention stand-in has no per-request causality")
+    # A pair counts the tokens to each side; a number includes the token itself.
+    window = sliding_window if isinstance(sliding_window, int) else sliding_window[0] + 1
+    attend_paged(
+        output,
+        query,
+        (key_cache, value_cache),
+        block_table,
+        query_start_loc.tolist(),
+        seq_lens.tolist(),
+        scale,
+        causal=causal,
+        alibi=alibi_slopes,
+        window=window,
+        softcap=softcap,
+        sinks=s_aux,
+    )
+
+
+def compute_slot_mapping_kernel_impl(
+    starts: Tensor, positions: Tensor, tables: Tensor, slots: Tensor, block_size: int
+) -> None:
+    bounds = starts.tolist()
+    for row, (start, end) in enumerate(zip(bounds, bounds[1:])):
+        span = positions[start:end]
+        slots[start:end] = tables[row, span // block_size] * block_size + span % block_size

@@ -1,0 +1,62 @@
+"""Adjust a module in memory, right after it is first imported."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+Hook = Callable[[Any], None]
+
+
+class AfterImport:
+    """A meta path finder. A hook for a module that a release lacks never runs."""
+
+    def __init__(self, hooks: dict[str, Hook]) -> None:
+        self.hooks = hooks
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in self.hooks:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self)
+        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_then_adjust(module: ModuleType) -> None:
+            execute(module)
+            self.hooks[name](module)
+
+        spec.loader.exec_module = execute_then_adjust  # type: ignore[method-assign]
+        return spec
+
+
+def replace_by_argument_names(module: Any, kernel: Callable[..., Any]) -> None:
+    """Replace the module's function of the same name, whatever order its arguments have."""
+    if not hasattr(module, kernel.__name__):
+        return
+    signature = inspect.signature(getattr(module, kernel.__name__))
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return kernel(**bound.arguments)
+
+    setattr(module, kernel.__name__, call)
+
+
+def supply_module(name: str, **members: Any) -> ModuleType:
+    """Make `name` and its parents importable, with only these members."""
+    module = sys.modules[name] = ModuleType(name)
+    module.__spec__ = importlib.machinery.ModuleSpec(name, None)
+    vars(module).update(members)
+    parent, _, child = name.rpartition(".")
+    if parent:
+        setattr(sys.modules.get(parent) or supply_module(parent), child, module)
+    return module

@@ -1,0 +1,141 @@
+"""Steer vLLM onto its own CPU platform and hand it the stand-in kernels."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .attention import (
+    IpexPagedAttention,
+    compute_slot_mapping_kernel_impl,
+    cpu_attention_with_kv_cache,
+    cpu_attn_reshape_and_cache,
+    paged_attention_v1,
+    reshape_and_cache,
+)
+from .hooks import AfterImport, Hook, replace_by_argument_names, supply_module
+from .layers import (
+    activation_kernels,
+    batched_rotary_embedding,
+    cpu_fused_moe,
+    fused_add_rms_norm,
+    prepack_moe_weight,
+    rms_norm,
+    rotary_embedding,
+)
+
+CPU_SETTINGS = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "TORCHDYNAMO_DISABLE": "1",
+    "TRITON_INTERPRET": "1",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "all",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_TARGET_DEVICE": "cpu",
+}
+
+installed_version = importlib.metadata.version
+
+
+def install() -> None:
+    """Call before vLLM is imported. No installed file changes."""
+    os.environ.update(CPU_SETTINGS)
+    importlib.metadata.version = version_of_cpu_build
+    meet_through_files()
+    forbid_fallback_to_missing_engine()
+    sys.meta_path.insert(0, AfterImport(HOOKS))
+
+
+def version_of_cpu_build(distribution_name: str) -> str:
+    """Releases without platform plugins choose the platform by their own version."""
+    found = installed_version(distribution_name)
+    return found.partition("+")[0] + "+cpu" if distribution_name == "vllm" else found
+
+
+def choose_cpu_plugin(platforms: Any) -> None:
+    if hasattr(platforms, "builtin_platform_plugins"):
+        platforms.builtin_platform_plugins = {"cpu": lambda: "vllm.platforms.cpu.CpuPlatform"}
+        # Here "+cpu" would switch Triton off for lack of a CPU compiler.
+        importlib.metadata.version = installed_version
+
+
+def meet_through_files() -> None:
+    """torch's TCP rendezvous listens on every interface, and one process does not need it."""
+    initialize = torch.distributed.init_process_group
+
+    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("world_size") == 1 and kwargs.get("init_method"):
+            kwargs["init_method"] = f"file://{tempfile.mkdtemp()}/rendezvous"
+        return initialize(*args, **kwargs)
+
+    torch.distributed.init_process_group = init_process_group
+
+
+def forbid_fallback_to_missing_engine() -> None:
+    """Once V0 has lost its CPU worker, falling back to V0 only hides the real refusal."""
+    package = importlib.util.find_spec("vllm")
+    if package and package.origin:
+        if not Path(package.origin).with_name("worker").joinpath("cpu_worker.py").exists():
+            os.environ["VLLM_USE_V1"] = "1"
+
+
+def skip_compiled_kernels(module: Any) -> None:
+    module.CpuPlatform.import_kernels = classmethod(lambda cls: None)
+
+
+def register_kernels(ops: Any) -> None:
+    kernels: dict[str, Any] = activation_kernels()
+    for kernel in (
+        batched_rotary_embedding,
+        compute_slot_mapping_kernel_impl,
+        fused_add_rms_norm,
+        paged_attention_v1,
+        prepack_moe_weight,
+        rms_norm,
+        rotary_embedding,
+    ):
+        kernels[kernel.__name__] = kernel
+    for name in ("get_scheduler_metadata", "init_cpu_memory_env", "init_cpu_threads_env"):
+        kernels[name] = lambda *args: None
+    for name, function in kernels.items():
+        setattr(torch.ops._C, name, function)
+    torch.ops._C_utils.init_cpu_threads_env = kernels["init_cpu_threads_env"]
+    torch.ops._C_cache_ops.reshape_and_cache = reshape_and_cache
+    replace_by_argument_names(ops, cpu_attention_with_kv_cache)
+    replace_by_argument_names(ops, cpu_attn_reshape_and_cache)
+    replace_by_argument_names(ops, cpu_fused_moe)
+
+
+def supply_ipex_attention(backend: Any) -> None:
+    if hasattr(backend, "_use_ipex"):
+        name = "intel_extension_for_pytorch.llm.modules"
+        backend.ipex_modules = supply_module(name, PagedAttention=IpexPagedAttention)
+        backend._use_ipex = True
+
+
+def use_portable_experts(module: Any) -> None:
+    if hasattr(module, "IPEXFusedMOE") and hasattr(module, "CPUFusedMOE"):
+        module.IPEXFusedMOE = module.CPUFusedMOE
+
+
+def inspect_models_in_process(registry: Any) -> None:
+    # A new interpreter would lack the stand-ins, and would import everything again.
+    registry._run_in_subprocess = lambda function: function()
+
+
+HOOKS: dict[str, Hook] = {
+    "vllm._cpu_ops": register_kernels,
+    "vllm._custom_ops": register_kernels,
+    "vllm.model_executor.layers.fused_moe.cpu_fused_moe": use_portable_experts,
+    "vllm.model_executor.models.registry": inspect_models_in_process,
+    "vllm.platforms": choose_cpu_plugin,
+    "vllm.platforms.cpu": skip_compiled_kernels,
+    "vllm.v1.attention.backends.cpu_attn": supply_ipex_attention,
+}

@@ -1,0 +1,104 @@
+"""Kernels for norms, rotary embeddings, activations and experts. All write in place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_new": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_fast": lambda x: F.gelu(x, approximate="tanh"),
+    "gelu_quick": lambda x: x * torch.sigmoid(1.702 * x),
+}
+
+
+def rms_norm(out: Tensor, x: Tensor, weight: Tensor | None, epsilon: float) -> None:
+    wide = x.float()
+    normed = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype)
+    out.copy_(normed if weight is None else normed * weight)
+
+
+def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float) -> None:
+    rms_norm(x, residual.add_(x), weight, epsilon)
+
+
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, table: Tensor, neox: bool
+) -> None:
+    cos, sin = table[positions.flatten()][:, None].chunk(2, -1)
+    width = table.shape[-1]
+    for states in (query, key):
+        if states is None:
+            continue
+        turned = states.view(positions.numel(), -1, head_size)[..., :width]
+        first, second = turned.chunk(2, -1) if neox else (turned[..., ::2], turned[..., 1::2])
+        new_first, new_second = first * cos - second * sin, second * cos + first * sin
+        first.copy_(new_first)
+        second.copy_(new_second)
+
+
+def batched_rotary_embedding(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_size: int,
+    table: Tensor,
+    neox: bool,
+    width: int,
+    offsets: Tensor,
+) -> None:
+    rotary_embedding(positions.flatten() + offsets.flatten(), query, key, head_size, table, neox)
+
+
+def gated(activation: str, x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def activation_kernels() -> dict[str, Callable[[Tensor, Tensor], Any]]:
+    def plain(name: str) -> Callable[[Tensor, Tensor], Any]:
+        return lambda out, x: out.copy_(ACTIVATIONS[name](x))
+
+    def with_gate(name: str) -> Callable[[Tensor, Tensor], Any]:
+        return lambda out, x: out.copy_(gated(name, x))
+
+    return {
+        **{name: plain(name) for name in ("gelu_new", "gelu_fast", "gelu_quick")},
+        **{f"{name}_and_mul": with_gate(name) for name in ("silu", "gelu", "gelu_tanh")},
+    }
+
+
+def prepack_moe_weight(weight: Tensor, packed: Tensor, isa: str) -> None:
+    packed.copy_(weight)
+
+
+def cpu_fused_moe(
+    input: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    w13_bias: Tensor | None,
+    w2_bias: Tensor | None,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    act: str,
+    out: Tensor | None = None,
+    skip_weighted: bool = False,
+    **_: Any,
+) -> Tensor:
+    total = torch.zeros(input.shape)
+    for expert in topk_ids.unique().tolist():
+        token, rank = (topk_ids == expert).nonzero(as_tuple=True)
+        inner = F.linear(input[token], w13[expert], None if w13_bias is None else w13_bias[expert])
+        outer = F.linear(
+            gated(act, inner), w2[expert], None if w2_bias is None else w2_bias[expert]
+        )
+        weight = 1 if skip_weighted else topk_weights[token, rank, None]
+        total.index_add_(0, token, outer.float() * weight)
+    return total.to(input.dtype) if out is None else out.copy_(total)
