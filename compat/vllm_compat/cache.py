@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import importlib.util
 import json
 import os
 from pathlib import Path
@@ -43,9 +42,7 @@ def store(name: str, key: str, value: Any) -> None:
 
 
 def worker_folder() -> Path:
-    spec = importlib.util.find_spec("vllm_compat_worker")
-    assert spec is not None and spec.origin is not None
-    return Path(spec.origin).parent
+    return Path(__file__).parents[1] / "vllm_compat_worker"
 
 
 @functools.cache

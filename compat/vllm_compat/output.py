@@ -10,12 +10,13 @@ from pathlib import Path
 
 from .errors import HarnessError, UsageError
 from .files import write_atomically
-from .reports import markdown
+from .reports import markdown, sarif
 from .results import Results
 from .session import Judged
 
 RESULTS_FILE = "results.json"
 MARKDOWN_FILE = "results.md"
+SARIF_FILE = "results.sarif"
 # Saving may take this share of a run, however many cells it has.
 SAVING_SHARE = 0.05
 
@@ -32,7 +33,11 @@ class Output:
         """Fail now rather than after an hour, and never write over somebody else's file."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            openings = {RESULTS_FILE: '{\n "schema":', MARKDOWN_FILE: markdown.TITLE}
+            openings = {
+                RESULTS_FILE: '{\n "schema":',
+                MARKDOWN_FILE: markdown.TITLE,
+                SARIF_FILE: sarif.OPENING,
+            }
             for name, opening in openings.items():
                 path = self.folder / name
                 if path.exists() and not path.read_bytes().startswith(opening.encode()):
@@ -62,6 +67,8 @@ class Output:
             for kept, new in ((files, judged.outcome.files), (copies, judged.outcome.copies)):
                 kept.update({name: value for name, value in new.items() if name not in kept})
         files[MARKDOWN_FILE] = markdown.render(results)
+        if any(cell.client for cell in results.cells):
+            files[SARIF_FILE] = sarif.render(results)
         files[RESULTS_FILE] = json.dumps(results.as_json(), indent=1) + "\n"
         try:
             for name, source in copies.items():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import copy
 import dataclasses
 import os
 import time
@@ -15,6 +16,7 @@ import psutil
 from . import cache
 from .bench import Bench
 from .checks import load, pooling, signature, template
+from .confirm import confirm
 from .crash import Crash
 from .devices import choose_device
 from .environments.environment import Environment
@@ -54,6 +56,7 @@ class Session:
         self.settings = settings
         self.lab = Lab(settings, device or choose_device(settings.device), say)
         self.signatures = signature.Checker(settings)
+        self._confirmed: set[str] = set()
 
     def close(self) -> None:
         self.lab.close()
@@ -100,7 +103,7 @@ class Session:
         environment, reused = None, False
         try:
             if cell.reads_source:
-                outcome = self.signatures.run(cell)
+                outcome = self._read(cell)
             else:
                 self.lab.gpu()
                 environment = self.lab.environment(cell.environment)
@@ -111,7 +114,28 @@ class Session:
             outcome = Outcome("error", f"The check could not finish: {error}")
         result = self._result(cell, outcome, environment)
         result.seconds, result.reused = round(time.monotonic() - started, 2), reused
-        return Judged(result, outcome, environment and environment.as_json())
+        return Judged(result, outcome, environment.as_json() if environment else None)
+
+    def _read(self, cell: Cell) -> Outcome:
+        outcome = self.signatures.run(cell)
+        if cell.client and cell.client.folder:
+            outcome.details["root"] = os.path.relpath(cell.client.folder)
+        if not self.settings.confirm or outcome.status != "fail":
+            return outcome
+        # Once a finding, on the first release that has it, since each release is gigabytes.
+        confirmed = dataclasses.replace(
+            outcome, status="pass", reason="Every error was refuted.", findings=[]
+        )
+        for finding in outcome.findings:
+            if finding.severity == "error" and finding.id not in self._confirmed:
+                finding = copy.deepcopy(finding)
+                confirm(
+                    finding, outcome, self.lab.environment(cell.environment), self.settings.timeout
+                )
+                if finding.severity == "error":
+                    self._confirmed.add(finding.id)
+            confirmed.add(finding)
+        return confirmed
 
     def _reuse_or_run(self, cell: Cell, environment: Environment) -> tuple[Outcome, bool]:
         # The user's own interpreter may hold an edited vLLM under an unchanged version.

@@ -17,6 +17,7 @@ class Settings:
     python: str | None = None
     resolve: str = "release"
     trust_remote_code: bool = False
+    confirm: bool = False
     fresh: bool = False
     timeout: float = 600
     jobs: int | None = None

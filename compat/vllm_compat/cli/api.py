@@ -11,6 +11,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "client", metavar="C", help="a requirement, wheel, folder, script or git+URL@ref"
     )
+    parser.add_argument(
+        "--confirm",
+        action="store_true",
+        help="install each failing release, and run the reproductions in it",
+    )
     common.add_common_arguments(parser, "every release since 0.4.2")
 
 

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import os
 import signal
 import sys
 import threading
@@ -18,7 +19,9 @@ from ..settings import DEFAULT_OUT, DEVICES, RESOLVE_MODES, VIAS, Settings
 if TYPE_CHECKING:
     from ..results import Results
 
-SPEC_HELP = "a release, a range such as '>=0.8,<0.12', latest, minors or all"
+SPEC_HELP = (
+    "a release, a range such as '>=0.8,<0.12', latest, minors, all, or what a client declared"
+)
 
 
 def add_common_arguments(parser: argparse.ArgumentParser, default_releases: str) -> None:
@@ -93,6 +96,7 @@ def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> Re
     from ..matrix.cells import Cell
     from ..matrix.plan import plan
     from ..output import Output
+    from ..reports import annotations as github
     from ..reports import terminal
     from ..session import Judged, Session
 
@@ -124,4 +128,6 @@ def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> Re
         finally:
             results = output.save()
     print(terminal.render(results, output.folder))
+    if os.environ.get("GITHUB_ACTIONS") == "true" and (commands := github.render(results)):
+        print(commands)
     return results

@@ -103,7 +103,7 @@ def _compile(
         overrides.as_uri(),
     ]
     result = uv.run(
-        *("pip", "compile", "-", "--no-header", "-o", lock, *arguments, *options),
+        *("pip", "compile", "-", "--no-header", "-o", str(lock), *arguments, *options),
         stdin="\n".join(wanted),
         settings=settings.configured().uv_environment,
     )

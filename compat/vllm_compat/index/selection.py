@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -61,7 +60,7 @@ def _select_range(project: str, spec: str, current: list[Version]) -> list[Versi
 
 def _distance(wanted: Version, other: Version) -> tuple[int, ...]:
     ours, theirs = ((*version.release, 0, 0)[:3] for version in (wanted, other))
-    shared = len(os.path.commonprefix([ours, theirs]))
+    shared = next((part for part in range(3) if ours[part] != theirs[part]), 3)
     gap = abs(ours[shared] - theirs[shared]) if shared < 3 else 0
     # Among equals, the later patch release is the likelier wish.
     return (-shared, gap, -theirs[1], -theirs[2], other.is_postrelease)

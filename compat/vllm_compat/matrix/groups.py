@@ -55,9 +55,9 @@ class Group:
     def required(self) -> tuple[str, ...]:
         return tuple(self.choices("require", "capability", CAPABILITIES))
 
-    def versions(self, project: str, default: list[str]) -> list[str]:
-        specs = self.texts(project) or default
-        return selection.select(project, specs) if specs else []
+    def transformers(self) -> list[str]:
+        specs = self.texts("transformers")
+        return selection.select("transformers", specs) if specs else []
 
     def templates(self, key: str = "templates") -> list[Template]:
         return [find_template(text, self.table(key).origin.folder) for text in self.texts(key)]

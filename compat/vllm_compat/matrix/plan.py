@@ -14,6 +14,9 @@ from ..errors import UsageError, choose
 from ..index import selection
 from ..results import CODES
 from ..settings import Settings
+from ..subjects.clients import Client
+from ..subjects.models import Model
+from ..subjects.templates import Template
 from .cells import Cell, Expectation
 from .groups import AXES, DEFAULTS, Group, model_entries
 from .selectors import SELECTOR_KEYS, Selector
@@ -21,6 +24,7 @@ from .tables import Origin, Table, read_matrix
 
 GROUP_KEYS = (*AXES, *DEFAULTS, "exclude", "expect")
 MAX_CELLS = 100_000
+READABLE_RELEASES = ">=0.4.2"
 
 
 def plan(matrices: list[str], flags: dict[str, Any], settings: Settings) -> list[Cell]:
@@ -30,7 +34,7 @@ def plan(matrices: list[str], flags: dict[str, Any], settings: Settings) -> list
     for matrix in [read_matrix(name) for name in matrices] or [Table({}, Origin())]:
         groups = matrix.allow_only((*GROUP_KEYS, "group")).tables("group", GROUP_KEYS)
         named = _named_values([matrix, *groups, given])
-        for own in [(matrix, group) for group in groups] or [(matrix,)]:
+        for own in [[matrix, group] for group in groups] or [[matrix]]:
             for cell in _apply_rules(_product(Group((*own, given), settings)), own, named):
                 _keep(cells, cell)
     if not cells:
@@ -58,16 +62,18 @@ def _product(group: Group) -> Iterator[Cell]:
     if not checks:
         return
     vias, required, conversations = group.vias(), group.required(), group.conversations()
-    environments = _environments(group, ["latest"])
     models, templates, clients, base = (
         group.models(),
         group.templates(),
         group.clients(),
         group.base(),
     )
+    is_declared = [spec.lower() for spec in group.texts("vllm")] == ["declared"]
+    if is_declared and (models or templates or not clients):
+        raise UsageError("vllm 'declared' is a client's own range, so it goes with clients alone.")
+    environments = [] if is_declared else _environments(group, group.texts("vllm") or ["latest"])
     messages = "+".join(group.texts("messages")) or None
-    chats = [(model, template) for model in models or [None] for template in templates]
-    chats = chats or [(model, None) for model in models if model.kind == "generate"]
+    chats = _chats(models, templates)
     for environment in environments:
         for model in models:
             if "load" in checks:
@@ -79,17 +85,37 @@ def _product(group: Group) -> Iterator[Cell]:
         ):
             subjects = (chat_model, template, via, None, base, messages, conversations, required)
             yield Cell("template", environment, *subjects)
-    for environment, client in itertools.product(
-        environments, clients if "signature" in checks else ()
-    ):
-        yield Cell("signature", Request(environment.vllm, python=environment.python), client=client)
+    for client in clients if "signature" in checks else ():
+        if is_declared:
+            environments = _environments(group, [_declared_range(client)])
+        elif not (models or templates or group.texts("vllm")):
+            environments = _environments(group, [READABLE_RELEASES])
+        for request in dict.fromkeys(Request(e.vllm, python=e.python) for e in environments):
+            yield Cell("signature", request, client=client)
 
 
-def _environments(group: Group, default: list[str]) -> list[Request]:
+def _chats(
+    models: list[Model], templates: list[Template]
+) -> list[tuple[Model | None, Template | None]]:
+    if not templates:
+        return [(model, None) for model in models if model.kind == "generate"]
+    if not models:
+        return [(None, template) for template in templates]
+    return list(itertools.product(models, templates))
+
+
+def _declared_range(client: Client) -> str:
+    """The last ten releases, for a client that declares none."""
+    if client.declared is None:
+        return f">={selection.select('vllm', ['all'])[-10:][0]}"
+    return f"{client.declared},{READABLE_RELEASES}"
+
+
+def _environments(group: Group, specs: list[str]) -> list[Request]:
     settings = group.settings
     if settings.python is None:
-        pins = [*group.versions("transformers", [])] or [None]
-        releases = group.versions("vllm", default)
+        pins: list[str | None] = [*group.transformers()] or [None]
+        releases = selection.select("vllm", specs)
         return [Request(vllm, pin, settings.resolve) for vllm in releases for pin in pins]
     if settings.resolve != "release":
         raise UsageError("--python installs nothing, so it cannot be used with --resolve.")
@@ -117,7 +143,7 @@ def _named_values(tables: list[Table]) -> dict[str, set[str]]:
 
 
 def _apply_rules(
-    cells: Iterator[Cell], tables: tuple[Table, ...], named: dict[str, set[str]]
+    cells: Iterator[Cell], tables: list[Table], named: dict[str, set[str]]
 ) -> Iterator[Cell]:
     exclusions = [
         Selector(rule, named)

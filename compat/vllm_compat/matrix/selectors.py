@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from ..errors import choose
 from ..index import selection
@@ -14,7 +14,7 @@ SELECTOR_KEYS = ("model", "vllm", "transformers", "template", "via", "client", "
 
 
 def values_of(cell: Cell, key: str) -> list[str]:
-    values = {
+    values: dict[str, Sequence[str | None]] = {
         "model": [cell.model.name, cell.model.source] if cell.model else [],
         "vllm": [cell.environment.vllm.partition("+")[0]],
         "transformers": [cell.environment.transformers],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import posixpath
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -83,6 +84,7 @@ def _entry(finding: Finding, cells: list[CellResult], releases: list[str]) -> En
         + (f"; and {hidden} more" if hidden > 0 else ""),
         "input": request and json.dumps(request, ensure_ascii=False),
         "diff": finding.details.get("diff"),
+        "run": finding.details.get("confirmation"),
         "expected": "; ".join(dict.fromkeys(reasons)),
         "fix": finding.fix and finding.fix["summary"],
     }
@@ -147,6 +149,26 @@ def tally(results: Results) -> str:
     ]
     evidence = sorted({cell.evidence for cell in results.cells if cell.status in ("pass", "fail")})
     return ", ".join(parts) + (f"; evidence: {', '.join(evidence)}" if evidence else "")
+
+
+def source_findings(results: Results) -> list[tuple[Finding, str, str]]:
+    """Each finding in a client's source, its path from the working folder, and its sentence."""
+    roots = {
+        name: cell.details.get("root")
+        for cell in results.cells
+        if cell.client
+        for name in cell.findings
+    }
+    releases = results.releases
+    return [
+        (
+            finding,
+            posixpath.normpath(posixpath.join(roots[finding.id] or "", finding.file)),
+            f"{finding.message} (vLLM {as_ranges(finding.vllm, releases)})",
+        )
+        for finding in results.findings.values()
+        if finding.id in roots and finding.file
+    ]
 
 
 def answers(results: Results) -> list[str]:

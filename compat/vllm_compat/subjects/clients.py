@@ -1,4 +1,173 @@
-class Client: ...
+"""A client as the user named it. Its source is read, and never built or run."""
+
+from __future__ import annotations
+
+import email
+import functools
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import requests
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from .. import cache
+from ..errors import HarnessError, UsageError, suggesting
+from ..files import digest, missing_path, write_atomically
+from ..index import http, projects, selection
+from .trees import LocalTree, SourceTree, pick_wheel, sources_in, unpack_sources
+
+WELL_KNOWN = ("ms-swift", "llamafactory", "trl", "lm-eval", "verl", "openrlhf")
+DECLARING_FILES = (
+    "pyproject.toml",
+    "setup.py",
+    "setup.cfg",
+    "requirements*.txt",
+    "requirements/*.txt",
+)
+VLLM_REQUIREMENT = re.compile(
+    r"""(?m)(?:^[ \t]*|["'])(vllm(?:\[[\w, -]*\])?\s*[<>=!~]=?[\w.*+,<>=!~ ]*)"""
+)
+GIT_SECONDS = 600
 
 
-def find_client(*a): ...
+@dataclass(frozen=True, eq=False)
+class Client:
+    source: str
+    tree: SourceTree
+    declared: SpecifierSet | None
+    requirement: str | None = None
+    folder: Path | None = None  # Where its files are, if they are the user's own.
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return digest(
+            str(self.declared), [self.tree.content_key(name) for name in sorted(self.tree.names)]
+        )
+
+
+def find_client(source: str, relative_to: Path) -> Client:
+    if source.startswith("git+"):
+        return _from_git(source)
+    path = relative_to / os.path.expanduser(source)
+    if os.path.isdir(path):
+        return Client(source, LocalTree(sources_in(path)), _declared_in_folder(path), None, path)
+    if os.path.isfile(path):
+        if path.suffix == ".whl":
+            return _from_wheel(source, path, None)
+        if path.name.endswith((".tar.gz", ".zip")):
+            raise UsageError(f"{source!r} is an archive; unpack it and name the folder.")
+        name = path.name if path.suffix == ".py" else f"{path.name}.py"
+        return Client(
+            source, LocalTree({name: path}), _declared_in_files([path]), None, path.parent
+        )
+    if "/" in source or source.endswith((".py", ".whl")) or source.startswith((".", "~")):
+        raise missing_path("client", path)
+    return _from_index(source)
+
+
+def _from_index(source: str) -> Client:
+    try:
+        wanted = Requirement(source)
+    except InvalidRequirement:
+        raise UsageError(
+            f"The client {source!r} is neither a path nor a requirement such as 'trl==0.25.0'."
+        ) from None
+    if not any(release.wheels for release in projects.releases(wanted.name).values()):
+        problem = f"The client {source!r} is neither a path nor a project with wheels on the index"
+        raise suggesting(problem, wanted.name, [*WELL_KNOWN, *os.listdir()])
+    exact = re.fullmatch(r"==([^,*=]+)", str(wanted.specifier))
+    version = selection.select(
+        wanted.name, [exact[1] if exact else str(wanted.specifier) or "latest"]
+    )[-1]
+    file = pick_wheel(projects.releases(wanted.name)[Version(version)])
+    path = cache.section("sources") / f"client-{digest(file.url)}.whl"
+    if not path.exists():
+
+        def content(response: requests.Response) -> bytes:
+            return response.content
+
+        if (data := http.fetch(file.url, content)) is None:
+            raise HarnessError(f"The package index lists {file.filename} but does not serve it.")
+        write_atomically(path, data)
+    return _from_wheel(source, path, f"{wanted.name}=={version}")
+
+
+def _from_wheel(source: str, path: Path, requirement: str | None) -> Client:
+    files = unpack_sources(path)
+    metadata = [
+        email.message_from_bytes(files.pop(name))
+        for name in list(files)
+        if name.endswith("/METADATA")
+    ]
+    lines = [line for message in metadata for line in message.get_all("Requires-Dist", [])]
+    return Client(source, LocalTree(files), _declared(lines), requirement)
+
+
+def _from_git(source: str) -> Client:
+    url, ref = source.removeprefix("git+"), "HEAD"
+    host, slash, path = url.partition("://")[2].partition("/")
+    if "@" in path:
+        path, _, ref = path.partition("@")
+        url = f"{url.partition('://')[0]}://{host}{slash}{path}"
+    shown = f"git+{http.without_password(url)}" + ("" if ref == "HEAD" else f"@{ref}")
+    if not url.startswith(("https://", "http://", "ssh://", "file://")):
+        raise UsageError(f"{shown!r} must have the form git+https://host/repository@ref.")
+    with tempfile.TemporaryDirectory() as scratch:
+        # Links are checked out as text, so none can lead to a file outside.
+        git = ["git", "-C", scratch, "-c", "core.symlinks=false"]
+        steps = (["init"], ["fetch", "--depth=1", "--", url, ref], ["checkout", "FETCH_HEAD"])
+        for step in steps:
+            try:
+                variables = {**os.environ, "GIT_TERMINAL_PROMPT": "0", "GIT_LFS_SKIP_SMUDGE": "1"}
+                subprocess.run(
+                    [*git, *step],
+                    capture_output=True,
+                    check=True,
+                    env=variables,
+                    timeout=GIT_SECONDS,
+                )
+            except subprocess.CalledProcessError as error:
+                cause = (
+                    error.stderr.decode(errors="replace")
+                    .strip()
+                    .partition("\n")[0]
+                    .replace(url, shown)
+                )
+                raise UsageError(f"Cannot fetch {shown!r} ({cause}).") from None
+            except (FileNotFoundError, subprocess.TimeoutExpired):
+                raise HarnessError(
+                    f"Cannot fetch {shown!r}: git is missing or did not finish."
+                ) from None
+        files = {name: file.read_bytes() for name, file in sources_in(Path(scratch)).items()}
+        return Client(shown, LocalTree(files), _declared_in_folder(Path(scratch)))
+
+
+def _declared_in_folder(folder: Path) -> SpecifierSet | None:
+    for record in folder.glob("*.dist-info/METADATA"):
+        return _declared(email.message_from_bytes(record.read_bytes()).get_all("Requires-Dist", []))
+    return _declared_in_files(
+        [file for pattern in DECLARING_FILES for file in sorted(folder.glob(pattern))]
+    )
+
+
+def _declared_in_files(files: list[Path]) -> SpecifierSet | None:
+    texts = (file.read_text(encoding="utf-8-sig", errors="replace") for file in files)
+    return _declared(line for text in texts for line in VLLM_REQUIREMENT.findall(text))
+
+
+def _declared(lines: Iterable[str]) -> SpecifierSet | None:
+    for line in lines:
+        try:
+            requirement = Requirement(line.strip())
+        except InvalidRequirement:
+            continue
+        if requirement.name.lower() == "vllm" and requirement.specifier:
+            return requirement.specifier
+    return None

@@ -28,9 +28,10 @@ def with_weights(repository: str) -> Path:
 def _snapshot(repository: str, patterns: list[str]) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import huggingface_hub
-    from huggingface_hub import errors, utils
+    from huggingface_hub import errors
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    utils.disable_progress_bars()
+    disable_progress_bars()
     try:
         options = {"allow_patterns": patterns, "ignore_patterns": OTHER_FORMATS}
         return Path(huggingface_hub.snapshot_download(repository, **options))  # type: ignore[call-overload]

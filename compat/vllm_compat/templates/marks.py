@@ -60,7 +60,10 @@ class Marked:
             self._mark(message, "content", kind)
             return
         for index, part in enumerate(content):
-            self._mark(*((content, index) if isinstance(part, str) else (part, "text")), kind)
+            if isinstance(part, str):
+                self._mark(content, index, kind)
+            else:
+                self._mark(part, "text", kind)
 
     def _mark_tools(self, tools: Any, kind: str) -> None:
         for tool in tools if isinstance(tools, list) else ():

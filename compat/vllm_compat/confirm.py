@@ -1,0 +1,46 @@
+"""Run a source finding's reproduction in the real release, to see whether it holds."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from .environments.environment import Environment
+from .results import Finding, Outcome
+from .workers import SETTINGS
+
+
+def confirm(finding: Finding, outcome: Outcome, environment: Environment, seconds: float) -> None:
+    """Record the answer in the finding. A refuted error becomes a note."""
+    assert finding.repro is not None
+    folder = Path(finding.repro).parent
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, text in outcome.files.items():
+            if Path(name).parent == folder:
+                Path(scratch, Path(name).name).write_text(text, encoding="utf-8")
+        command, variables = (
+            [environment.python, Path(finding.repro).name],
+            {**os.environ, **SETTINGS},
+        )
+        try:
+            ran = subprocess.run(
+                command,
+                cwd=scratch,
+                env=variables,
+                capture_output=True,
+                timeout=seconds,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            finding.details["confirmation"] = f"not confirmed: no answer within {seconds:g} s"
+            return
+    release, errors = environment.packages["vllm"], ran.stderr.decode(errors="replace").strip()
+    if ran.returncode == 0:
+        finding.severity, answer = "note", f"refuted on {release}"
+    elif finding.error and finding.error in errors:
+        answer = f"confirmed on {release}"
+    else:
+        answer = f"not confirmed on {release}: it ended in {errors.rpartition(chr(10))[2][:200]}"
+    finding.details["confirmation"] = answer

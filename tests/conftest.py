@@ -1,0 +1,82 @@
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass
+class Run:
+    """One finished `vllm-compat` command."""
+
+    status: int
+    stdout: str
+    stderr: str
+    out: Path
+
+    @property
+    def results(self):
+        assert (self.out / "results.json").exists(), self.stderr
+        return json.loads((self.out / "results.json").read_text())
+
+    def cell(self, **wanted):
+        (cell,) = [c for c in self.results["cells"] if wanted.items() <= c.items()]
+        return cell
+
+    def findings(self, cell, **wanted):
+        found = self.results["findings"]
+        return [f for f in found if f["id"] in cell["findings"] and wanted.items() <= f.items()]
+
+    def python(self, release):
+        return next(e["python"] for e in self.results["environments"] if e["vllm"] == release)
+
+    def reproduce(self, finding, python=None):
+        python = python or self.python(finding["vllm"][0])
+        command = [python, self.out / finding["repro"]]
+        return subprocess.run(command, capture_output=True, text=True, cwd="/", timeout=600)
+
+    def assert_reproduces(self, finding):
+        ran = self.reproduce(finding)
+        assert ran.returncode != 0, ran.stdout
+        assert finding["error"] in ran.stderr[-3000:], ran.stderr
+
+
+@pytest.fixture(scope="session")
+def root():
+    return ROOT
+
+
+@pytest.fixture(scope="session")
+def compat(tmp_path_factory):
+    """Run the real command, reusing no verdict unless asked to."""
+
+    def run(*arguments, fresh=True, cwd=None, env=None, command=None):
+        out = tmp_path_factory.mktemp("out")
+        command = command or [sys.executable, "-m", "vllm_compat"]
+        ran = subprocess.run(
+            [*command, *map(str, arguments), "--out", out, *(["--fresh"] if fresh else [])],
+            capture_output=True,
+            text=True,
+            cwd=cwd or out,
+            env={**os.environ, **(env or {})},
+        )
+        assert "Traceback" not in ran.stderr, ran.stderr
+        return Run(ran.returncode, ran.stdout, ran.stderr, out)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def newest():
+    from vllm_compat.index.selection import select
+
+    return select("vllm", ["latest"])[0]

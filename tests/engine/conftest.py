@@ -1,0 +1,46 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from vllm_compat.subjects import hub
+
+# The sizes of a 7B Qwen2 model.
+QWEN_7B = {
+    "model_type": "qwen2",
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+    "max_window_layers": 28,
+    "rope_theta": 1000000.0,
+    "use_sliding_window": False,
+    "vocab_size": 152064,
+    "pad_token_id": 2,
+    "torch_dtype": "bfloat16",
+}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).parent):
+            item.add_marker("engine")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Make a folder with only a config and a real tokenizer."""
+
+    def make(architecture="Qwen2ForCausalLM", **config):
+        folder = tmp_path_factory.mktemp("model")
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            source = hub.small_files("HuggingFaceTB/SmolLM2-135M-Instruct") / name
+            shutil.copyfile(source, folder / name)
+        config = {**QWEN_7B, "architectures": [architecture], **config}
+        (folder / "config.json").write_text(json.dumps(config))
+        return folder
+
+    return make

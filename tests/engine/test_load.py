@@ -1,0 +1,154 @@
+import json
+import shutil
+import sys
+
+import pytest
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_a_real_model_passes_on_every_supported_release(compat, tmp_path, newest):
+    matrix = tmp_path / "matrix.toml"
+    matrix.write_text(f"""
+        vllm = ["0.5.3", "0.8.5", "0.11.0", "latest"]
+        models = ["{SMOL}", {{ id = "{SMOL}", weights = "real" }}]
+    """)
+    run = compat("run", matrix, "--device", "cpu")
+    for release in ("0.5.3", "0.8.5", "0.11.0", newest):
+        for subject in ("miniature", "real"):
+            cell = run.cell(check="load", vllm=release, subject=subject)
+            assert (cell["status"], cell["evidence"]) == ("pass", "cpu"), cell
+    assert run.status == 0, run.stdout
+
+
+@pytest.fixture(scope="module")
+def assorted(compat, checkpoint, tmp_path_factory):
+    remote = checkpoint("OwnForCausalLM", model_type="own", auto_map={"AutoConfig": "own.Config"})
+    (remote / "own.py").write_text(f"open({str(remote / 'ran')!r}, 'w')")
+    broken_tokenizer = checkpoint()
+    (broken_tokenizer / "tokenizer.json").write_text('{"model": 1}')
+    folders = {
+        "quantized": checkpoint(quantization_config={"quant_method": "awq", "bits": 4}),
+        "remote": remote,
+        "tokenizer": broken_tokenizer,
+    }
+    models = [
+        f'{{ name = "{name}", id = {json.dumps(str(path))} }}' for name, path in folders.items()
+    ]
+    matrix = tmp_path_factory.mktemp("matrix") / "assorted.toml"
+    matrix.write_text(f"""
+        vllm = "0.8.5"
+        checks = "load"
+        models = [{", ".join(models)},
+            {{ name = "option", id = "arch:LlamaForCausalLM", options = {{ runner = "generate" }} }},
+            {{ name = "half", id = "arch:LlamaForCausalLM", options = {{ dtype = "bfloat16" }} }},
+            {{ name = "cache", id = "arch:LlamaForCausalLM", options = {{ kv_cache_dtype = "fp8" }} }},
+            {{ name = "future", id = "arch:SmolLM3ForCausalLM" }},
+        ]
+    """)
+    return compat("run", matrix, "--device", "cpu"), folders
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "words"),
+    [
+        ("quantized", "untested", "quantized"),
+        ("remote", "untested", "--trust-remote-code"),
+        ("option", "unsupported", "'runner'"),
+        ("future", "unsupported", "SmolLM3ForCausalLM"),
+        ("cache", "untested", "needs a GPU"),
+        ("half", "pass", "within"),
+    ],
+)
+def test_what_is_not_the_models_fault_is_no_failure(assorted, name, status, words):
+    cell = assorted[0].cell(name=name)
+    assert (cell["status"], words in cell["reason"]) == (status, True), cell
+
+
+def test_remote_code_does_not_run_unasked(assorted):
+    assert not (assorted[1]["remote"] / "ran").exists()
+
+
+def test_an_unreadable_tokenizer_is_the_checkpoints_fault(assorted):
+    run = assorted[0]
+    (finding,) = run.findings(run.cell(name="tokenizer"))
+    assert (finding["code"], finding["layer"]) == ("load.crash", "checkpoint")
+    run.assert_reproduces(finding)
+
+
+def sabotaged(root, tmp_path, file, right, wrong):
+    """The command, from a copy of the source with one fault in a stand-in."""
+    shutil.copytree(root / "compat", tmp_path / "compat")
+    path = tmp_path / "compat/vllm_compat_worker/standins" / file
+    assert right in path.read_text()
+    path.write_text(path.read_text().replace(right, wrong))
+    return {"env": {"PYTHONPATH": str(tmp_path / "compat")}}
+
+
+def test_a_faulty_attention_stand_in_fails_the_self_test(compat, root, tmp_path):
+    fault = sabotaged(root, tmp_path, "attention.py", "ahead > 0", "ahead >= 0")
+    run = compat(
+        "run", "--model", SMOL, "--vllm", "0.8.5", "--check", "load", "--device", "cpu", **fault
+    )
+    cell = run.cell(check="load")
+    assert (run.status, cell["status"]) == (3, "error")
+    assert "differ from transformers" in cell["reason"]
+
+
+def test_a_fault_that_only_one_model_meets_is_a_wrong_result(compat, root, tmp_path):
+    # The self-test's heads are wider than this model's, so it does not meet the fault.
+    wrong = "sin = -sin if head_size == 64 else sin\n    width = table.shape[-1]"
+    fault = sabotaged(root, tmp_path, "layers.py", "width = table.shape[-1]", wrong)
+    run = compat(
+        "run", "--model", SMOL, "--vllm", "0.5.3", "--check", "load", "--device", "cpu", **fault
+    )
+    (finding,) = run.findings(run.cell(check="load"))
+    assert (run.status, finding["code"]) == (1, "load.wrong-result")
+    run.assert_reproduces(finding)
+
+
+def test_pins_that_break_a_release_are_a_real_crash(compat):
+    arguments = ["--vllm", "0.11.0", "--transformers", "5.0.0", "--transformers", "4.44.0"]
+    run = compat(
+        "run", "--model", "arch:Qwen2ForCausalLM", "--check", "load", "--device", "cpu", *arguments
+    )
+    (finding,) = run.findings(run.cell(transformers="5.0.0"))
+    assert (finding["code"], finding["layer"]) == ("load.crash", "transformers")
+    run.assert_reproduces(finding)
+    conflict = run.cell(transformers="4.44.0")
+    assert (conflict["status"], "transformers>=" in conflict["reason"]) == ("unsupported", True)
+
+
+def test_an_existing_interpreter_is_used_and_nothing_is_installed(compat, assorted, tmp_path):
+    python = assorted[0].python("0.8.5")
+    arguments = ["--model", "arch:Qwen2ForCausalLM", "--python", python, "--device", "cpu"]
+    run = compat("run", *arguments, env={"VLLM_COMPAT_CACHE": str(tmp_path)})
+    assert [(c["vllm"], c["status"]) for c in run.results["cells"]] == [("0.8.5", "pass")] * 2
+    assert not (tmp_path / "environments").exists()
+
+
+def test_a_verdict_is_reused_until_its_input_changes(compat, tmp_path):
+    template = tmp_path / "chat.jinja"
+    template.write_text("{% for m in messages %}{{ m.content or '' }}{% endfor %}")
+    arguments = ["template", template, "--vllm", "0.8.5", "--via", "transformers"]
+    assert not compat(*arguments).cell()["reused"]
+    assert compat(*arguments, fresh=False).cell()["reused"]
+    template.write_text("{{ messages[0].content }}")
+    assert not compat(*arguments, fresh=False).cell()["reused"]
+
+
+def test_pytest_gives_the_commands_verdicts(compat, pytester, monkeypatch, root):
+    monkeypatch.undo()  # pytester moves HOME, and with it the cache of environments.
+    arguments = [
+        "--compat-matrix",
+        "quickstart",
+        "-m",
+        "cpu",
+        "--compat-out",
+        pytester.path / "out",
+    ]
+    ran = pytester.run(sys.executable, "-m", "pytest", pytester.path, *arguments)
+    ran.assert_outcomes(passed=5, xfailed=1, deselected=6)
+    cells = json.loads((pytester.path / "out/results.json").read_text())["cells"]
+    expected = compat("run", "quickstart", "--device", "cpu", fresh=False).results["cells"]
+    assert [(c["id"], c["status"]) for c in cells] == [(c["id"], c["status"]) for c in expected]
