@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import shutil
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .devices import Gpu
 from .engine.trial import Trial, run_trial
 from .environments.environment import Environment
 from .settings import Settings
 from .subjects.models import Model
+from .templates.renderer import Renderer, open_renderer
 from .workers import Worker
 
 
@@ -21,6 +22,7 @@ class Bench:
     # The package to blame when even a known-good model fails under the user's pins.
     broken_by: str | None = None
     _trial: tuple[str, Trial] | None = field(default=None, repr=False)
+    _renderer: tuple[object, Renderer] | None = field(default=None, repr=False)
 
     @property
     def environment(self) -> Environment:
@@ -34,3 +36,10 @@ class Bench:
             self._trial = None
             self._trial = model.fingerprint, run_trial(self.worker, model, self.gpu, self.settings)
         return self._trial[1]
+
+    def renderer(self, model: Model | None, via: str) -> Renderer:
+        """Templates share a process until one of them ends it."""
+        key = model and model.fingerprint, via
+        if not (self._renderer and self._renderer[0] == key and self._renderer[1].job.is_alive):
+            self._renderer = key, open_renderer(self.worker, self.settings, model, via)
+        return replace(self._renderer[1])  # With no renderings remembered.

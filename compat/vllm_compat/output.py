@@ -27,6 +27,7 @@ class Output:
         self._judged: list[tuple[int, Judged]] = []
         self._lock = threading.Lock()
         self._next_save = 0.0
+        self._written: dict[str, str] = {}
         self._claim()
 
     def _claim(self) -> None:
@@ -75,7 +76,9 @@ class Output:
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, self.folder / name)
             for name, text in files.items():
-                write_atomically(self.folder / name, text)
+                if self._written.get(name) != text:
+                    write_atomically(self.folder / name, text)
+            self._written = files
         except OSError as error:
             raise HarnessError(
                 f"Cannot write the results to {str(self.folder)!r}: {error.strerror}."

@@ -53,6 +53,7 @@ class Worker:
         self._scratch = tempfile.TemporaryDirectory(prefix="vllm-compat-")
         self.scratch = Path(self._scratch.name)
         self._pending = b""
+        self._job: Job | None = None
         command = [environment.python, "-c", BOOTSTRAP, str(cache.worker_folder()), device]
         with open(self.scratch / "worker.log", "wb") as log:
             self._server = subprocess.Popen(
@@ -80,7 +81,16 @@ class Worker:
 
     @contextlib.contextmanager
     def job(self, seconds: float, *, uses_vllm: bool = True) -> Iterator[Job]:
-        """A process of its own, in which each call may take `seconds`."""
+        job = self.start_job(seconds, uses_vllm=uses_vllm)
+        try:
+            yield job
+        finally:
+            job.end()
+
+    def start_job(self, seconds: float, *, uses_vllm: bool) -> Job:
+        """A process of its own, in which each call may take `seconds`. Ends the one before."""
+        if self._job:
+            self._job.end()
         log = self.scratch / "job.log"
         log.unlink(missing_ok=True)
         self.send({"fork": str(log), "preload": uses_vllm})
@@ -90,11 +100,8 @@ class Worker:
         except TimeoutError:
             self.stop()
             raise HarnessError(f"The worker did not start within {STARTUP_SECONDS} s.") from None
-        job = Job(self, reply["pid"], seconds)
-        try:
-            yield job
-        finally:
-            job.end()
+        self._job = Job(self, reply["pid"], seconds)
+        return self._job
 
     def send(self, message: dict[str, Any]) -> None:
         assert self._server.stdin is not None

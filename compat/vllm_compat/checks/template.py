@@ -13,7 +13,7 @@ from ..results import Finding, Outcome
 from ..subjects.models import Model
 from ..subjects.templates import as_variants, templates_in
 from ..templates.faults import Fault
-from ..templates.renderer import CONTROL_REQUEST, Renderer, open_renderer
+from ..templates.renderer import CONTROL_REQUEST, Renderer
 from ..templates.shrinking import shrink
 from ..templates.survey import Survey, Witness
 from ..templates.tokens import token_faults
@@ -46,27 +46,27 @@ def run(cell: Cell, bench: Bench) -> Outcome:
     notes += [] if has_tokenizer else [WITHOUT_TOKENIZER]
     cell = dataclasses.replace(cell, conversations=text_only)
     is_own = cell.template is None or (cell.template.model is model and has_tokenizer)
-    with open_renderer(
-        bench, model if is_own or has_tokenizer else None, str(cell.via)
-    ) as renderer:
-        own = as_variants(renderer.tokenizer["template"])
-        survey = Survey(
-            cell, renderer, cell.template.variants if cell.template and not is_own else own, is_own
-        )
-        outcome = Outcome("pass", "", details={"notes": notes})
-        if not survey.variants and not _release_supplies_one(survey):
-            _report_missing(survey, outcome)
-            return outcome
-        survey.run()
-        witnesses = list(survey.witnesses.values())
-        if has_tokenizer and renderer.job.is_alive:
-            witnesses += _token_witnesses(survey)
-        outcome.reason = f"No error in {survey.tried} conversations."
-        outcome.details["capabilities"] = survey.capabilities
-        for witness in witnesses:
-            _report(witness, survey, outcome)
-        if is_own and model:
-            _report_conflict(model, renderer, outcome)
+    renderer = bench.renderer(model if is_own or has_tokenizer else None, str(cell.via))
+    own = as_variants(renderer.tokenizer["template"])
+    survey = Survey(
+        cell, renderer, cell.template.variants if cell.template and not is_own else own, is_own
+    )
+    outcome = Outcome("pass", "", details={"notes": notes})
+    if not survey.variants and not _release_supplies_one(survey):
+        _report_missing(survey, outcome)
+        return outcome
+    survey.run()
+    witnesses = list(survey.witnesses.values())
+    if has_tokenizer and renderer.job.is_alive:
+        witnesses += _token_witnesses(survey)
+    outcome.reason = f"No error in {survey.tried} conversations."
+    outcome.details["capabilities"] = survey.capabilities
+    for witness in witnesses:
+        _report(witness, survey, outcome)
+    if is_own and model:
+        _report_conflict(model, renderer, outcome)
+    if any(witness.fault.code == "template.runaway" for witness in witnesses):
+        renderer.job.end()
     return outcome
 
 

@@ -51,7 +51,7 @@ def python_request(release: projects.Release) -> str:
 
 
 def _has_wheel(release: projects.Release, minor: int) -> bool:
-    supported = set(tags.cpython_tags((3, minor), abis=[f"cp3{minor}"]))
+    supported = {*tags.cpython_tags((3, minor), [f"cp3{minor}"]), *tags.compatible_tags((3, minor))}
     return any(
         f"3.{minor}.0" in SpecifierSet(wheel.requires_python or "")
         and supported & parse_wheel_filename(wheel.filename)[3]

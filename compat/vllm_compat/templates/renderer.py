@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import shutil
-import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from ..bench import Bench
 from ..crash import Crash
 from ..engine import blame
 from ..engine.subject import Subject, lay_out, require_trust_if_needed
 from ..errors import HarnessError, Unsupported, Untested
+from ..settings import Settings
 from ..subjects.models import Model
-from ..workers import Job
+from ..workers import Job, Worker
 from .shapes import Request
 
 # Stands in for the model when a template comes without one.
@@ -35,7 +31,7 @@ class Renderer:
     via: str
     tokenizer: dict[str, Any]
     server: dict[str, Any]
-    _seen: dict[str, Any] = field(default_factory=dict)
+    _seen: dict[str, Any] = field(default_factory=dict, init=False)
 
     def render(
         self, request: Request, template: str | None, via: str | None = None
@@ -59,30 +55,24 @@ class Renderer:
         return rendering
 
 
-@contextlib.contextmanager
-def open_renderer(bench: Bench, model: Model | None, via: str) -> Iterator[Renderer]:
-    folder = Path(tempfile.mkdtemp(dir=bench.worker.scratch))
-    trust = bench.settings.trust_remote_code
+def open_renderer(worker: Worker, settings: Settings, model: Model | None, via: str) -> Renderer:
+    folder, trust = worker.scratch / "chat", settings.trust_remote_code
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    job = worker.start_job(settings.timeout, uses_vllm=via == "vllm")
     subject = None
     try:
-        with bench.worker.job(bench.settings.timeout, uses_vllm=via == "vllm") as job:
-            try:
-                subject = lay_out(job, model or PLAIN_MODEL, folder, trust, small=True)
-                tokenizer = job.call("chat.open_tokenizer", folder=str(folder), trust=trust)
-                server = (
-                    job.call("chat.open_server_path", folder=str(folder), trust=trust)
-                    if via == "vllm"
-                    else {}
-                )
-                renderer = Renderer(job, subject, via, tokenizer, server)
-                renderer.render(CONTROL_REQUEST, CONTROL_TEMPLATE)
-                job.call("chat.limit_memory", extra_bytes=RENDER_BYTES)
-            except Crash as crash:
-                raise _why_not(crash, subject if model else None) from None
-            job.seconds = min(job.seconds, RENDER_SECONDS)
-            yield renderer
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        subject = lay_out(job, model or PLAIN_MODEL, folder, trust, small=True)
+        place = {"folder": str(folder), "trust": trust}
+        tokenizer = job.call("chat.open_tokenizer", **place)
+        server = job.call("chat.open_server_path", **place) if via == "vllm" else {}
+        renderer = Renderer(job, subject, via, tokenizer, server)
+        renderer.render(CONTROL_REQUEST, CONTROL_TEMPLATE)
+        job.call("chat.limit_memory", extra_bytes=RENDER_BYTES)
+    except Crash as crash:
+        raise _why_not(crash, subject if model else None) from None
+    job.seconds = RENDER_SECONDS
+    return renderer
 
 
 def _why_not(crash: Crash, subject: Subject | None) -> Exception:

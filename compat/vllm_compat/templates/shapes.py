@@ -70,6 +70,9 @@ def _of_message(message: dict[str, Any]) -> set[str]:
     arguments = [call["function"].get("arguments") for call in calls]
     present = {
         "text-parts": isinstance(content, list),
+        "several-parts-outside-user-turn": isinstance(content, list)
+        and len(content) > 1
+        and message["role"] != "user",
         "tool-call": calls,
         "json-result": message["role"] == "tool" and '"' in str(content),
         "parallel-calls": len(calls) > 1,

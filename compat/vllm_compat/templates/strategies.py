@@ -17,9 +17,9 @@ PLAIN_TEXT = st.sampled_from(["Hello", "What now?", "Line one\nline two", "It's 
 ANY_TEXT = PLAIN_TEXT | st.sampled_from(["北京的天气", "café ☕", 'Say "hi"', " padded "])
 
 
-def contents(ordinary: bool) -> st.SearchStrategy[Any]:
+def contents(ordinary: bool, most_parts: int = 2) -> st.SearchStrategy[Any]:
     text = PLAIN_TEXT if ordinary else ANY_TEXT
-    as_parts = st.lists(text, min_size=1, max_size=2).map(lambda texts: parts(*texts))
+    as_parts = st.lists(text, min_size=1, max_size=most_parts).map(lambda texts: parts(*texts))
     return st.one_of(text, text, as_parts) if ordinary else st.one_of(text, as_parts, st.just(""))
 
 
@@ -40,7 +40,7 @@ def round_trips(draw: st.DrawFn, as_text: bool, ordinary: bool) -> list[Message]
 
 @st.composite
 def conversations(draw: st.DrawFn, via: str, ordinary: bool) -> Request:
-    content = contents(ordinary)
+    content = contents(ordinary, 1 if ordinary else 2)
     request: Request = {"messages": []}
     messages = request["messages"]
     if draw(st.booleans()):
@@ -56,7 +56,7 @@ def conversations(draw: st.DrawFn, via: str, ordinary: bool) -> Request:
     # An ordinary conversation has at most one round trip.
     tool_turns = draw(st.sets(st.integers(0, turns - 1), max_size=1 if ordinary else 2))
     for turn in range(turns):
-        messages.append(say("user", draw(content)))
+        messages.append(say("user", draw(contents(ordinary))))
         if "tools" in request and turn in tool_turns:
             messages += draw(round_trips(via == "vllm", ordinary))
         messages.append(say("assistant", draw(content), **draw(st.sampled_from(extras))))

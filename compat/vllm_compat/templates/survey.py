@@ -138,8 +138,10 @@ class Survey:
 
     def is_vllms_doing(self, fault: Fault, request: Request) -> bool:
         """Whether the template is fine when transformers is handed the same conversation."""
-        if self.renderer.via != "vllm" or fault.crash:
-            return bool(fault.crash) and fault.line is None and self.renderer.via == "vllm"
+        if self.renderer.via != "vllm" or fault.code == "template.garbled":
+            return False
+        if fault.crash:
+            return fault.line is None
 
         def directly(request: Request) -> str:
             return str(

@@ -1,0 +1,122 @@
+import io
+import json
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from vllm_compat.index import http, projects, settings
+
+RELEASES = ("0.5.3", "0.8.4", "0.8.5", "0.9.0rc1", "0.10.0", "0.11.0")
+
+
+class Index(ThreadingHTTPServer):
+    """A package index on loopback, whose faults a test can set."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/simple"
+        self.files, self.listings, self.logins = {}, {}, []
+        self.failures, self.has_ranges, self.has_times = [], True, True
+
+    def publish(self, name, version, sources=None, requires=(), uploaded="2025-01-01"):
+        buffer, info = io.BytesIO(), f"{name}-{version}.dist-info"
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as wheel:
+            for path, content in (sources or {}).items():
+                wheel.writestr(path, content)
+            wheel.writestr(
+                f"{info}/METADATA", metadata + "".join(f"Requires-Dist: {r}\n" for r in requires)
+            )
+            wheel.writestr(
+                f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+            )
+            wheel.writestr(f"{info}/RECORD", "")
+        filename = f"{name}-{version}-py3-none-any.whl"
+        self.files[f"/files/{filename}"] = buffer.getvalue()
+        entry = {
+            "filename": filename,
+            "url": f"/files/{filename}",
+            "hashes": {},
+            "size": buffer.tell(),
+        }
+        self.listings.setdefault(name, []).append((entry, f"{uploaded}T00:00:00Z"))
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        index, name = self.server, self.path.strip("/").rpartition("/")[2]
+        index.logins.append(self.headers["Authorization"])
+        if index.failures:
+            failure = index.failures.pop(0)
+            return (
+                self.answer(200, b"{", length=99) if failure == "cut" else self.answer(failure, b"")
+            )
+        if name in index.listings:
+            files = [
+                {**e, **({"upload-time": t} if index.has_times else {})}
+                for e, t in index.listings[name]
+            ]
+            page = {"meta": {"api-version": "1.1"}, "name": name, "files": files}
+            return self.answer(200, json.dumps(page).encode())
+        if (data := index.files.get(self.path)) is None:
+            return self.answer(404, b"")
+        if not (index.has_ranges and self.headers["Range"]):
+            return self.answer(200, data)
+        start, end = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        return self.answer(206, data[start : end + 1], span=f"bytes {start}-{end}/{len(data)}")
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body, length=None, span=None):
+        self.send_response(status)
+        self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
+        self.send_header("Content-Length", length or len(body))
+        if span:
+            self.send_header("Content-Range", span)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def forget():
+    def clear():
+        settings.configured.cache_clear()
+        projects.releases.cache_clear()
+
+    yield clear
+    clear()
+
+
+@pytest.fixture
+def index(monkeypatch, tmp_path, forget):
+    """The only index, with an empty cache. Its wheels are empty, and nothing imports them."""
+    server = Index()
+    for version in RELEASES:
+        server.publish("vllm", version, requires=["transformers>=4.44", "pyairports"])
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setenv("UV_DEFAULT_INDEX", server.url)
+    monkeypatch.setenv("VLLM_COMPAT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(http, "RETRY_DELAYS", (0, 0))
+    monkeypatch.chdir(tmp_path)
+    forget()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def model(tmp_path):
+    def make(name="chat", architecture="LlamaForCausalLM", **config):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "config.json").write_text(
+            json.dumps({"architectures": [architecture], **config})
+        )
+        return tmp_path / name
+
+    return make

@@ -1,0 +1,80 @@
+"""Real uv against a loopback index. The packages are empty, since only their versions matter."""
+
+import shutil
+import types
+
+import pytest
+
+from vllm_compat.cli import main
+from vllm_compat.environments import store
+from vllm_compat.environments.environment import Request
+from vllm_compat.errors import HarnessError, Unsupported
+
+
+@pytest.fixture
+def build(index):
+    for version, uploaded in (
+        ("4.0.0", "2020"),
+        ("4.44.0", "2023"),
+        ("4.50.0", "2024"),
+        ("5.0.0", "2026"),
+    ):
+        index.publish("transformers", version, uploaded=f"{uploaded}-01-01")
+    index.publish("setuptools", "77.0.1", uploaded="2024-01-01")
+    said = []
+
+    def build(**request):
+        with store.use(Request("0.8.5", **request), said.append) as environment:
+            return environment
+
+    build.said = said
+    return build
+
+
+@pytest.mark.parametrize(
+    ("asked", "transformers"),
+    [({}, "4.50.0"), ({"resolve": "today"}, "5.0.0"), ({"transformers": "5.0.0"}, "5.0.0")],
+)
+def test_pins_follow_the_date(build, asked, transformers):
+    assert build(**asked).packages == {
+        "setuptools": "77.0.1",
+        "transformers": transformers,
+        "vllm": "0.8.5",
+    }
+
+
+def test_without_upload_times_the_oldest_allowed_is_taken_and_it_says_so(build, index):
+    index.has_times = False
+    assert build().packages["transformers"] == "4.44.0"
+    assert any("no upload times" in line for line in build.said)
+
+
+def test_a_pin_that_the_release_excludes_is_unsupported(build):
+    with pytest.raises(Unsupported, match=r"transformers>=4\.44"):
+        build(transformers="4.0.0")
+
+
+def test_it_is_built_once_unless_left_half_built(build):
+    assert build() == build()
+    assert sum("to download" in line for line in build.said) == 1
+    (store.folders()[0] / store.RECORD).unlink()
+    build()
+    assert sum("to download" in line for line in build.said) == 2
+
+
+def test_a_full_disk_is_noticed_before_any_download(build, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=10))
+    with pytest.raises(HarnessError, match="cache prune"):
+        build()
+    assert store.folders() == []
+
+
+def test_clearing_spares_what_is_in_use_and_what_is_not_ours(build, tmp_path):
+    with store.use(Request("0.8.5"), print):
+        (tmp_path / "cache/notes.txt").write_text("mine")
+        assert main(["cache", "clear"]) == 0
+        assert len(store.folders()) == 1
+    main(["cache", "prune"])
+    assert len(store.folders()) == 1
+    main(["cache", "clear"])
+    assert (store.folders(), (tmp_path / "cache/notes.txt").read_text()) == ([], "mine")

@@ -1,0 +1,71 @@
+"""Faults are injected through an extra module in a copy of the real worker."""
+
+import shutil
+import sys
+
+import psutil
+import pytest
+
+from vllm_compat import cache
+from vllm_compat.crash import Crash
+from vllm_compat.environments.environment import Environment
+from vllm_compat.workers import Worker
+
+FAULTS = """
+import ctypes, os, subprocess, time
+def echo(value): print("noise"); return value
+def hang(): time.sleep(600)
+def segfault(): ctypes.string_at(0)
+def leave(): os._exit(7)
+def spawn(): return subprocess.Popen(["sleep", "600"]).pid
+def wrapped():
+    try: None.size
+    except AttributeError as error: raise ValueError from error
+def refuse(): raise ValueError("not this")
+"""
+
+
+@pytest.fixture
+def worker(tmp_path, monkeypatch):
+    folder = shutil.copytree(cache.worker_folder(), tmp_path / "worker")
+    (folder / "faults.py").write_text(FAULTS)
+    monkeypatch.setattr(cache, "worker_folder", lambda: folder)
+    worker = Worker(Environment(sys.executable, "3", {}, False), "cuda")
+    yield worker
+    worker.close()
+
+
+@pytest.mark.parametrize(
+    ("fault", "seconds", "ending"),
+    [("hang", 0.2, "timeout"), ("segfault", 60, "SIGSEGV"), ("leave", 60, "exit")],
+)
+def test_a_dead_or_silent_job_is_a_result_and_the_next_one_runs(worker, fault, seconds, ending):
+    with worker.job(seconds) as job, pytest.raises(Crash) as crash:
+        job.call(f"faults.{fault}")
+    assert crash.value.ending == ending
+    with worker.job(60) as job:
+        assert job.call("faults.echo", value="é" * 10**6) == "é" * 10**6
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "is_refusal"),
+    [("wrapped", "AttributeError", False), ("refuse", "ValueError", True)],
+)
+def test_the_root_cause_comes_back(worker, fault, kind, is_refusal):
+    with worker.job(60) as job, pytest.raises(Crash) as crash:
+        job.call(f"faults.{fault}")
+    assert (crash.value.type, crash.value.is_refusal, crash.value.frames[-1].function) == (
+        kind,
+        is_refusal,
+        fault,
+    )
+
+
+def test_nothing_outlives_the_host(worker):
+    with worker.job(60) as job:
+        processes = [psutil.Process(job.pid), psutil.Process(job.call("faults.spawn"))]
+        worker.send({"call": "faults.hang", "args": {}})
+        worker.stop()  # Closes the pipe, as the host's death would.
+        job.is_alive = False
+    _, left = psutil.wait_procs(processes, timeout=3)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
