@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from .crashes import describe
-from .plain import save_byte_tokenizer, save_random_weights
+from .plain import adopt_tensor_names, save_byte_tokenizer, save_random_weights
 from .shrinking import Config, shrink
 
 GENERATED_TEMPLATE = (
@@ -50,8 +50,8 @@ def generate_tokenizer(folder: str, with_template: bool) -> None:
         path.write_text(json.dumps(settings))
 
 
-def write_config(folder: str, config: Config, small: bool, trust: bool) -> dict[str, Any]:
-    """Write `config.json`, shrunk if `small`, and say whether transformers can read it."""
+def write_config(folder: str, config: Config, size: str, trust: bool) -> dict[str, Any]:
+    """Write `config.json`, at this `size`, and say whether transformers can read it."""
     path = Path(folder, "config.json")
     path.write_text(json.dumps(config))
     defaults, unreadable = {}, None
@@ -60,8 +60,8 @@ def write_config(folder: str, config: Config, small: bool, trust: bool) -> dict[
         defaults = json.loads(loaded.to_json_string(use_diff=False))
     except Exception as error:
         unreadable = describe(error)
-    if small:
-        config = shrink(config, defaults)
+    if size != "full":
+        config = shrink(config, defaults, narrow=size == "small")
         path.write_text(json.dumps(config, indent=1))
     return {"config": config, "defaults": defaults, "unreadable": unreadable}
 
@@ -78,6 +78,10 @@ def find_class(config: Config, trust: bool) -> str | None:
 def add_weights(folder: str, model_class: str, trust: bool) -> None:
     save_random_weights(Path(folder), model_class, **trust_options(model_class, trust))
     shutil.rmtree(Path(folder, "saved"))
+
+
+def rename_tensors(folder: str, changes: dict[str, Any]) -> None:
+    adopt_tensor_names(Path(folder), **changes)
 
 
 def count_parameters(folder: str, model_class: str, trust: bool) -> int:

@@ -26,9 +26,19 @@ def save_random_weights(folder: Path, auto_class: str, **trust: bool) -> None:
             noise / weight.shape[-1] ** 0.5 if weight.ndim > 1 else weight.data + noise / 10
         )
     model.generation_config = transformers.GenerationConfig()
-    model.save_pretrained(folder / "saved")
-    for file in folder.glob("saved/model*.safetensors*"):
-        file.rename(folder / file.name)
+    model.save_pretrained(folder / "saved", max_shard_size="999GB")
+    (folder / "saved/model.safetensors").rename(folder / "model.safetensors")
+
+
+def adopt_tensor_names(
+    folder: Path, renamed: dict[str, str], dropped: list[str], added: dict[str, list[int]]
+) -> None:
+    from safetensors.torch import load, save_file
+
+    built = load((folder / "model.safetensors").read_bytes())
+    tensors = {renamed.get(name, name): built[name] for name in built if name not in dropped}
+    tensors.update({name: torch.randn(shape) / 10 for name, shape in added.items()})
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
 def save_byte_tokenizer(folder: Path) -> None:

@@ -23,7 +23,7 @@ def load(folder: str, model_class: str, dtype: str, trust: bool) -> dict[str, An
         **trust_options(model_class, trust),
     )
     _loaded["model"] = model.eval()
-    return {"missing": sorted(report["missing_keys"])}
+    return {kind: sorted(report[f"{kind}_keys"]) for kind in ("missing", "unexpected")}
 
 
 def log_probabilities(prompt: list[int], tokens: list[int], asked: list[list[int]]) -> list[Any]:

@@ -47,13 +47,13 @@ MAX_INNER_WIDTH = 256
 MAX_EXPERTS = 8
 
 
-def shrink(config: Config, defaults: Config) -> Config:
+def shrink(config: Config, defaults: Config, narrow: bool = True) -> Config:
     """Return `config` with smaller sizes. `defaults` has the values that the file leaves out."""
     full = {**defaults, **config}
-    changes = {**_fewer_layers(full), **_narrower(full), **_fewer_experts(full)}
+    changes = {**_fewer_layers(full), **(_narrower(full) if narrow else {}), **_fewer_experts(full)}
     for key, value in full.items():
         if isinstance(value, dict) and key.endswith("_config"):
-            changes[key] = shrink(config.get(key) or value, defaults.get(key) or {})
+            changes[key] = shrink(config.get(key) or value, defaults.get(key) or {}, narrow)
     return {**config, **{key: value for key, value in changes.items() if value != full.get(key)}}
 
 
@@ -113,6 +113,9 @@ def _narrower(config: Config) -> Config:
             head_size = 64
             changes.update(dict.fromkeys(_sizes(config, HEAD_SIZE), head_size))
         new_width = new_heads * head_size
+    # Some of vLLM's models take the customary ratio for granted, and never read the key.
+    customary = [key for key, size in _sizes(config, INNER_WIDTHS).items() if size == 4 * width]
+    changes.update(dict.fromkeys(customary, 4 * new_width))
     same_as_width = (*WIDTH, "word_embed_proj_dim", "embedding_size", "pooler_hidden_size")
     changes.update(
         {k: new_width for k, size in _sizes(config, same_as_width).items() if size == width}

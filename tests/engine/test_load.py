@@ -152,3 +152,28 @@ def test_pytest_gives_the_commands_verdicts(compat, pytester, monkeypatch, root)
     cells = json.loads((pytester.path / "out/results.json").read_text())["cells"]
     expected = compat("run", "quickstart", "--device", "cpu", fresh=False).results["cells"]
     assert [(c["id"], c["status"]) for c in cells] == [(c["id"], c["status"]) for c in expected]
+
+
+def test_a_miniature_keeps_a_score_head_under_a_causal_config(compat, checkpoint):
+    shapes = {
+        "model.embed_tokens.weight": [152064, 3584],
+        "model.norm.weight": [3584],
+        "score.weight": [1, 3584],
+    }
+    parts = [f"self_attn.{p}_proj.{kind}" for p in "qkv" for kind in ("weight", "bias")]
+    parts += [
+        f"{p}.weight" for p in ("self_attn.o_proj", "input_layernorm", "post_attention_layernorm")
+    ]
+    parts += [f"mlp.{p}_proj.weight" for p in ("gate", "up", "down")]
+    shapes.update({f"model.layers.{n}.{part}": [3584] for n in range(28) for part in parts})
+    header = json.dumps({name: {"shape": shape} for name, shape in shapes.items()}).encode()
+    folder = checkpoint(tie_word_embeddings=True)
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    others = [f"--model=arch:{name}ForCausalLM" for name in ("Mixtral", "Falcon")]
+    run = compat(
+        "run", "--model", folder, *others, "--vllm", "0.8.5", "--check", "load", "--device", "cpu"
+    )
+    assert [cell["status"] for cell in run.results["cells"]] == ["fail", "pass", "pass"]
+    (finding,) = run.results["findings"]
+    assert (finding["layer"], "score.weight" in finding["message"]) == ("checkpoint", True)
+    run.assert_reproduces(finding)

@@ -8,6 +8,7 @@ from ..bench import Bench
 from ..crash import Crash
 from ..engine import numbers
 from ..engine.trial import Trial
+from ..errors import Untested
 from ..matrix.cells import Cell
 from ..repro import engine_scripts
 from ..results import Finding, Outcome
@@ -16,10 +17,18 @@ from ..results import Finding, Outcome
 def run(cell: Cell, bench: Bench) -> Outcome:
     assert cell.model is not None
     trial = bench.trial(cell.model)
+    outcome = _judge(trial, bench)
+    outcome.details["notes"] = trial.subject.notes
+    return outcome
+
+
+def _judge(trial: Trial, bench: Bench) -> Outcome:
     if trial.start_crash:
         return crashed("load.crash", "The engine does not start", trial.start_crash, trial, bench)
-    if cell.model.kind != "generate":
+    if trial.subject.model.kind != "generate":
         return Outcome("pass", "The engine starts.")
+    if trial.subject.settings.get("is_encoder_decoder"):
+        raise Untested("The engine starts, but no reference covers encoder-decoder generation.")
     if trial.request_crash:
         return crashed(
             "load.crash",
@@ -58,6 +67,21 @@ def _layer(crash: Crash, trial: Trial, bench: Bench) -> tuple[str, str]:
                 return "checkpoint", ": this release's transformers cannot read its tokenizer"
     if subject.no_reference:
         return "vllm", ""
+    if subject.tensor_changes or subject.model.real_weights:
+        with trial.worker.job(trial.settings.timeout) as job:
+            try:
+                report = trial.load_reference(job)
+            except Crash:
+                return "checkpoint", ": transformers cannot load its weights either"
+        if report["missing"]:
+            return "checkpoint", f": the weights lack {report['missing'][0]}"
+        if named := [
+            name for name in report["unexpected"] if name.partition(".")[0] in crash.message
+        ]:
+            return (
+                "checkpoint",
+                f": the weights have {named[0]}, which {subject.model.architecture} does not",
+            )
     return "vllm", ", although transformers builds the same model"
 
 

@@ -10,7 +10,7 @@ import re
 from ..crash import Crash
 from ..errors import HarnessError, Untested
 
-CPU_ONLY_MODULE = re.compile(r"(^|[._])(cpu|ipex|torch_sdpa)([._]|$)")
+CPU_ONLY_NAME = re.compile(r"(^|[._])(cpu|ipex|torch_sdpa)([._]|$)")
 KERNEL_MODULE = re.compile(r"_custom_ops|triton|flash_attn|flashinfer|xformers|\.ops\.|\.kernels\.")
 GPU_LIBRARIES = ("torch.cuda", "torch._ops", "torch.accelerator", "triton", "xformers", "pynvml")
 PLATFORM_TEST = re.compile(r"current_platform\b|\bis_cpu\(|\bdevice_type\b|\.is_cuda\b|HAS_TRITON")
@@ -53,11 +53,12 @@ def is_cpu_limit(crash: Crash) -> bool:
     conditions = [condition for index in deciding for condition in frames[index].conditions]
     return (
         last.module.startswith(STAND_INS)
-        or bool(CPU_ONLY_MODULE.search(last.module) or KERNEL_MODULE.search(last.module))
+        or bool(CPU_ONLY_NAME.search(last.module) or KERNEL_MODULE.search(last.module))
         or any(frame.module.startswith(GPU_LIBRARIES) for frame in beneath)
-        or bool(re.search(r"torch\.ops\._|\bcuda\b|vllm\._", last.code))
+        or bool(re.search(r"torch\.ops\._|\b(cuda|ipex|triton)\b|vllm\._", last.code))
+        or bool(CPU_ONLY_NAME.search(last.function))
         or last.function == "forward_cuda"
-        or (crash.deliberate and any(map(PLATFORM_TEST.search, conditions)))
+        or (not beneath and any(map(PLATFORM_TEST.search, conditions)))
     )
 
 

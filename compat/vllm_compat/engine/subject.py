@@ -15,7 +15,9 @@ from ..errors import HarnessError, Unsupported, Untested
 from ..files import read_text
 from ..subjects import hub
 from ..subjects.models import WEIGHT_SUFFIXES, Model
+from ..subjects.tensors import checkpoint_shapes, file_shapes
 from ..workers import Job
+from .tensor_names import differences
 
 # The weights, and a second copy while they are converted.
 BYTES_PER_PARAMETER = 8
@@ -34,6 +36,9 @@ class Subject:
     # Why transformers cannot give the right answer for it.
     no_reference: str | None = None
     config_error: Crash | None = None
+    # How the checkpoint's tensors differ from those that its config calls for.
+    tensor_changes: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
 
     def setting(self, *names: str) -> list[int]:
         configs = (self.settings, self.settings.get("text_config") or {}, self.config)
@@ -45,8 +50,11 @@ class Subject:
         return not (self.model.has_tokenizer or self.model.has_weights)
 
 
-def lay_out(job: Job, model: Model, folder: Path, trust: bool, *, small: bool) -> Subject:
-    """Write everything but the weights. The user's own files are never written to."""
+def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Subject:
+    """Write everything but the weights. The user's own files are never written to.
+
+    `size` is "small", "wide" (few layers, at the model's own widths) or "full".
+    """
     subject = Subject(model, folder, trust)
     for name, path in model.small_files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -61,11 +69,13 @@ def lay_out(job: Job, model: Model, folder: Path, trust: bool, *, small: bool) -
         if config is None:
             raise _unknown_architecture(job, model)
     if subject.has_generated_tokenizer:
+        if model.folder:
+            subject.notes.append("it has no tokenizer, so a generated one was used")
         job.call(
             "miniature.generate_tokenizer", folder=str(folder), with_template=model.folder is None
         )
     written = job.call(
-        "miniature.write_config", folder=str(folder), config=config, small=small, trust=trust
+        "miniature.write_config", folder=str(folder), config=config, size=size, trust=trust
     )
     subject.config, subject.settings = written["config"], written["defaults"]
     if written["unreadable"]:
@@ -103,6 +113,21 @@ def add_weights(job: Job, subject: Subject) -> None:
         raise Untested(f"Comparing this model in float32 needs {sizes}.")
     if not model.real_weights:
         job.call("miniature.add_weights", **arguments)
+        _adopt_tensor_names(job, subject)
+
+
+def _adopt_tensor_names(job: Job, subject: Subject) -> None:
+    if not subject.model.has_weights:
+        return
+    built = file_shapes(subject.folder / "model.safetensors")
+    changes = differences(built, checkpoint_shapes(subject.model))
+    if changes is None:
+        subject.notes.append(
+            "its tensor names could not be carried over, so only real weights test them"
+        )
+    elif any(changes.values()):
+        subject.tensor_changes = changes
+        job.call("miniature.rename_tensors", folder=str(subject.folder), changes=changes)
 
 
 def require_trust_if_needed(subject: Subject, crash: Crash | None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -39,6 +40,10 @@ class Trial:
     request_crash: Crash | None = None
     answers: list[Any] = field(default_factory=list)
 
+    @property
+    def crash(self) -> Crash | None:
+        return self.start_crash or self.request_crash
+
     @contextlib.contextmanager
     def engine(self) -> Iterator[Job]:
         """A started engine in a process of its own."""
@@ -58,20 +63,23 @@ class Trial:
             )
         with self.worker.job(self.settings.timeout) as job:
             try:
-                arguments = {
-                    "model_class": subject.model_class,
-                    "dtype": dtype,
-                    "trust": subject.trust,
-                }
-                report = job.call("reference.load", folder=str(subject.folder), **arguments)
-                used = [name for name in report["missing"] if "pooler" not in name]
-                if used:
-                    raise Untested(f"The checkpoint lacks {used[0]}, so there is no right answer.")
+                if missing := self.load_reference(job, dtype)["missing"]:
+                    raise Untested(
+                        f"The checkpoint lacks {missing[0]}, so there is no right answer."
+                    )
                 yield job
             except Crash as crash:
                 raise Untested(
                     f"The engine runs, but transformers gives no answer ({crash})."
                 ) from None
+
+    def load_reference(self, job: Job, dtype: str = "float32") -> dict[str, list[str]]:
+        """Return the tensors that transformers finds "missing" and "unexpected"."""
+        subject = self.subject
+        arguments = {"model_class": subject.model_class, "dtype": dtype, "trust": subject.trust}
+        report = job.call("reference.load", folder=str(subject.folder), **arguments)
+        # Encoders come with and without a pooler, whether or not their task uses one.
+        return {kind: [n for n in names if "pooler" not in n] for kind, names in report.items()}
 
     def rule_out_others(self, crash: Crash) -> None:
         """Raise, unless the crash is a real failure of this model on this release."""
@@ -82,15 +90,45 @@ class Trial:
             raise Untested(f"The real weights gave {crash.message}; try a longer --timeout.")
         if blame.is_refusal_of_model(crash, self.is_registered):
             raise Unsupported(crash.summary)
+        if _needs_a_checkpoint(crash, self.subject):
+            raise Untested(f"This needs a checkpoint's own config and processor files ({crash}).")
         # Without a reference there are no real tensors, and the shrunken sizes were never tried.
         building = any(frame.function in ("load_model", "forward") for frame in crash.frames)
         if self.subject.no_reference and not self.subject.config_error and building:
             raise Untested(f"No faithful miniature can be made: {self.subject.no_reference}.")
 
 
+def _needs_a_checkpoint(crash: Crash, subject: Subject) -> bool:
+    """Published checkpoints have keys, and processor files, that we cannot make up."""
+    lacks_key = crash.type == "AttributeError" and any(
+        frame.module == "transformers.configuration_utils" for frame in crash.frames[-1:]
+    )
+    model = subject.model
+    needs_processor = bool(subject.config.keys() & {"vision_config", "audio_config"})
+    lacks_processor = not (model.has_weights or model.has("*processor_config.json"))
+    return (lacks_key and model.folder is None) or (needs_processor and lacks_processor)
+
+
 def run_trial(worker: Worker, model: Model, gpu: Gpu | None, settings: Settings) -> Trial:
     if model.is_quantized and not (model.real_weights and gpu):
         raise Untested("The checkpoint is quantized, which runs only with real weights on a GPU.")
+    trial = _try_at("full" if model.real_weights else "small", worker, model, gpu, settings)
+    if trial.crash and not model.real_weights and _could_be_our_sizes(trial.crash, trial):
+        wide = _try_at("wide", worker, model, gpu, settings)
+        if not wide.crash or wide.crash.cause != trial.crash.cause:
+            return wide
+    return trial
+
+
+def _could_be_our_sizes(crash: Crash, trial: Trial) -> bool:
+    """A size that does not fit shows as a bare assertion, or as an error that has numbers in it."""
+    if trial.subject.no_reference or (trial.worker.device == "cpu" and blame.is_cpu_limit(crash)):
+        return False
+    in_model = any(frame.module.startswith("vllm.model_executor.models.") for frame in crash.frames)
+    return in_model and (not crash.message or bool(re.search(r"(?<![\w.])\d+\b", crash.message)))
+
+
+def _try_at(size: str, worker: Worker, model: Model, gpu: Gpu | None, settings: Settings) -> Trial:
     folder = Path(tempfile.mkdtemp(dir=worker.scratch, prefix="model-"))
     trust = settings.trust_remote_code
     with worker.job(settings.timeout) as job:
@@ -99,7 +137,7 @@ def run_trial(worker: Worker, model: Model, gpu: Gpu | None, settings: Settings)
         except Crash as crash:
             return Trial(worker, settings, Subject(model, folder, trust), start_crash=crash)
         try:
-            subject = lay_out(job, model, folder, trust, small=not model.real_weights)
+            subject = lay_out(job, model, folder, trust, size)
             add_weights(job, subject)
         except Crash as crash:
             blame.rule_out_exhaustion(crash)

@@ -123,11 +123,14 @@ def _script(trial: Trial, code: str, crash: Crash | None = None) -> Script:
     setup += f'(folder / "config.json").write_text(json.dumps({literal(subject.config)}))\n'
     if not (model.real_weights or subject.no_reference):
         setup += f"save_random_weights(folder, {subject.model_class!r}{_trust(trial)})\n"
+    if subject.tensor_changes:
+        setup += f"adopt_tensor_names(folder, **{literal(subject.tensor_changes)})\n"
     helpers = [
         worker_function(module, name)
         for module, name in (
             ("plain", "save_byte_tokenizer"),
             ("plain", "save_random_weights"),
+            ("plain", "adopt_tensor_names"),
             ("plain", "forward"),
             ("releases/engine_api", "encode"),
         )

@@ -6,7 +6,9 @@ import functools
 import os
 from pathlib import Path
 
+from .. import cache
 from ..errors import HarnessError, UsageError, suggesting
+from ..files import digest
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "coreml/*", "runs/*", "checkpoint-*"]
@@ -23,6 +25,29 @@ def with_weights(repository: str) -> Path:
     if any(folder.glob("*.safetensors")):
         return folder
     return _snapshot(repository, [*SMALL_FILES, "*.safetensors", "pytorch_model*.bin"])
+
+
+def tensor_shapes(repository: str, revision: str) -> dict[str, list[int]]:
+    """Reads only the headers, by range."""
+    from huggingface_hub import errors, get_safetensors_metadata
+
+    key = f"tensors-{digest(repository, revision)}"
+    shapes: dict[str, list[int]] | None = cache.load("index", key)
+    if shapes is None:
+        try:
+            files = list(
+                get_safetensors_metadata(repository, revision=revision).files_metadata.values()
+            )
+        except errors.NotASafetensorsRepoError:
+            files = []
+        except Exception as error:
+            cause = type(error).__name__
+            raise HarnessError(
+                f"Cannot read the tensor names of {repository!r} ({cause})."
+            ) from None
+        shapes = {name: info.shape for file in files for name, info in file.tensors.items()}
+        cache.store("index", key, shapes)
+    return shapes
 
 
 def _snapshot(repository: str, patterns: list[str]) -> Path:

@@ -62,7 +62,7 @@ def open_renderer(worker: Worker, settings: Settings, model: Model | None, via: 
     job = worker.start_job(settings.timeout, uses_vllm=via == "vllm")
     subject = None
     try:
-        subject = lay_out(job, model or PLAIN_MODEL, folder, trust, small=True)
+        subject = lay_out(job, model or PLAIN_MODEL, folder, trust, "small")
         place = {"folder": str(folder), "trust": trust}
         tokenizer = job.call("chat.open_tokenizer", **place)
         server = job.call("chat.open_server_path", **place) if via == "vllm" else {}

@@ -26,9 +26,11 @@ from .layers import (
     batched_rotary_embedding,
     cpu_fused_moe,
     fused_add_rms_norm,
+    fused_experts,
     prepack_moe_weight,
     rms_norm,
     rotary_embedding,
+    topk_softmax,
 )
 
 CPU_SETTINGS = {
@@ -125,6 +127,17 @@ def use_portable_experts(module: Any) -> None:
         module.IPEXFusedMOE = module.CPUFusedMOE
 
 
+def route_experts_as_on_gpu(layer: Any) -> None:
+    """Before vLLM had portable experts, its CPU path left routing and experts to Intel's code."""
+    method = getattr(layer, "UnquantizedFusedMoEMethod", None)
+    has_portable = Path(layer.__file__).with_name("cpu_fused_moe.py").exists()
+    if method and hasattr(layer, "fused_experts") and not has_portable:
+        torch.ops._moe_C.topk_softmax = topk_softmax
+        layer.fused_experts = fused_experts
+        method.forward_cpu = method.forward_native = method.forward_cuda
+        method.process_weights_after_loading = lambda self, module: None
+
+
 def inspect_models_in_process(registry: Any) -> None:
     # A new interpreter would lack the stand-ins, and would import everything again.
     registry._run_in_subprocess = lambda function: function()
@@ -134,6 +147,7 @@ HOOKS: dict[str, Hook] = {
     "vllm._cpu_ops": register_kernels,
     "vllm._custom_ops": register_kernels,
     "vllm.model_executor.layers.fused_moe.cpu_fused_moe": use_portable_experts,
+    "vllm.model_executor.layers.fused_moe.layer": route_experts_as_on_gpu,
     "vllm.model_executor.models.registry": inspect_models_in_process,
     "vllm.platforms": choose_cpu_plugin,
     "vllm.platforms.cpu": skip_compiled_kernels,

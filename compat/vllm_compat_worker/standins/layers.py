@@ -102,3 +102,25 @@ def cpu_fused_moe(
         weight = 1 if skip_weighted else topk_weights[token, rank, None]
         total.index_add_(0, token, outer.float() * weight)
     return total.to(input.dtype) if out is None else out.copy_(total)
+
+
+def topk_softmax(weights: Tensor, experts: Tensor, rows: Tensor, logits: Tensor) -> None:
+    best = logits.softmax(-1).topk(weights.shape[1])
+    weights.copy_(best.values)
+    experts.copy_(best.indices)
+
+
+def fused_experts(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: str = "silu",
+    apply_router_weight_on_input: bool = False,
+    **_: Any,
+) -> Tensor:
+    if apply_router_weight_on_input:  # Only ever with one expert a token.
+        hidden_states = hidden_states * topk_weights.to(hidden_states.dtype)
+    weights = (w1, w2, None, None, topk_weights, topk_ids)
+    return cpu_fused_moe(hidden_states, *weights, activation, None, apply_router_weight_on_input)
