@@ -1,3 +1,134 @@
+"""Does a client's source fit a release's? Both are read, and neither is run."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import threading
+
+from .. import cache
+from ..errors import NoVerdict, Untested
+from ..files import digest
+from ..matrix.cells import Cell
+from ..repro.signature_scripts import CLIENT_COPY, script_for
+from ..results import Finding, Outcome
+from ..settings import Settings
+from ..signatures.analysis import analyse
+from ..signatures.faults import Fault
+from ..signatures.ignores import reason_to_ignore
+from ..signatures.project import Project
+from ..signatures.release import Release
+from ..signatures.replacements import replacement
+from ..subjects.clients import Client
+from ..subjects.trees import SourceTree, installed_tree, release_tree
+
+DOWNLOADS = 8
+MAX_LISTED_UNDECIDED = 100
+
+
 class Checker:
-    def __init__(s, x): ...
-    def prepare(s, x): ...
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.downloaded = 0
+        self._project: tuple[str, Project] | None = None
+        # Analyses of one client share their state.
+        self._lock = threading.Lock()
+
+    def prepare(self, cells: list[Cell]) -> None:
+        """Fetch the releases' lists of files at once. `run` reports what fails here."""
+
+        def fetch(version: str) -> int:
+            with contextlib.suppress(NoVerdict, OSError):
+                tree = release_tree(version)
+                tree.read("vllm/__init__.py")
+                return tree.downloaded
+            return 0
+
+        versions = {cell.environment.vllm for cell in cells if not cell.environment.python}
+        with concurrent.futures.ThreadPoolExecutor(DOWNLOADS) as pool:
+            self.downloaded += sum(pool.map(fetch, versions))
+
+    def run(self, cell: Cell) -> Outcome:
+        client, request = cell.client, cell.environment
+        assert client is not None
+        # The user's own interpreter may hold an edited vLLM under an unchanged version.
+        key = digest(cell.id, client.fingerprint, cache.harness_digest())
+        if not (self.settings.fresh or request.python) and (kept := cache.load("verdicts", key)):
+            return Outcome.from_json(kept)
+        tree = installed_tree(request.python) if request.python else release_tree(request.vllm)
+        outcome = self.judge(client, request.vllm, tree)
+        if not request.python:
+            cache.store("verdicts", key, dataclasses.asdict(outcome))
+        return outcome
+
+    def judge(self, client: Client, version: str, tree: SourceTree) -> Outcome:
+        with self._lock:
+            if not self._project or self._project[0] != client.fingerprint:
+                self._project = client.fingerprint, Project(client.tree)
+            outcome = _judge(self._project[1], client, Release(version, tree))
+            self.downloaded += tree.downloaded
+        return outcome
+
+
+def _judge(project: Project, client: Client, release: Release) -> Outcome:
+    analysis = analyse(project, release) if project.mentioning else None
+    if not analysis or not (project.imports_vllm or analysis.faults):
+        unread = "".join(f" {path} {why}." for path, why in project.unreadable.items())
+        raise Untested(f"The client never imports vLLM, so there is nothing to check.{unread}")
+    count = len(analysis.undecided)
+    outcome = Outcome("pass", "No break was found" + (f"; {count} undecided." if count else "."))
+    notes = [f"{path} {why}, and was skipped." for path, why in sorted(project.unreadable.items())]
+    notes += [f"{what}, and was skipped." for what in analysis.skipped]
+    for fault in analysis.faults:
+        reason = reason_to_ignore(project, fault)
+        if reason == "":
+            notes.append(
+                f"The ignore for {fault.file}:{fault.line} gives no reason, so it is void."
+            )
+        finding = _finding(fault, client, release, reason)
+        script_for(fault, release.version).attach(finding, outcome)
+        if finding.repro and fault.probe["kind"] == "override":
+            beside = f"{finding.repro.rpartition('/')[0]}/{CLIENT_COPY}"
+            outcome.files[beside] = "\n".join(project.lines(fault.probe["file"]))
+        outcome.add(finding)
+    declared = client.declared
+    outcome.details = {
+        "declared": None if declared is None else str(declared),
+        "is_declared": declared is not None and declared.contains(release.version, True),
+        "undecided": count,
+        "undecided_at": [
+            f"{fault.file}:{fault.line} {fault.name}"
+            for fault in analysis.undecided[:MAX_LISTED_UNDECIDED]
+        ],
+        "notes": notes,
+    }
+    return outcome
+
+
+def _finding(fault: Fault, client: Client, release: Release, ignored: str | None) -> Finding:
+    message, details = fault.message, {}
+    if found := replacement(fault, release):
+        details["replacement"], sentence = found
+        message += f" {sentence}"
+    if fault.written_at and fault.written_at != (fault.file, fault.line):
+        details["written_at"] = "{}:{}".format(*fault.written_at)
+        if (
+            fault.written_at[0] != fault.file
+            or not fault.lines[0] <= fault.written_at[1] <= fault.lines[1]
+        ):
+            message += f" See {details['written_at']}."
+    if ignored:
+        details["ignored"] = ignored
+    return Finding.of(
+        f"signature.{fault.code}",
+        (client.source, fault.file, fault.line, fault.name),
+        "note" if ignored else "error",
+        "client",
+        message=message,
+        error=fault.error,
+        name=fault.name,
+        file=fault.file,
+        line=fault.line,
+        details=details,
+    )

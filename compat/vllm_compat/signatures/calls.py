@@ -1,0 +1,202 @@
+"""Calls: gather the arguments, and check them against whatever is called."""
+
+from __future__ import annotations
+
+import ast
+
+from . import (
+    alternatives,
+    attributes,
+    classes,
+    constructors,
+    containers,
+    expressions,
+    fitting,
+    functions,
+    hints,
+    library,
+    overrides,
+    statements,
+)
+from .definitions import Bound, Class, Function, Instance, Scope
+from .faults import Failed, Fault
+from .outlines import last_name
+from .parameters import Arguments, Partial
+from .run import Run
+from .values import (
+    ABSENT,
+    NONE,
+    OTHERS,
+    UNKNOWN,
+    External,
+    Items,
+    Method,
+    Table,
+    Value,
+    Wrapped,
+    atoms,
+    choice,
+    is_dated,
+    options,
+    vague_from,
+)
+
+
+def evaluate(run: Run, node: ast.Call, scope: Scope) -> Value:
+    callee = expressions.evaluate(run, node.func, scope)
+    arguments = gather(run, node, scope)
+    if isinstance(node.func, ast.Attribute) and _change_list(
+        run, callee, node.func, arguments, scope
+    ):
+        return UNKNOWN
+    if last_name(node) in library.RUNNERS and not isinstance(callee, (Function, Bound)):
+        skipped = library.RUNNERS[last_name(node)]
+        if len(arguments.positional) > skipped:
+            callee, *arguments.positional = arguments.positional[skipped:]
+            run.settle(call(run, callee, arguments, node, scope), node, scope)
+            return UNKNOWN
+    return run.settle(call(run, callee, arguments, node, scope), node, scope)
+
+
+def _change_list(
+    run: Run, callee: Value, method: ast.Attribute, arguments: Arguments, scope: Scope
+) -> bool:
+    """Lists are values here, so a method that changes one assigns it anew."""
+    changed = []
+    for atom, conditions in options(callee):
+        if not (isinstance(atom, Method) and isinstance(atom.receiver, Items)):
+            return False
+        if not (items := containers.changed_list(run, atom.receiver, atom.name, arguments)):
+            return False
+        changed.append((items, conditions))
+    if isinstance(method.value, (ast.Name, ast.Attribute)):
+        statements.assign(run, method.value, choice(changed), scope)
+    return True
+
+
+def gather(run: Run, node: ast.Call, scope: Scope) -> Arguments:
+    arguments = Arguments()
+    for argument in node.args:
+        if isinstance(argument, ast.Starred):
+            spread = expressions.evaluate(run, argument.value, scope)
+            if isinstance(spread, Items) and spread.closed and not arguments.more_positional:
+                if not any(ABSENT in atoms(item) for item in spread.items):
+                    arguments.positional += spread.items
+                    continue
+            arguments.more_positional = True
+        else:
+            value = expressions.evaluate(run, argument, scope)
+            arguments.positional += [] if arguments.more_positional else [value]
+    for keyword in node.keywords:
+        value = expressions.evaluate(run, keyword.value, scope)
+        if keyword.arg:
+            arguments.keywords[keyword.arg] = value
+            arguments.written_at[keyword.arg] = scope.module.path, keyword.lineno
+            continue
+        table = containers.merged(run, value)
+        for key, entry in table.entries():
+            if isinstance(key, str) and (entry := run.store.visible(entry)) is not ABSENT:
+                arguments.keywords.setdefault(key, entry)
+        arguments.more_keywords |= OTHERS in table.slots.data
+        arguments.written_at = {**table.written_at, **arguments.written_at}
+    return arguments
+
+
+def call(run: Run, callee: Value, arguments: Arguments, node: ast.Call, scope: Scope) -> Value:
+    """May be `Failed`."""
+    return alternatives.each(
+        run, callee, scope, lambda atom: _call(run, atom, arguments, node, scope)
+    )
+
+
+def _call(run: Run, callee: Value, arguments: Arguments, node: ast.Call, scope: Scope) -> Value:
+    if isinstance(callee, Method):
+        place = scope.module.path, node.lineno
+        return containers.call_method(run, callee.receiver, callee.name, arguments, place)
+    if isinstance(callee, External):
+        return library.call(run, callee.name, arguments, node, scope)
+    if isinstance(callee, Partial):
+        first = callee.arguments
+        joined = Arguments(
+            first.positional + ([] if first.more_positional else arguments.positional),
+            first.keywords | arguments.keywords,
+            first.more_positional or arguments.more_positional,
+            first.more_keywords or arguments.more_keywords,
+            first.written_at | arguments.written_at,
+        )
+        return call(run, callee.function, joined, node, scope)
+    if isinstance(callee, Class):
+        return _construct(run, callee, arguments, node)
+    if isinstance(callee, Bound):
+        return _invoke(run, callee.function, callee.receiver, arguments)
+    if isinstance(callee, Function):
+        return _invoke(run, callee, None, arguments)
+    if isinstance(callee, Instance):
+        if isinstance(method := attributes.lookup(run, callee, "__call__"), Bound):
+            return _invoke(run, method.function, callee, arguments)
+    return unknown_call(run, callee, arguments)
+
+
+def unknown_call(run: Run, callee: Value, arguments: Arguments) -> Value:
+    run.flow.risks += 1
+    result = vague_from(callee, *arguments.values())
+    if is_dated(result):
+        # Given a dict and a part of the release, it may well fit the one to the other.
+        for table in (value for value in arguments.positional if isinstance(value, Table)):
+            containers.lose_track(run, table)
+    return result
+
+
+def _with_faults(faults: list[Fault], value: Value) -> Value:
+    return Failed(faults, value) if faults else value
+
+
+def _invoke(run: Run, function: Function, receiver: Value | None, arguments: Arguments) -> Value:
+    if function.dated:
+        faults = fitting.of_function(run, function, receiver, arguments)
+        run.flow.risks += not faults
+        return _with_faults(faults, _returned(run, function, receiver, arguments))
+    if faults := overrides.of_own_call(run, function, receiver, arguments):
+        return Failed(faults)
+    if function.decorators - constructors.KEEP_THE_SIGNATURE:
+        if constructors.signature(run, function) is None:
+            return unknown_call(run, function, arguments)
+    return functions.call(run, function, receiver, arguments)
+
+
+def _returned(run: Run, function: Function, receiver: Value | None, arguments: Arguments) -> Value:
+    scope = Scope(function.module, receiver=receiver)
+    if function.node.returns is None and isinstance(receiver, Class):
+        is_factory = "return cls(" in run.release.source(function)
+        return Instance(receiver, exact=True) if is_factory else UNKNOWN
+    if function.node.name.startswith(("is_", "has_")) and "version" in function.node.name:
+        return vague_from(function)
+    value = hints.declared(run, function.node.returns, scope)
+    if any(name.endswith("contextmanager") for name in function.decorators):
+        return Wrapped(value.items[0]) if isinstance(value, Items) else UNKNOWN
+    if isinstance(receiver, Class) and isinstance(value, Instance):
+        if value.cls in classes.lineage(run, receiver).order:
+            return Instance(receiver, exact=not classes.is_meant_as_base(run, value.cls))
+    return UNKNOWN if value == NONE else value
+
+
+def _construct(run: Run, cls: Class, arguments: Arguments, node: ast.Call) -> Value:
+    family = classes.lineage(run, cls)
+    if "TypedDict" in family.foreign:
+        return containers.merged(
+            run, *arguments.positional, containers.from_keywords(run, arguments)
+        )
+    # `cls(...)` may make a subclass, with a constructor of its own.
+    is_exact = cls.dated or last_name(node) != "cls"
+    instance = Instance(cls, is_exact, slots=run.store.new())
+    run.flow.risks += 1
+    found = constructors.constructor(run, cls)
+    if isinstance(found, Function) and not found.dated:
+        if found.module in run.project.checked_set:
+            functions.call(run, found, instance, arguments)
+        faults = []
+    else:
+        faults = fitting.of_class(run, cls, arguments) if family.in_release and is_exact else []
+    if family.in_release and not cls.dated and is_exact:
+        faults += overrides.of_abstract_methods(run, cls)
+    return _with_faults(faults, instance)

@@ -1,0 +1,111 @@
+"""`try`, `raise` and `assert`: a handler guards only against the exceptions that it names."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from typing import Any
+
+from . import expressions, guards, statements
+from .definitions import Scope
+from .faults import Fault, Unbound
+from .outlines import bound_names, flattened, last_name
+from .run import Attempt, Handler, Run, Target
+from .store import Changes, PathEnd
+from .values import DOUBT, NONE, TRUE, UNKNOWN, Value
+
+# What a clause catches, the name that it binds, and its body.
+Clause = tuple[frozenset[str], str | None, list[ast.stmt]]
+
+
+def names_in(node: ast.expr | None) -> frozenset[str]:
+    if node is None:
+        return frozenset({"BaseException"})
+    names = map(last_name, node.elts if isinstance(node, ast.Tuple) else [node])
+    # A constant that holds a tuple of exceptions may hold any.
+    return frozenset("Exception" if name.isupper() or name.islower() else name for name in names)
+
+
+def execute_try(run: Run, node: ast.Try, scope: Scope) -> None:
+    clauses = [(names_in(h.type), h.name, h.body) for h in node.handlers]
+    try:
+        attempt(run, node.body, clauses, node.orelse, scope)
+    except PathEnd:
+        statements.block(run, node.finalbody, scope)
+        raise
+    statements.block(run, node.finalbody, scope)
+
+
+def _gives_up(body: list[ast.stmt]) -> bool:
+    last = body[-1] if body else None
+    is_exit = isinstance(last, ast.Expr) and last_name(last.value) in ("exit", "_exit")
+    return isinstance(last, ast.Raise) or is_exit
+
+
+def attempt(
+    run: Run, body: list[ast.stmt], clauses: list[Clause], orelse: list[ast.stmt], scope: Scope
+) -> None:
+    flow, store = run.flow, run.store
+    current = Attempt(store.mark(), [Handler(names, not _gives_up(b)) for names, _, b in clauses])
+    after, risks, touches = Target(current.mark), flow.risks, run.touches
+    flow.attempts.append(current)
+    try:
+        try:
+            statements.block(run, body, scope)
+        finally:
+            flow.attempts.pop()
+            is_risky, is_dated = flow.risks > risks, run.touches > touches
+        statements.block(run, orelse, scope)
+        after.exits.append((store.since(current.mark), NONE))
+    except PathEnd:
+        pass
+    for handler, (_, name, clause) in zip(current.handlers, clauses, strict=True):
+        store.undo(current.mark)
+        if not handler.arrivals and (is_risky or not is_dated):
+            # It may be a fallback for other releases, which this one never needs.
+            doubt: Changes = {(store.path, DOUBT): TRUE} if is_dated else {}
+            handler.arrivals.append((doubt, UNKNOWN))
+        try:
+            store.merge(handler.arrivals)
+            if name:
+                store.write(scope.slots, name, UNKNOWN)
+            statements.block(run, clause, scope)
+            _leave_unbound(run, body, handler.faults, scope)
+            after.exits.append((store.since(current.mark), NONE))
+        except PathEnd:
+            pass
+    store.undo(current.mark)
+    store.merge(after.exits)
+
+
+def _leave_unbound(run: Run, body: list[ast.stmt], faults: list[Fault], scope: Scope) -> None:
+    cause = next((f for f in faults if f.code == "import" and not f.undecided), None)
+    imports = (node for node, _, _ in flattened(body) if isinstance(node, ast.ImportFrom))
+    for name in (name for node in imports for name in bound_names(node)) if cause else ():
+        if cause and name not in scope.slots.data:
+            fault = dataclasses.replace(
+                cause,
+                name=name,
+                exception="NameError",
+                text=f"name {name!r} is not defined",
+                message=f"{name} is used although its import failed: {cause.message}",
+                file="",
+                written_at=(cause.file, cause.line),
+                neighbours=(),
+            )
+            run.store.write(scope.slots, name, Unbound(fault))
+
+
+def execute_raise(run: Run, node: ast.Raise, scope: Scope) -> Any:
+    if node.exc:
+        expressions.evaluate(run, node.exc, scope)
+    run.throw(last_name(node.exc) or "Exception")
+    raise PathEnd
+
+
+def execute_assert(run: Run, node: ast.Assert, scope: Scope) -> None:
+    def fail(_: Value) -> Value:
+        run.throw("AssertionError")
+        raise PathEnd
+
+    guards.branch(run, node.test, scope, lambda _: NONE, fail)

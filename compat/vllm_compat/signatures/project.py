@@ -1,0 +1,250 @@
+"""The client's modules, and what can be learnt of them without looking at any release."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import posixpath
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from ..subjects.trees import SourceTree
+from . import outlines
+from .definitions import Module
+from .outlines import FunctionNode, last_name
+from .release import decode
+
+MENTION = re.compile("vllm", re.IGNORECASE)
+FROM_IMPORT = re.compile(r"from (\.*)([\w.]*) import (\([^)]*\)|.*)")
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def is_vllm(module: str) -> bool:
+    return module.partition(".")[0] == "vllm"
+
+
+@dataclass(frozen=True)
+class Reference:
+    node: ast.AST
+    module: Module
+    owner: ast.AST  # The function or module in which it runs.
+
+
+class Project:
+    def __init__(self, tree: SourceTree) -> None:
+        self.tree = tree
+        self.unreadable: dict[str, str] = {}
+        # Results that never looked at a release, and so hold for all.
+        self.shared: dict[Hashable, Any] = {}
+        self.modules = [self._module_at(p) for p in sorted(tree.names) if p.endswith(".py")]
+        self._by_path = {module.path: module for module in self.modules}
+        self._by_name = {module.name: module for module in self.modules}
+        self._folders = {
+            "/".join(path.split("/")[:depth])
+            for path in self._by_path
+            for depth in range(1, path.count("/") + 1)
+        }
+        self._texts: dict[Module, str] = {}
+        self._trees: dict[Module, ast.Module | None] = {}
+        self._references: dict[Module, dict[str, list[Reference]]] = {}
+        self._uses: dict[str, list[Reference]] = {}
+        self._found: dict[tuple[str, str], Module | None] = {}
+        self.parents: dict[ast.AST, ast.AST] = {}
+
+    @staticmethod
+    def _module_at(path: str) -> Module:
+        name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        return Module(name, path, dated=False)
+
+    def module(self, name: str, importer: Module) -> Module | None:
+        """Look where Python might: at the root, under `src`, and above the importer's package."""
+        folder = posixpath.dirname(importer.path)
+        if (name, folder) not in self._found:
+            roots, above = ["", "src", "python", "lib"], folder
+            while above:
+                roots += [] if f"{above}/__init__.py" in self._by_path else [above]
+                above = posixpath.dirname(above)
+            stems = [posixpath.join(root, name.replace(".", "/")) for root in roots]
+            names = [stem.replace("/", ".") for stem in stems]
+            found = [self._by_name[n] for n in names if n in self._by_name] + [
+                Module(n, "", dated=False)
+                for n, stem in zip(names, stems, strict=True)
+                if stem in self._folders
+            ]
+            self._found[name, folder] = found[0] if found else None
+        return self._found[name, folder]
+
+    def text(self, module: Module) -> str:
+        if module not in self._texts:
+            try:
+                self._texts[module] = decode(self.tree.read(module.path)) if module.path else ""
+            except (OSError, SyntaxError, LookupError) as error:
+                self._texts[module] = ""
+                self.unreadable[module.path] = f"cannot be read ({error})"
+        return self._texts[module]
+
+    def syntax(self, module: Module) -> ast.Module | None:
+        if module not in self._trees:
+            try:
+                self._trees[module] = outlines.parse(self.text(module))
+            except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+                self._trees[module] = None
+                where = f"line {error.lineno}: {error.msg}" if type(error) is SyntaxError else error
+                self.unreadable[module.path] = f"does not parse ({where})"
+        return self._trees[module]
+
+    def lines(self, path: str) -> list[str]:
+        return self.text(self._by_path[path]).split("\n")
+
+    @functools.cached_property
+    def mentioning(self) -> dict[Module, list[ast.AST]]:
+        """The nodes of each module that names vLLM at all."""
+        named = (m for m in self.modules if MENTION.search(self.text(m)) or MENTION.search(m.path))
+        return {m: outlines.nodes_in(tree) for m in named if (tree := self.syntax(m))}
+
+    @functools.cached_property
+    def imports_vllm(self) -> bool:
+        for nodes in self.mentioning.values():
+            for node in nodes:
+                if isinstance(node, ast.Import):
+                    names = [alias.name for alias in node.names]
+                elif isinstance(node, ast.ImportFrom):
+                    names = [] if node.level else [node.module or ""]
+                elif isinstance(node, ast.Call) and re.search("import|lazy", last_name(node), re.I):
+                    names = [str(a.value) for a in node.args if isinstance(a, ast.Constant)]
+                else:
+                    continue
+                if any(map(is_vllm, names)):
+                    return True
+        return False
+
+    @functools.cached_property
+    def checked(self) -> list[Module]:
+        """Those that name vLLM, or what those take from it or build on it."""
+        passed_on: dict[Module, set[str]] = {}
+        bases: set[str] = set()
+        for module, nodes in self.mentioning.items():
+            for node in nodes:
+                if isinstance(node, ast.ImportFrom) and is_vllm(node.module or ""):
+                    if not node.level:
+                        taken = (alias.asname or alias.name for alias in node.names)
+                        passed_on.setdefault(module, set()).update(taken)
+                elif isinstance(node, ast.ClassDef) and MENTION.search(node.name):
+                    bases |= {last_name(base) for base in node.bases if self._defines(base)}
+        return [
+            module
+            for module in self.modules
+            if module in self.mentioning
+            or (self._names_any(module, sorted(bases)) and self.syntax(module))
+            or self._takes_from(module, passed_on)
+        ]
+
+    def _takes_from(self, module: Module, passed_on: dict[Module, set[str]]) -> bool:
+        """Whether it gets one of vLLM's names by way of another of the client's modules."""
+        text = self.text(module)
+        for source, names in passed_on.items():
+            stem = source.name.rpartition(".")[2]
+            if stem in text and self._names_any(module, sorted(names - {"*"})):
+                for dots, path, listed in FROM_IMPORT.findall(text):
+                    path, wanted = (
+                        module.absolute(len(dots), path),
+                        set(re.findall(r"\w+|\*", listed)),
+                    )
+                    if wanted & {*names, "*"} and self.module(path, module) == source:
+                        return self.syntax(module) is not None
+                    if stem in wanted and any(f"{stem}.{name}" in text for name in names):
+                        return self.syntax(module) is not None
+        return False
+
+    @functools.cached_property
+    def checked_set(self) -> set[Module]:
+        return set(self.checked)
+
+    @functools.cached_property
+    def engine_methods(self) -> set[str]:
+        """The methods of classes that are named after vLLM, or lie in a file that is."""
+        return {
+            member.name
+            for module, nodes in self.mentioning.items()
+            for node in nodes
+            if isinstance(node, ast.ClassDef) and MENTION.search(f"{module.path} {node.name}")
+            for member in node.body
+            if isinstance(member, FunctionNode)
+        }
+
+    def reassigned_globals(self, module: Module) -> set[str]:
+        found = re.findall(r"\n[ \t]+global ([\w, ]+)", self.text(module))
+        return {name.strip() for names in found for name in names.split(",")}
+
+    def _defines(self, base: ast.expr) -> bool:
+        return last_name(base) in self._class_names
+
+    @functools.cached_property
+    def _class_names(self) -> set[str]:
+        pattern = re.compile(r"\nclass (\w+)")
+        return {name for m in self.modules for name in pattern.findall("\n" + self.text(m))}
+
+    def _names_any(self, module: Module, words: list[str]) -> bool:
+        text = self.text(module)
+        return any(word in text and re.search(rf"\b{word}\b", text) for word in words)
+
+    @functools.cached_property
+    def stored_attributes(self) -> dict[str, set[Module]]:
+        """Attributes that the client sets on objects other than its own, and where."""
+        stored: dict[str, set[Module]] = {}
+        for module, nodes in self.mentioning.items():
+            for node in nodes:
+                if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                    if last_name(node.value) != "self":
+                        stored.setdefault(node.attr, set()).add(module)
+                elif isinstance(node, ast.Call) and last_name(node) == "setattr":
+                    for key in node.args[1:2]:
+                        if isinstance(key, ast.Constant):
+                            stored.setdefault(str(key.value), set()).add(module)
+        return stored
+
+    @functools.cached_property
+    def defined_names(self) -> set[str]:
+        pattern = re.compile(r"(?:def|class)\s+(\w+)")
+        return {name for module in self.checked for name in pattern.findall(self.text(module))}
+
+    def uses(self, name: str) -> list[Reference]:
+        """Where the client reads `name`, or imports a module of that name."""
+        if name not in self._uses:
+            modules = [m for m in self.modules if self._names_any(m, [re.escape(name)])]
+            self._uses[name] = [r for m in modules for r in self.references(m).get(name, ())]
+        return self._uses[name]
+
+    def references(self, module: Module) -> dict[str, list[Reference]]:
+        if module not in self._references:
+            self._references[module] = {}
+            if tree := self.syntax(module):
+                self._index(tree, module)
+        return self._references[module]
+
+    def _index(self, tree: ast.Module, module: Module) -> None:
+        pending: list[tuple[ast.AST, ast.AST, ast.AST]] = [(tree, tree, tree)]
+        while pending:
+            node, owner, parent = pending.pop()
+            names: list[str] = []
+            if isinstance(node, (ast.Name, ast.Attribute)) and isinstance(node.ctx, ast.Load):
+                names = [last_name(node)]
+            elif isinstance(node, (ast.Import, ast.ImportFrom)):
+                paths = [getattr(node, "module", None) or "", *(a.name for a in node.names)]
+                names = [part for path in paths for part in path.split(".")]
+            elif isinstance(node, DEFINITIONS):
+                self.parents[node] = parent
+            for name in names:
+                self._references[module].setdefault(name, []).append(Reference(node, module, owner))
+            for part, children in ast.iter_fields(node):
+                if part in ("annotation", "returns"):
+                    continue
+                is_inside = part == "body" and isinstance(node, DEFINITIONS)
+                runs_in = node if is_inside and isinstance(node, FunctionNode) else owner
+                pending += [
+                    (child, runs_in, node if is_inside else parent)
+                    for child in (children if isinstance(children, list) else [children])
+                    if isinstance(child, ast.AST)
+                ]

@@ -1,0 +1,87 @@
+"""Whether a release ever gets to a function or module, given the guards around its uses."""
+
+from __future__ import annotations
+
+import ast
+
+from .definitions import Module
+from .faults import BROAD, ancestors
+from .project import Project, Reference
+from .run import Record
+from .values import MAYBE, NEVER, SURELY
+
+IMPORTS = (ast.Import, ast.ImportFrom)
+
+
+class Reach:
+    def __init__(
+        self, project: Project, records: dict[ast.AST, Record], doubted: set[ast.AST]
+    ) -> None:
+        self.project, self.records, self.doubted = project, records, doubted
+        self._known: dict[tuple[ast.AST, str | None, bool], int] = {}
+
+    def of(self, node: ast.AST, module: Module, exception: str | None, direct: bool = True) -> int:
+        """How surely `node` runs, and `exception` gets out of it uncaught."""
+        key = node, exception, direct
+        if key not in self._known:
+            # Code that only calls itself is reached from outside, if at all.
+            self._known[key] = MAYBE if node in self.doubted else SURELY
+            self._known[key] = min(self._known[key], self._compute(node, module, exception, direct))
+        return self._known[key]
+
+    def _compute(self, node: ast.AST, module: Module, exception: str | None, direct: bool) -> int:
+        if isinstance(node, ast.Module):
+            name = module.name.rpartition(".")[2]
+            uses = [use for use in self.project.uses(name) if self._imports(use, module)]
+            is_script = "__main__" in self.project.text(module)
+            levels = [self._through(use, None, direct) for use in uses if use.module != module]
+            return SURELY if is_script else max(levels, default=SURELY)
+        self.project.references(module)
+        parent, name = self.project.parents[node], getattr(node, "name", "")
+        level = min(self.of(parent, module, None), self._constructible(parent, node))
+        if name == "__init__":
+            name, node = getattr(parent, "name", name), parent
+        elif name.startswith("__") and name.endswith("__"):
+            return level
+        is_method = isinstance(parent, ast.ClassDef) and node is not parent
+        uses = [
+            use
+            for use in self.project.uses(name)
+            if not isinstance(use.node, IMPORTS) and not self._is_inside(use.owner, node)
+            if not is_method or isinstance(use.node, ast.Attribute)
+        ]
+        return min(level, max((self._through(u, exception, direct) for u in uses), default=SURELY))
+
+    def _constructible(self, parent: ast.AST, method: ast.AST) -> int:
+        """A constructor that refuses the release guards the class's other methods."""
+        for member in parent.body if isinstance(parent, ast.ClassDef) else ():
+            if getattr(member, "name", "") == "__init__" and member is not method:
+                if member in self.records and self.records[member].refuses_release:
+                    return NEVER
+        return SURELY
+
+    def _is_inside(self, node: ast.AST | None, outer: ast.AST) -> bool:
+        while node is not None and node is not outer:
+            node = self.project.parents.get(node)
+        return node is outer
+
+    def _imports(self, use: Reference, module: Module) -> bool:
+        node = use.node
+        if isinstance(node, ast.ImportFrom):
+            source = use.module.absolute(node.level, node.module)
+            paths = [f"{source}.{alias.name}" for alias in node.names]
+        else:
+            paths = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        prefixes = {".".join(p.split(".")[: n + 1]) for p in paths for n in range(p.count(".") + 1)}
+        return any(self.project.module(prefix, use.module) == module for prefix in prefixes)
+
+    def _through(self, use: Reference, exception: str | None, direct: bool) -> int:
+        if use.module not in self.project.checked_set:
+            return SURELY
+        record, best = self.records.get(use.owner), NEVER
+        for in_doubt, caught in record.seen.get(use.node, ()) if record else ():
+            catching = caught & ancestors(exception) if exception else frozenset()
+            if not catching - BROAD:
+                # A catch-all far above the fault keeps a program alive, but guards nothing.
+                best = max(best, MAYBE if in_doubt or (catching and direct) else SURELY)
+        return best and min(best, self.of(use.owner, use.module, exception, direct=False))

@@ -1,0 +1,264 @@
+"""The state of one client's analysis against one release."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from .definitions import Class, Function, Scope
+from .faults import Failed, Fault, ancestors
+from .memory import Kept, Premises, is_decided_by_release, is_plain
+from .project import Project
+from .release import Release
+from .store import Exit, PathEnd, Store
+from .values import DOUBT, TRUE, UNKNOWN, Slots, Value
+
+T = TypeVar("T")
+V = TypeVar("V", bound="Value | None")
+MAX_NESTED_RESULTS = 40
+
+
+@dataclass
+class Handler:
+    catches: frozenset[str]
+    guards: bool  # False if it only raises again.
+    arrivals: list[Exit] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+
+
+@dataclass
+class Attempt:
+    """A `try` that is in progress."""
+
+    mark: int
+    handlers: list[Handler]
+
+
+@dataclass
+class Target:
+    """Where `return`, `break` or `continue` leads."""
+
+    mark: int
+    exits: list[Exit] = field(default_factory=list)
+
+
+@dataclass
+class Record:
+    """What came of running one function or module body with unknown arguments."""
+
+    scope: Scope
+    faults: dict[Fault, None] = field(default_factory=dict)
+    # For each use of a client's name that was reached: whether in doubt, and what is caught.
+    seen: dict[ast.AST, set[tuple[bool, frozenset[str]]]] = field(default_factory=dict)
+    # What it defines, and whether only in doubt.
+    defined: dict[Function | Class, bool] = field(default_factory=dict)
+    result: Value | None = UNKNOWN  # None if it always raises.
+    refuses_release: bool = False
+    dated_names: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Flow:
+    """The state of the walk through one record."""
+
+    record: Record
+    store: Store = field(default_factory=Store)
+    attempts: list[Attempt] = field(default_factory=list)
+    returns: list[Target] = field(default_factory=list)
+    loops: list[tuple[Target, Target]] = field(default_factory=list)
+    yields: list[Value] = field(default_factory=list)
+    inlined: list[Function] = field(default_factory=list)
+    statement: ast.stmt | None = None
+    # What the client has set on vLLM's modules and classes so far.
+    patched: Slots = field(default_factory=Slots)
+    quiet: bool = False
+    typing: bool = False
+    risks: int = 0  # Operations so far that may raise for reasons we cannot see.
+    steps: int = 0
+
+
+class Run:
+    def __init__(self, project: Project, release: Release) -> None:
+        self.project, self._release = project, release
+        self.flow: Flow
+        self.touches = 0  # Grows whenever something that depends on the release is read.
+        self.running: dict[Hashable, Record] = {}
+        self.classes: list[Class] = []
+        self._pins = 0  # Grows whenever it is read directly.
+        self._premises: Premises = {}
+        self._reliances = 0
+        self._own: dict[Hashable, Kept] = {}
+        self._answers: dict[Hashable, Any] = {}
+        self._pending: set[Hashable] = set()
+        self._verifying: set[Hashable] = set()
+
+    @property
+    def release(self) -> Release:
+        self.pin()
+        return self._release
+
+    @property
+    def store(self) -> Store:
+        return self.flow.store
+
+    def pin(self) -> None:
+        """What is being computed holds for this release alone."""
+        self.touches += 1
+        self._pins += 1
+
+    def remember(self, key: Hashable, compute: Callable[[], T], circular: T, dated: bool) -> T:
+        """Compute once: for other releases too, as far as the answer allows."""
+        kept = self._own.get(key) or (None if dated else self._still_true(key))
+        if kept is None:
+            if key in self._pending or len(self._pending) > MAX_NESTED_RESULTS:
+                self._pins += dated
+                return circular
+            kept = self._own[key] = self._computed(key, compute, dated)
+            if not kept.pinned:
+                self.project.shared[key] = kept
+        self.touches += kept.touched
+        self._pins += kept.pinned
+        if kept.premises:
+            self._premises.update(kept.premises)
+            self._reliances += 1
+        result: T = kept.result
+        return result
+
+    def _computed(self, key: Hashable, compute: Callable[[], Any], dated: bool) -> Kept:
+        saved = self.touches, self._pins, self._premises
+        self.touches, self._pins, self._premises = dated, dated, {}
+        self._pending.add(key)
+        try:
+            result = compute()
+            pinned = self._pins > 0
+            return Kept(result, {} if pinned else self._premises, self.touches > 0, pinned)
+        finally:
+            self._pending.discard(key)
+            self.touches, self._pins, self._premises = saved
+
+    def _still_true(self, key: Hashable) -> Kept | None:
+        kept: Kept | None = self.project.shared.get(key)
+        if kept is None or key in self._verifying or key in self._pending:
+            return None
+        if kept.premises:
+            saved = self.touches, self._pins, self._premises
+            self._premises = {}
+            self._verifying.add(key)
+            try:
+                holds = all(self._holds(name, *premise) for name, premise in kept.premises.items())
+            finally:
+                self._verifying.discard(key)
+                self.touches, self._pins, self._premises = saved
+            if key in self._own or not holds:
+                return self._own.get(key)
+        self._own[key] = kept
+        return kept
+
+    def _holds(self, key: Hashable, ask: Callable[[Run], Any], expected: Any) -> bool:
+        answer = self._answers[key] if key in self._answers else ask(self)
+        if not self.running:
+            self._answers[key] = answer
+        return bool(answer == expected)
+
+    @contextlib.contextmanager
+    def unnoticed(self) -> Iterator[None]:
+        """For reads whose bearing on the result the caller accounts for itself."""
+        saved = self.touches, self._pins, self._premises
+        self._premises = {}
+        try:
+            yield
+        finally:
+            self.touches, self._pins, self._premises = saved
+
+    @property
+    def dependence(self) -> int:
+        """Grows with everything read that could differ on another release."""
+        return self.touches + self._pins + self._reliances
+
+    def rely_on(self, key: Hashable, ask: Callable[[Run], V]) -> V:
+        """Depend on the answer if it is plain, and not on how it was arrived at."""
+        touches, pins, outer = self.touches, self._pins, self._premises
+        inner: Premises = {}
+        self._premises = inner
+        try:
+            answer = ask(self)
+        finally:
+            self._premises = outer
+        if self._pins > pins or inner:
+            if is_plain(answer):
+                self._pins = pins
+                outer[key] = ask, answer
+                self._reliances += 1
+                if not is_decided_by_release(answer):
+                    self.touches = touches
+            else:
+                outer.update(inner)
+        return answer
+
+    @contextlib.contextmanager
+    def apart(self, scope: Scope, quiet: bool = True, typing: bool = False) -> Iterator[Record]:
+        """Work outside the current path, leaving no trace on it."""
+        outer = getattr(self, "flow", None)
+        flow = self.flow = Flow(Record(scope), quiet=quiet, typing=typing)
+        try:
+            with contextlib.suppress(PathEnd):
+                yield flow.record
+        finally:
+            flow.store.undo_to_older_objects()
+            if outer:
+                self.flow = outer
+
+    def see(self, node: ast.AST) -> None:
+        flow = self.flow
+        if not flow.inlined:
+            caught = [h.catches for a in flow.attempts for h in a.handlers if h.guards]
+            context = flow.store.in_doubt, frozenset[str]().union(*caught)
+            flow.record.seen.setdefault(node, set()).add(context)
+
+    def throw(self, exception: str, fault: Fault | None = None) -> bool:
+        """Hand this path to the handler that catches `exception`, if there is one."""
+        kinds = ancestors(exception)
+        for attempt in reversed(self.flow.attempts):
+            handler = next((h for h in attempt.handlers if h.catches & kinds), None)
+            if handler and (handler.guards or not fault):
+                changes = self.store.since(attempt.mark)
+                if fault and fault.undecided:
+                    changes[self.store.path, DOUBT] = TRUE
+                handler.arrivals.append((changes, UNKNOWN))
+                handler.faults += [fault] if fault else []
+                return True
+        return False
+
+    def settle(self, result: Value, node: ast.AST, scope: Scope) -> Value:
+        """Raise what failed. A fault that nothing catches is recorded, and the path goes on."""
+        if not isinstance(result, Failed):
+            return result
+        ends = False
+        for fault in result.faults:
+            fault = self.placed(fault, node, scope)
+            if self.throw(fault.exception, fault):
+                ends |= fault.certain and not fault.undecided
+            else:
+                self.record(fault)
+        if ends:
+            raise PathEnd
+        return result.value
+
+    def placed(self, fault: Fault, node: ast.AST, scope: Scope) -> Fault:
+        if fault.file:
+            return fault
+        line, statement = getattr(node, "lineno", 1), self.flow.statement
+        if isinstance(node, ast.Attribute):
+            line = node.end_lineno or line
+        around = node if statement is None or hasattr(statement, "body") else statement
+        lines = getattr(around, "lineno", line), getattr(around, "end_lineno", line)
+        return dataclasses.replace(fault, file=scope.module.path, line=line, lines=lines)
+
+    def record(self, fault: Fault) -> None:
+        if not self.flow.quiet:
+            undecided = fault.undecided or self.store.in_doubt
+            self.flow.record.faults[dataclasses.replace(fault, undecided=undecided)] = None

@@ -1,0 +1,128 @@
+"""State that can be rolled back, so that both sides of a branch start from the same place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from .values import (
+    ABSENT,
+    BORN,
+    DOUBT,
+    MAYBE,
+    TRUE,
+    Choice,
+    Slots,
+    Value,
+    choice,
+)
+
+Changes = dict[tuple[Slots, Hashable], Value]
+# Where a path left off, and the value that it produced.
+Exit = tuple[Changes, Value]
+
+
+class PathEnd(Exception):
+    """The path returned, raised or jumped. Its `Exit` is already with whoever resumes it."""
+
+
+class Store:
+    def __init__(self) -> None:
+        self.log: list[tuple[Slots, Hashable, Value]] = []
+        # The conditions known to hold here.
+        self.path = Slots()
+
+    def new(self, data: dict[Any, Value] | None = None) -> Slots:
+        slots = Slots(data)
+        self.write(slots, BORN, TRUE)
+        return slots
+
+    def write(self, slots: Slots, key: Hashable, value: Value) -> None:
+        self.log.append((slots, key, slots.data.get(key, ABSENT)))
+        _put(slots, key, value)
+
+    def mark(self) -> int:
+        return len(self.log)
+
+    def since(self, mark: int) -> Changes:
+        return {(slots, key): slots.data.get(key, ABSENT) for slots, key, _ in self.log[mark:]}
+
+    def undo(self, mark: int) -> None:
+        while len(self.log) > mark:
+            _put(*self.log.pop())
+
+    def undo_to_older_objects(self) -> None:
+        """Keep what this store created, and restore all that was there before it."""
+        born = {slots for slots, key, _ in self.log if key is BORN}
+        for slots, key, old in reversed(self.log):
+            if slots not in born:
+                _put(slots, key, old)
+        self.log.clear()
+
+    @property
+    def in_doubt(self) -> bool:
+        return DOUBT in self.path.data
+
+    def doubt(self) -> None:
+        self.write(self.path, DOUBT, TRUE)
+
+    def visible(self, value: Value) -> Value:
+        """Drop the options that were chosen under conditions which do not hold here."""
+        known = self.path.data
+        if not (known and isinstance(value, Choice)):
+            return value
+        return choice(
+            option
+            for option in value.options
+            if all(known.get(key, wanted) == wanted for key, wanted in option[1])
+        )
+
+    def fork(self, *branches: tuple[int, Callable[[], Value]]) -> Value:
+        """Take each branch that has a chance, and join those that come back."""
+        live = [branch for branch in branches if branch[0]]
+        if len(live) == 1:
+            return live[0][1]()
+        mark, exits = self.mark(), []
+        for level, take in live:
+            try:
+                if level == MAYBE:
+                    self.doubt()
+                value = take()
+                exits.append((self.since(mark), value))
+            except PathEnd:
+                pass
+            self.undo(mark)
+        return self.merge(exits)
+
+    def merge(self, exits: Sequence[Exit]) -> Value:
+        if not exits:
+            raise PathEnd
+        if len(exits) == 1:
+            for (slots, key), value in exits[0][0].items():
+                self.write(slots, key, value)
+            return exits[0][1]
+        path = self.path
+        facts = [
+            frozenset((k, v) for (s, k), v in changes.items() if s is path) for changes, _ in exits
+        ]
+        common = frozenset.intersection(*facts)
+        conditions = [frozenset(f for f in own - common if f[1] is not ABSENT) for own in facts]
+        sides = [(changes, own) for (changes, _), own in zip(exits, conditions, strict=True)]
+        for place in {place: None for changes, _ in exits for place in changes}:
+            slots, key = place
+            old = slots.data.get(key, ABSENT)
+            # An object that one branch made has no state on the others.
+            holders = [side for side in sides if (slots, BORN) in side[0]] or sides
+            values = [(changes.get(place, old), own) for changes, own in holders]
+            if all(value is values[0][0] or value == values[0][0] for value, _ in values):
+                self.write(slots, key, values[0][0])
+            else:
+                self.write(slots, key, ABSENT if slots is path else choice(values))
+        return choice(zip((value for _, value in exits), conditions, strict=True))
+
+
+def _put(slots: Slots, key: Hashable, value: Value) -> None:
+    if value is ABSENT:
+        slots.data.pop(key, None)
+    else:
+        slots.data[key] = value

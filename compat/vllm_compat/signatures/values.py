@@ -1,0 +1,240 @@
+"""What an expression may stand for."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+# How surely a path is taken by some user. MAYBE hangs on the release in a way we cannot read.
+NEVER, MAYBE, SURELY = 0, 1, 2
+MAX_OPTIONS = 12
+
+
+class Value:
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class Unknown(Value):
+    """The user's data or, if `doubtful`, something about the release that we could not read."""
+
+    doubtful: bool = False
+    truth: bool | None = None
+
+
+class Absent(Value):
+    """An unbound name, or a key that a dict lacks."""
+
+
+@dataclass(frozen=True)
+class Const(Value):
+    value: Any
+    dated: bool = False  # Derived from the release, as its version is.
+
+
+@dataclass(frozen=True)
+class Items(Value):
+    """A list, tuple, set or iterator. Unless `closed`, the items are only samples."""
+
+    items: tuple[Value, ...]
+    closed: bool = True
+    dated: bool = False
+
+
+@dataclass(frozen=True)
+class Wrapped(Value):
+    """Yields `inner` on entry to a `with`."""
+
+    inner: Value
+
+
+@dataclass(frozen=True)
+class External(Value):
+    """Belongs to neither the client nor vLLM."""
+
+    name: str
+
+
+class Slots:
+    """Mutable state: variables, attributes or dict entries. Changed only through the `Store`."""
+
+    __slots__ = ("data",)
+
+    def __init__(self, data: dict[Any, Value] | None = None) -> None:
+        self.data = {} if data is None else data
+
+
+@dataclass(eq=False)
+class Table(Value):
+    """A dict. The key `OTHERS` stands for keys that we do not know."""
+
+    slots: Slots
+    dated: bool = False
+    written_at: dict[Any, tuple[str, int]] = field(default_factory=dict)
+
+    def entries(self) -> list[tuple[Any, Value]]:
+        return [(key, value) for key, value in self.slots.data.items() if type(key) is not Marker]
+
+
+@dataclass(eq=False)
+class Reflection(Value):
+    """What `inspect` or `dataclasses` would say about a part of the release."""
+
+    attributes: dict[str, Value]
+
+
+@dataclass(frozen=True)
+class Method(Value):
+    """A method of a built-in type."""
+
+    receiver: Value
+    name: str
+
+
+class Marker:
+    """A key that no program can spell."""
+
+
+Conditions = frozenset[tuple[Hashable, Value]]
+Option = tuple[Value, Conditions]
+
+
+@dataclass(frozen=True)
+class Choice(Value):
+    """One of several values, each with the conditions under which it was chosen."""
+
+    options: tuple[Option, ...]
+
+
+UNKNOWN: Value = Unknown()
+DOUBTFUL: Value = Unknown(doubtful=True)
+ABSENT: Value = Absent()
+NONE, TRUE, FALSE = Const(None), Const(True), Const(False)
+OTHERS, BORN, DOUBT = Marker(), Marker(), Marker()
+ALWAYS: Conditions = frozenset()
+IN_DOUBT: Conditions = frozenset({(DOUBT, TRUE)})
+
+
+def options(value: Value) -> tuple[Option, ...]:
+    return value.options if isinstance(value, Choice) else ((value, ALWAYS),)
+
+
+def atoms(value: Value) -> list[Value]:
+    return [atom for atom, _ in options(value)]
+
+
+def in_doubt(conditions: Conditions) -> bool:
+    return (DOUBT, TRUE) in conditions
+
+
+def choice(candidates: Iterable[Option]) -> Value:
+    merged: dict[Value, Conditions] = {}
+    for value, outer in candidates:
+        for atom, inner in options(value):
+            conditions = inner | outer if inner else outer
+            known = merged.get(atom)
+            merged[atom] = conditions if known is None else known & conditions
+    if len(merged) > MAX_OPTIONS:
+        vague: Value = vague_from(*merged)
+        certain = any(not in_doubt(c) for atom, c in merged.items() if atom is not ABSENT)
+        kept = {ABSENT: merged[ABSENT]} if ABSENT in merged else {}
+        merged = {vague: ALWAYS if certain else IN_DOUBT, **kept}
+    if len(merged) == 1:
+        [(atom, conditions)] = merged.items()
+        if not conditions or atom is ABSENT:
+            return atom
+    return Choice(tuple(merged.items())) if merged else UNKNOWN
+
+
+def either(values: Iterable[Value]) -> Value:
+    return choice((value, ALWAYS) for value in values)
+
+
+def doubted(value: Value) -> Value:
+    return choice([(value, IN_DOUBT), (ABSENT, ALWAYS)])
+
+
+def present(value: Value) -> Value:
+    if not isinstance(value, Choice):
+        return value
+    return choice(option for option in value.options if option[0] is not ABSENT)
+
+
+def presence(value: Value) -> tuple[int, int]:
+    """How surely a key is there, and how surely it is missing."""
+    chance = [NEVER, NEVER]
+    for atom, conditions in options(value):
+        side = atom is ABSENT
+        chance[side] = max(chance[side], MAYBE if in_doubt(conditions) else SURELY)
+    return chance[0], chance[1]
+
+
+def is_dated(value: Value) -> bool:
+    if isinstance(value, Choice):
+        return any(is_dated(atom) for atom, _ in value.options)
+    if isinstance(value, Items):
+        return value.dated or any(map(is_dated, value.items))
+    if isinstance(value, Unknown):
+        return value.doubtful
+    return isinstance(value, Reflection) or getattr(value, "dated", False)
+
+
+def vague_from(*inputs: Value) -> Value:
+    """The result of an operation that we do not model."""
+    return DOUBTFUL if any(map(is_dated, inputs)) else UNKNOWN
+
+
+def truth_of(atom: Value) -> bool | None:
+    if isinstance(atom, Const):
+        return bool(atom.value)
+    if isinstance(atom, Unknown):
+        return atom.truth
+    if isinstance(atom, Items):
+        is_exact = atom.closed and all(ABSENT not in atoms(item) for item in atom.items)
+        return bool(atom.items) if is_exact else None
+    return None if isinstance(atom, (Table, External, Absent)) else True
+
+
+def chances(value: Value) -> tuple[int, int]:
+    """How surely `value` can be true, and how surely false."""
+    true = false = NEVER
+    for atom, conditions in options(value):
+        truth = truth_of(atom)
+        is_vague = atom == DOUBTFUL or (truth is None and is_dated(atom))
+        level = MAYBE if is_vague or in_doubt(conditions) else SURELY
+        true = true if truth is False else max(true, level)
+        false = false if truth is True else max(false, level)
+    return true, false
+
+
+def boolean(true: int, false: int, dated: bool = False) -> Value:
+    sides = ((True, true), (False, false))
+    return choice(
+        (Const(side, dated), IN_DOUBT if level == MAYBE else ALWAYS)
+        for side, level in sides
+        if level
+    )
+
+
+def plain(value: Value) -> Any:
+    """The Python value, or LookupError."""
+    if isinstance(value, Choice) and len(value.options) == 1:
+        return plain(value.options[0][0])
+    if isinstance(value, Const):
+        return value.value
+    if isinstance(value, Items) and value.closed:
+        return tuple(plain(item) for item in value.items)
+    raise LookupError
+
+
+def text_of(value: Value) -> str | None:
+    [atom, *others] = atoms(value)
+    is_text = not others and isinstance(atom, Const) and isinstance(atom.value, str)
+    return plain(atom) if is_text else None
+
+
+def lift(thing: Any, dated: bool) -> Value:
+    if isinstance(thing, (list, tuple, set, frozenset)):
+        return Items(tuple(lift(item, dated) for item in thing), dated=dated)
+    return Const(thing, dated) if isinstance(thing, Hashable) else Unknown(dated)
