@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import os
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,11 +18,10 @@ from . import cache
 from .bench import Bench
 from .checks import load, pooling, signature, template
 from .confirm import confirm
-from .crash import Crash
 from .devices import choose_device
 from .environments.environment import Environment
 from .environments.store import Say
-from .errors import HarnessError, NoVerdict, UsageError
+from .errors import HarnessError, NoVerdict
 from .files import digest
 from .lab import Lab
 from .matrix.cells import Cell
@@ -110,8 +110,11 @@ class Session:
                 outcome, reused = self._reuse_or_run(cell, environment)
         except NoVerdict as stop:
             outcome = Outcome(stop.status, str(stop))
-        except (Crash, OSError, UsageError) as error:
-            outcome = Outcome("error", f"The check could not finish: {error}")
+        except Exception as error:  # One cell's trouble must not cost the others their verdicts.
+            outcome = Outcome(
+                "error", f"The check could not finish: {type(error).__name__}: {error}"
+            )
+            outcome.details["traceback"] = traceback.format_exc()
         result = self._result(cell, outcome, environment)
         result.seconds, result.reused = round(time.monotonic() - started, 2), reused
         return Judged(result, outcome, environment.as_json() if environment else None)

@@ -24,13 +24,12 @@ def open_tokenizer(folder: str, trust: bool) -> dict[str, Any]:
     }
 
 
-def open_server_path(folder: str, trust: bool) -> dict[str, Any]:
-    """Return what a reproduction needs to know to take the same path."""
+def open_server_path(folder: str, trust: bool) -> bool:
+    """Return whether a reproduction can take the same path through `LLM.chat`."""
     from .releases.chat_api import ChatHandler, offline_chat_has_tools
 
-    _open["handler"] = handler = ChatHandler(folder, trust)
-    module = handler.request_class.__module__
-    return {"request_module": module, "offline_chat_has_tools": offline_chat_has_tools()}
+    _open["handler"] = ChatHandler(folder, trust)
+    return offline_chat_has_tools()
 
 
 def limit_memory(extra_bytes: int) -> None:

@@ -14,10 +14,14 @@ from .crashes import describe
 from .plain import adopt_tensor_names, save_byte_tokenizer, save_random_weights
 from .shrinking import Config, shrink
 
-GENERATED_TEMPLATE = (
-    "{% for message in messages %}{{ message.role }}: {{ message.content or '' }}{{ eos_token }}"
-    "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
-)
+GENERATED_TEMPLATE = """\
+{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
+{% for m in messages %}{{ m.role }}:
+{% if m.content is string %}{{ m.content }}
+{% else %}{% for part in m.content or [] %}{{ part.text }}{% endfor %}{% endif %}
+{% for call in m.tool_calls or [] %}{% set given = call.function.arguments %}
+{{ call.function.name }}{{ given if given is string else given | tojson }}
+{% endfor %}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"""
 GENERATED_VOCABULARY = 512
 
 

@@ -14,7 +14,7 @@ FAULTY = {
     "syntax": "Hello\n{% for m in messages %}{{ m.content }\n",
     "undefined": "Hello\n" + TURNS % "{{ mesage.content }}",
     "no-system": TURNS % "{% if m.role != 'system' %}{{ m.content or '' }}{% endif %}",
-    "repr": TURNS % "{{ m }}",
+    "repr": TURNS % "{{ '{{' }}\n{{ m }}",
     "twice": "{{ tools | tojson }}"
     + TURNS
     % "{{ m.content or '' }}{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson | tojson }}{% endfor %}",
@@ -85,8 +85,8 @@ def faulty(compat, tmp_path_factory):
         ("undefined", "template.crash", "'mesage' is undefined", 2),
         ("escaping", "template.crash", "SecurityError", 1),
         ("no-system", "template.lost", "system text", None),
-        ("repr", "template.garbled", "Python repr", None),
-        ("twice", "template.garbled", "encoded twice", None),
+        ("repr", "template.garbled", "Python repr", 2),
+        ("twice", "template.garbled", "encoded twice", 1),
         ("endless", "template.runaway", "TimeoutError", None),
         ("enormous", "template.runaway", "MemoryError", None),
         ("empty", "template.missing", "empty.jinja", None),
@@ -184,3 +184,10 @@ def test_a_template_file_that_old_transformers_cannot_read(compat, tokenized):
         "transformers",
         1,
     )
+
+
+def test_our_generated_template_is_blameless_and_a_bypassed_one_is_not_judged(compat):
+    models = ["--model", "arch:Qwen2ForCausalLM", "--model", "arch:GptOssForCausalLM"]
+    run = compat("run", *models, "--check", "template", "--via", "vllm", "--via", "transformers")
+    assert {finding["severity"] for finding in run.results["findings"]} <= {"note"}
+    assert run.cell(model="arch:GptOssForCausalLM", via="vllm")["status"] == "untested"

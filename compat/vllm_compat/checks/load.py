@@ -82,6 +82,8 @@ def _layer(crash: Crash, trial: Trial, bench: Bench) -> tuple[str, str]:
                 "checkpoint",
                 f": the weights have {named[0]}, which {subject.model.architecture} does not",
             )
+    if subject.model.folder is None:
+        return "vllm", " with transformers' default config, which a real checkpoint may add to"
     return "vllm", ", although transformers builds the same model"
 
 

@@ -110,7 +110,8 @@ def _report(witness: Witness, survey: Survey, outcome: Outcome) -> None:
         if survey.is_vllms_doing(fault, request):
             layer = "client" if fault.code == "template.refused" else "vllm"
     sentence = SENTENCES[fault.code].format(what=fault.what)
-    sentence += f" at line {fault.line} of the template" if fault.line else ""
+    line = survey.line_of(fault)
+    sentence += f" at line {line} of the template" if line else ""
     sentence += " before the template sees it" if layer in ("client", "vllm") else ""
     finding = Finding.of(
         fault.code,
@@ -121,7 +122,7 @@ def _report(witness: Witness, survey: Survey, outcome: Outcome) -> None:
         error=template_scripts.error_of(fault),
         name=fault.piece,
         file=_file_of(survey.cell) if layer == "template" else None,
-        line=fault.line,
+        line=line,
         details={"request": request},
     )
     if survey.cell.base and survey.renderer.job.is_alive and fault.code != "template.runaway":

@@ -42,7 +42,10 @@ prompt = tokenizer.apply_chat_template(
     add_generation_prompt=request.get("add_generation_prompt", True), **request.get("chat_template_kwargs", {{}}))
 """
 WITH_LLM_CHAT = """\
-from {module} import ChatCompletionRequest
+try:
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+except ImportError:
+    from vllm.entrypoints.openai.protocol import ChatCompletionRequest
 request = ChatCompletionRequest(model="model", **request)
 llm = vllm.LLM(str(folder), load_format="dummy", dtype="float32", enforce_eager=True{trust})
 prompt = tokenizer.decode(llm.chat(
@@ -138,16 +141,14 @@ def _rendering(renderer: Renderer, fault: Fault, uses_own_files: bool, helpers: 
         )
     trust = uses_own_files and renderer.subject.trust
     code = SMALL_CONFIG.format(vocabulary="len(tokenizer)")
-    if renderer.server["offline_chat_has_tools"]:
+    if renderer.offline_chat_has_tools:
         more = (
             " chat_template_kwargs=request.chat_template_kwargs,"
             if "chat_template_kwargs" in request
             else ""
         )
         trusting = ", trust_remote_code=True" if trust else ""
-        return code + WITH_LLM_CHAT.format(
-            module=renderer.server["request_module"], trust=trusting, more=more
-        )
+        return code + WITH_LLM_CHAT.format(trust=trusting, more=more)
     helpers.append(worker_module("releases/chat_api"))
     return code + WITH_HANDLER.format(trust=trust)
 

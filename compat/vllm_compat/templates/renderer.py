@@ -18,7 +18,7 @@ from .shapes import Request
 
 # Stands in for the model when a template comes without one.
 PLAIN_MODEL = Model("arch:LlamaForCausalLM", "a plain model", None)
-CONTROL_TEMPLATE = "{% for message in messages %}{{ message.role }}{% endfor %}"
+CONTROL_TEMPLATE = "control"
 CONTROL_REQUEST = {"messages": [{"role": "user", "content": "Hello"}]}
 RENDER_SECONDS = 10
 RENDER_BYTES = 2 * 2**30
@@ -30,7 +30,7 @@ class Renderer:
     subject: Subject
     via: str
     tokenizer: dict[str, Any]
-    server: dict[str, Any]
+    offline_chat_has_tools: bool
     _seen: dict[str, Any] = field(default_factory=dict, init=False)
 
     def render(
@@ -65,9 +65,12 @@ def open_renderer(worker: Worker, settings: Settings, model: Model | None, via: 
         subject = lay_out(job, model or PLAIN_MODEL, folder, trust, "small")
         place = {"folder": str(folder), "trust": trust}
         tokenizer = job.call("chat.open_tokenizer", **place)
-        server = job.call("chat.open_server_path", **place) if via == "vllm" else {}
-        renderer = Renderer(job, subject, via, tokenizer, server)
-        renderer.render(CONTROL_REQUEST, CONTROL_TEMPLATE)
+        has_tools = via == "vllm" and job.call("chat.open_server_path", **place)
+        renderer = Renderer(job, subject, via, tokenizer, has_tools)
+        if CONTROL_TEMPLATE not in renderer.render(CONTROL_REQUEST, CONTROL_TEMPLATE)["text"]:
+            raise Untested(
+                "This release builds this model's prompts by itself, without a template."
+            )
         job.call("chat.limit_memory", extra_bytes=RENDER_BYTES)
     except Crash as crash:
         raise _why_not(crash, subject if model else None) from None

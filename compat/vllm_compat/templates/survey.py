@@ -15,6 +15,7 @@ from . import marks, shapes
 from .examples import by_capability
 from .faults import Fault, find_faults
 from .generated import generated_conversations
+from .lines import line_that_prints
 from .renderer import Renderer
 from .shapes import Request
 
@@ -135,6 +136,17 @@ class Survey:
             )
             or None
         )
+
+    def line_of(self, fault: Fault) -> int | None:
+        """Lost text has no line, since nothing prints it."""
+        template = choose_variant(self.variants, fault.shown_by)
+        if fault.code != "template.garbled" or template is None:
+            return fault.line
+
+        def render(text: str) -> str:
+            return str(self.renderer.render(fault.shown_by, text)["text"])
+
+        return line_that_prints(fault.sign if fault.piece else "None", template, render)
 
     def is_vllms_doing(self, fault: Fault, request: Request) -> bool:
         """Whether the template is fine when transformers is handed the same conversation."""

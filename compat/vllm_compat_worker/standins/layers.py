@@ -58,6 +58,9 @@ def batched_rotary_embedding(
 
 
 def gated(activation: str, x: Tensor) -> Tensor:
+    if activation == "swigluoai":  # Interleaved, clamped, and with a bias of one.
+        gate, up = x[..., ::2].clamp(max=7), x[..., 1::2].clamp(-7, 7)
+        return ACTIVATIONS["gelu_quick"](gate) * (up + 1)
     gate, up = x.chunk(2, -1)
     return ACTIVATIONS[activation](gate) * up
 
