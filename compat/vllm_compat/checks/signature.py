@@ -73,7 +73,7 @@ class Checker:
 
 def _judge(project: Project, client: Client, release: Release) -> Outcome:
     analysis = analyse(project, release) if project.mentioning else None
-    if not analysis or not (project.imports_vllm or analysis.faults):
+    if not analysis or not (project.importers or analysis.faults):
         unread = "".join(f" {path} {why}." for path, why in project.unreadable.items())
         raise Untested(f"The client never imports vLLM, so there is nothing to check.{unread}")
     count = len(analysis.undecided)

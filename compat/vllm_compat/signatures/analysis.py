@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
+import gc
 import sys
 from dataclasses import dataclass, field
 
-from . import functions, modules, overrides
-from .definitions import Class, Function, Module, Scope
+from .definitions import Module, Scope
 from .faults import Fault
 from .project import Project
 from .reach import Reach
 from .release import Release
-from .run import Record, Run
+from .run import Run
+from .survey import Survey
 from .values import MAYBE
 
 # Each of the client's frames, branches and imports is several frames of ours.
@@ -29,17 +29,30 @@ class Analysis:
 
 def analyse(project: Project, release: Release) -> Analysis:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
-    run, result = Run(project, release), Analysis()
-    with run.apart(Scope(Module("", "", dated=False))):
-        records, doubted = _run_everything(run, result)
-    reach = Reach(project, records, doubted)
+    run, was_collecting = Run(project, release), gc.isenabled()
+    # Otherwise the collector walks every syntax tree again and again, for little garbage.
+    gc.disable()
+    try:
+        with run.apart(Scope(Module("", "", dated=False))):
+            result = _faults(Survey(run))
+    finally:
+        if was_collecting:
+            gc.enable()
+    return result
+
+
+def _faults(survey: Survey) -> Analysis:
+    records, reach = survey.likely_records(), Reach(survey)
+    result = Analysis(skipped=survey.skipped)
+    # A flag that one caller turns off on this release may be turned on by nobody else.
+    switched_off = {name for record in records.values() for name in record.switched_off}
     found: dict[tuple[str, int, str, str], Fault] = {}
     for node, record in records.items():
         for fault in record.faults:
             # vLLM calls a replacement later, outside any handler of the client's.
             is_deferred = "caller" in fault.probe or "original" in fault.probe
             level = reach.of(node, record.scope.module, None if is_deferred else fault.exception)
-            if level == MAYBE:
+            if level == MAYBE or fault.flags & switched_off:
                 fault = dataclasses.replace(fault, undecided=True)
             key = fault.file, fault.line, fault.code, fault.name
             if level and (key not in found or (found[key].undecided and not fault.undecided)):
@@ -47,36 +60,3 @@ def analyse(project: Project, release: Release) -> Analysis:
     for _, fault in sorted(found.items()):
         (result.undecided if fault.undecided else result.faults).append(fault)
     return result
-
-
-def _run_everything(run: Run, result: Analysis) -> tuple[dict[ast.AST, Record], set[ast.AST]]:
-    records: dict[ast.AST, Record] = {}
-    doubted: set[ast.AST] = set()
-    pending: list[Module | Class | Function] = list(run.project.checked)
-    for definition in pending:
-        try:
-            node, record = _run(run, definition)
-        except RecursionError:
-            module = definition if isinstance(definition, Module) else definition.module
-            result.skipped.append(f"{definition.name} in {module.path} is nested too deeply")
-            continue
-        records[node] = record
-        pending += record.defined
-        doubted |= {inner.node for inner, in_doubt in record.defined.items() if in_doubt}
-        run.classes += [inner for inner in record.defined if isinstance(inner, Class)]
-    return records, doubted
-
-
-def _run(run: Run, definition: Module | Class | Function) -> tuple[ast.AST, Record]:
-    if isinstance(definition, Module):
-        tree = run.project.syntax(definition)
-        assert tree is not None
-        return tree, modules.module_record(run, definition)
-    if isinstance(definition, Function):
-        before = run.touches
-        record = functions.record_of(run, definition)
-        record.refuses_release = record.result is None and run.touches > before
-        return definition.node, record
-    with run.apart(Scope(definition.module), quiet=False) as record:
-        overrides.of_subclass(run, definition)
-    return definition.node, record

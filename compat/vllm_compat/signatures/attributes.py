@@ -79,11 +79,13 @@ def _read(run: Run, atom: Value, name: str) -> Value:
 
 
 def _may_be_richer(run: Run, instance: Instance, name: str) -> bool:
+    if run.project.replaces(instance.cls):
+        return True
     if instance.exact:
         return False
     if instance.cls.dated:
         return classes.is_meant_as_base(run, instance.cls)
-    heirs = [cls for cls in run.classes if instance.cls in classes.lineage(run, cls).order[1:]]
+    heirs = classes.heirs(run, instance.cls)
     return "Mixin" in instance.cls.name or any(
         lookup(run, Instance(heir, exact=True), name) is not ABSENT for heir in heirs
     )
@@ -223,21 +225,13 @@ def field_value(run: Run, cls: Class, name: str) -> Value:
             UNKNOWN,
             dated=True,
         )
-    return run.rely_on((cls, name, "field"), lambda run: _own_field(run, cls, name))
-
-
-def _own_field(run: Run, cls: Class, name: str) -> Value:
     found: list[Value] = []
-    for method in dict.fromkeys(method for method, _ in cls.body["fields"][name]):
+    for method in dict.fromkeys(method for method, _ in setters):
         function = classes.own_member(run, cls, method)
-        if not isinstance(function, Function):
-            found.append(UNKNOWN)
-            continue
-        record = functions.record_of(run, function)
-        receiver = record.scope.receiver
-        if isinstance(receiver, Instance) and receiver.slots and name in receiver.slots.data:
-            found.append(present(receiver.slots.data[name]))
-    value = either(found)
+        found.append(
+            functions.left_in(run, function, name) if isinstance(function, Function) else UNKNOWN
+        )
+    value = present(either(found)) if set(found) != {ABSENT} else UNKNOWN
     if any(isinstance(atom, Table) for atom in atoms(value)) and _is_pruned(run, cls, name):
         return UNKNOWN
     return value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 
 from . import (
     alternatives,
@@ -27,7 +28,10 @@ from .values import (
     ABSENT,
     NONE,
     OTHERS,
+    SURELY,
     UNKNOWN,
+    Choice,
+    Const,
     External,
     Items,
     Method,
@@ -35,6 +39,7 @@ from .values import (
     Value,
     Wrapped,
     atoms,
+    chances,
     choice,
     is_dated,
     options,
@@ -74,6 +79,11 @@ def _change_list(
     return True
 
 
+def _note_switch(run: Run, name: str, value: Value) -> None:
+    if isinstance(value, (Const, Choice)) and is_dated(value) and chances(value)[0] < SURELY:
+        run.flow.record.switched_off.add(name.lstrip("_"))
+
+
 def gather(run: Run, node: ast.Call, scope: Scope) -> Arguments:
     arguments = Arguments()
     for argument in node.args:
@@ -86,10 +96,12 @@ def gather(run: Run, node: ast.Call, scope: Scope) -> Arguments:
             arguments.more_positional = True
         else:
             value = expressions.evaluate(run, argument, scope)
+            _note_switch(run, last_name(argument), value)
             arguments.positional += [] if arguments.more_positional else [value]
     for keyword in node.keywords:
         value = expressions.evaluate(run, keyword.value, scope)
         if keyword.arg:
+            _note_switch(run, keyword.arg, value)
             arguments.keywords[keyword.arg] = value
             arguments.written_at[keyword.arg] = scope.module.path, keyword.lineno
             continue
@@ -147,6 +159,14 @@ def unknown_call(run: Run, callee: Value, arguments: Arguments) -> Value:
     return result
 
 
+def _unless_replaced(run: Run, callee: Class | Function, faults: list[Fault]) -> list[Fault]:
+    # Where the client has made the replacement on this path, this is the original that it kept.
+    if faults and run.project.replaces(callee) and not run.flow.patched.data:
+        is_kept = run.flow.record.scope.parent is not None
+        return faults if is_kept else [dataclasses.replace(f, undecided=True) for f in faults]
+    return faults
+
+
 def _with_faults(faults: list[Fault], value: Value) -> Value:
     return Failed(faults, value) if faults else value
 
@@ -154,6 +174,7 @@ def _with_faults(faults: list[Fault], value: Value) -> Value:
 def _invoke(run: Run, function: Function, receiver: Value | None, arguments: Arguments) -> Value:
     if function.dated:
         faults = fitting.of_function(run, function, receiver, arguments)
+        faults = _unless_replaced(run, function, faults)
         run.flow.risks += not faults
         return _with_faults(faults, _returned(run, function, receiver, arguments))
     if faults := overrides.of_own_call(run, function, receiver, arguments):
@@ -192,11 +213,12 @@ def _construct(run: Run, cls: Class, arguments: Arguments, node: ast.Call) -> Va
     run.flow.risks += 1
     found = constructors.constructor(run, cls)
     if isinstance(found, Function) and not found.dated:
-        if found.module in run.project.checked_set:
+        if found.module in run.project.checked_set and run.project.is_of_interest(found):
             functions.call(run, found, instance, arguments)
         faults = []
     else:
         faults = fitting.of_class(run, cls, arguments) if family.in_release and is_exact else []
+    faults = _unless_replaced(run, cls, faults)
     if family.in_release and not cls.dated and is_exact:
         faults += overrides.of_abstract_methods(run, cls)
     return _with_faults(faults, instance)

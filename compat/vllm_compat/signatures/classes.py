@@ -65,6 +65,16 @@ def lineage(run: Run, cls: Class) -> Lineage:
     return run.remember(("lineage", cls), linearize, Lineage((cls, "?")), cls.dated)
 
 
+def heirs(run: Run, base: Class) -> list[Class]:
+    """The client's subclasses of one of its own classes."""
+    if run.heirs.get(base, (-1,))[0] != len(run.classes):
+        # Which of its own classes derive from which does not change with the release.
+        with run.unnoticed():
+            found = [cls for cls in run.classes if base in lineage(run, cls).order[1:]]
+        run.heirs[base] = len(run.classes), found
+    return run.heirs[base][1]
+
+
 def _is_generic(node: ast.expr) -> bool:
     return isinstance(node, ast.Subscript)
 

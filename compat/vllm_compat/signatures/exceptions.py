@@ -100,12 +100,12 @@ def execute_raise(run: Run, node: ast.Raise, scope: Scope) -> Any:
     if node.exc:
         expressions.evaluate(run, node.exc, scope)
     run.throw(last_name(node.exc) or "Exception")
-    raise PathEnd
+    raise run.store.leave()
 
 
 def execute_assert(run: Run, node: ast.Assert, scope: Scope) -> None:
     def fail(_: Value) -> Value:
         run.throw("AssertionError")
-        raise PathEnd
+        raise run.store.leave()
 
     guards.branch(run, node.test, scope, lambda _: NONE, fail)

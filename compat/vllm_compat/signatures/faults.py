@@ -27,6 +27,7 @@ class Fault:
     line: int = 0
     lines: tuple[int, int] = (0, 0)  # The statement around `line`.
     written_at: tuple[str, int] | None = None
+    flags: frozenset[str] = frozenset()  # It happens only if these are true.
     # Where to look for what replaced the name: other names, or a module.
     neighbours: tuple[str, ...] = field(default=(), compare=False)
 

@@ -13,7 +13,7 @@ from .faults import Fault
 from .outlines import FunctionNode, last_name, nodes_in
 from .parameters import Arguments, Mismatch, Signature, mismatches
 from .run import Run
-from .values import UNKNOWN, Slots, Value
+from .values import ABSENT, UNKNOWN, Slots, Value, options, true_flags
 
 MAX_FORWARDS = 4
 HARMLESS_METHODS = ("get", "items", "keys", "values", "setdefault", "update")
@@ -188,6 +188,11 @@ def _fault(
         "positional": len(arguments.positional) + (bound if is_method else 0),
         "keywords": list(arguments.keywords),
     }
+    passed = [
+        when
+        for atom, when in options(arguments.keywords.get(mismatch.name, ABSENT))
+        if atom is not ABSENT
+    ]
     unused = (name for name in signature.keywords if name not in arguments.keywords)
     return Fault(
         "call",
@@ -199,5 +204,6 @@ def _fault(
         mismatch.undecided,
         mismatch.certain,
         written_at=arguments.written_at.get(mismatch.name),
+        flags=true_flags(frozenset.intersection(*passed)) if passed else frozenset(),
         neighbours=tuple(unused) if mismatch.kind == "keyword" else (),
     )

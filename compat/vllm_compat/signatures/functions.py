@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 
 from . import classes, containers, expressions, hints, statements
 from .definitions import Bound, Class, Function, Instance, Module, Scope
@@ -14,8 +15,10 @@ from .store import PathEnd
 from .values import (
     ABSENT,
     DOUBT,
+    DOUBTFUL,
     NONE,
     OTHERS,
+    TRUE,
     UNKNOWN,
     Const,
     Items,
@@ -31,7 +34,8 @@ from .values import (
 )
 
 MAX_DEPTH = 5
-SHORT_LINES = 40
+SHORT_LINES = 60
+DICT_METHODS = ("pop", "update", "setdefault", "items", "keys", "copy", "clear")
 
 
 def record_of(run: Run, function: Function) -> Record:
@@ -46,12 +50,24 @@ def record_of(run: Run, function: Function) -> Record:
                 record.result = None
             finally:
                 del run.running[function]
+                record.met_doubt = run.store.met_doubt
         return record
 
     if function in run.running:
         run.pin()
         return run.running[function]
     return run.remember(function, execute, Record(Scope(function.module)), dated=False)
+
+
+def left_in(run: Run, method: Function, name: str) -> Value:
+    """What `method` leaves in `self.name`."""
+
+    def ask(run: Run) -> Value:
+        receiver = record_of(run, method).scope.receiver
+        slots = receiver.slots if isinstance(receiver, Instance) else None
+        return slots.data.get(name, ABSENT) if slots else ABSENT
+
+    return run.rely_on((method, name), ask)
 
 
 def _bind_unknown(run: Run, function: Function, scope: Scope) -> None:
@@ -121,11 +137,11 @@ def call(run: Run, function: Function, receiver: Value | None, arguments: Argume
             scope = function.closure or Scope(function.module)
             unknown = vague_from(*arguments.values())
             return hints.refined(run, unknown, function.node.returns, scope)
-        result = run.rely_on(("result", function), lambda run: record_of(run, function).result)
+        result = run.rely_on((function, None), lambda run: record_of(run, function).result)
         result = None if result is None else _copied(run, result)
     if result is None:
         if run.touches > before:
-            raise PathEnd
+            raise run.store.leave()
         # An abstract method, most likely.
         return hints.declared(run, function.node.returns, Scope(function.module))
     return result
@@ -146,19 +162,22 @@ def _copied(run: Run, value: Value) -> Value:
     )
 
 
+@functools.lru_cache(maxsize=2**12)
 def _removes_keys(function: Function) -> bool:
     nodes = nodes_in(function.node)
     return any(isinstance(n, ast.Delete) or getattr(n, "attr", "") == "pop" for n in nodes)
 
 
 def _may_matter(run: Run, function: Function) -> bool:
-    if function.module in run.project.checked_set:
+    if function.module in run.project.checked_set and run.project.is_of_interest(function):
         return True
 
     def builds_dict() -> bool:
         nodes = nodes_in(function.node)
         return any(isinstance(n, ast.Dict) or getattr(n, "id", "") == "dict" for n in nodes)
 
+    if _is_short(function) and function.module in run.project.checked_set:
+        return True
     return _is_short(function) and run.remember(("dict", function), builds_dict, False, False)
 
 
@@ -179,19 +198,45 @@ def _is_worth_inlining(run: Run, function: Function, arguments: Arguments) -> bo
     flow = run.flow
     if function in flow.inlined or function is flow.record.scope.function:
         return False
-    if len(flow.inlined) >= MAX_DEPTH or flow.steps > statements.MAX_STEPS:
+    if len(flow.inlined) >= MAX_DEPTH or flow.steps > 2 * statements.MAX_STEPS:
         return False
     given = [atom for value in arguments.values() for atom in atoms(value)]
     if any(map(_is_telling, given)) or function.closure:
         return True
-    is_near = function.module in run.project.checked_set
-    if is_near and any(isinstance(atom, Table) and atom.entries() for atom in given):
-        return True
+    if not _may_matter(run, function):
+        return False
     named = signature_of(function.node.args)
-    if is_near and named.double_star and set(arguments.keywords) - set(named.keywords):
-        return True
-    has_constants = any(isinstance(atom, (Const, Items)) for atom in given) or named.optional
-    return is_near and _is_short(function) and bool(has_constants or flow.attempts)
+    has_keys = any(isinstance(atom, Table) and atom.entries() for atom in given)
+    if has_keys or (named.double_star and set(arguments.keywords) - set(named.keywords)):
+        if _handles_keys(function.node):
+            return True
+    if not (flow.attempts or named.optional or any(type(a) in (Const, Items) for a in given)):
+        return False
+    key = function, "needs arguments"
+    return run.rely_on(key, lambda run: Const(_needs_arguments(run, function))) == TRUE
+
+
+def _needs_arguments(run: Run, function: Function) -> bool:
+    """Whether knowing its arguments, or the handlers around it, could change the answer."""
+    record = record_of(run, function)
+    results = atoms(record.result) if record.result else []
+    is_open = any(atom == DOUBTFUL or isinstance(atom, Table) for atom in results)
+    return _is_short(function) and (is_open or record.met_doubt or bool(record.faults))
+
+
+@functools.lru_cache(maxsize=2**12)
+def _handles_keys(function: FunctionNode) -> bool:
+    """Whether it spreads, changes, keeps or hands on a dict that it is given."""
+    names = {p.arg for p in (*parameters_of(function.args), function.args.kwarg) if p} - {"self"}
+    for node in nodes_in(function):
+        if isinstance(node, ast.keyword) and node.arg is None:
+            return True
+        is_change = isinstance(node, ast.Subscript) and not isinstance(node.ctx, ast.Load)
+        is_change |= isinstance(node, ast.Attribute) and node.attr in DICT_METHODS
+        if is_change or isinstance(node, (ast.Return, ast.Assign)):
+            if getattr(getattr(node, "value", None), "id", None) in names:
+                return True
+    return False
 
 
 def _is_telling(atom: Value) -> bool:

@@ -74,7 +74,7 @@ def branch(
 
     def side(truth: bool, take: Callable[[Value], Value]) -> Callable[[], Value]:
         def enter() -> Value:
-            if true and false:
+            if (true and false) or (_is_flag(test) and not is_dated(value)):
                 assume(run, test, truth, scope)
             return take(_where(value, truth))
 
@@ -89,6 +89,11 @@ def _is_on_version(test: ast.expr) -> bool:
     if isinstance(test, ast.BoolOp) or "sys" in names:
         return False
     return any(map(ABOUT_A_VERSION.search, names))
+
+
+def _is_flag(test: ast.expr) -> bool:
+    """What a flag selected elsewhere is still filtered by it, even where its value is known."""
+    return isinstance(test.operand if isinstance(test, ast.UnaryOp) else test, ast.Attribute)
 
 
 def _where(value: Value, truth: bool) -> Value:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+import functools
 from dataclasses import dataclass
 
 from . import expressions
 from .definitions import Class, Instance, Scope, TypeVariable
-from .outlines import last_name, parse_statement
+from .outlines import last_name, nodes_in, parse_statement
 from .run import Run
 from .values import NONE, UNKNOWN, Items, Value, atoms, choice, either, options
 
@@ -16,6 +17,12 @@ TRANSPARENT = {"Annotated", "Final", "ClassVar", "Required", "NotRequired", "Awa
 CONTAINERS = {
     *("list", "List", "set", "Set", "Sequence", "Iterable", "Iterator", "Generator", "Collection"),
     *("AsyncIterable", "AsyncIterator", "AsyncGenerator", "GenericSequence", "deque", "Deque"),
+}
+UNTELLING = {
+    *UNIONS,
+    *CONTAINERS,
+    *("int", "str", "float", "bool", "bytes", "dict", "Dict", "tuple", "Tuple", "Any", "Callable"),
+    *("torch", "Tensor"),
 }
 MAX_DEPTH = 6
 
@@ -34,10 +41,19 @@ def is_alias(node: ast.expr) -> bool:
 
 def instance_of(run: Run, annotation: ast.expr | None, scope: Scope) -> Value:
     value: Value = UNKNOWN
-    if annotation is not None:
+    if annotation is not None and _may_name_a_class(annotation):
         with run.apart(scope, typing=True):
             value = _read(run, annotation, scope, 0)
     return value
+
+
+@functools.lru_cache(maxsize=2**15)
+def _may_name_a_class(annotation: ast.expr) -> bool:
+    return any(
+        isinstance(getattr(node, "value", None), str)
+        or (isinstance(node, (ast.Name, ast.Attribute)) and last_name(node) not in UNTELLING)
+        for node in nodes_in(annotation)
+    )
 
 
 def _read(run: Run, node: ast.expr, scope: Scope, depth: int) -> Value:
@@ -78,7 +94,10 @@ def _read(run: Run, node: ast.expr, scope: Scope, depth: int) -> Value:
         return UNKNOWN
     found: list[Value] = []
     for atom in atoms(expressions.evaluate(run, node, scope)):
-        if isinstance(atom, Class):
+        if isinstance(atom, Class) and "Protocol" in map(last_name, atom.node.bases):
+            # It names a few of the members of whatever stands in for it.
+            found.append(UNKNOWN)
+        elif isinstance(atom, Class):
             found.append(Instance(atom, type_arguments=tuple(map(inner, parts))))
         elif isinstance(atom, Alias):
             found.append(_read(run, atom.node, atom.scope, depth + 1))
@@ -89,6 +108,8 @@ def _read(run: Run, node: ast.expr, scope: Scope, depth: int) -> Value:
 
 def substituted(value: Value, known: dict[str, Value]) -> Value:
     """Put types in the place of type variables."""
+    if not any(isinstance(atom, (TypeVariable, Items, Instance)) for atom in atoms(value)):
+        return value
     found: list[Value] = []
     for atom in atoms(value):
         if isinstance(atom, TypeVariable):

@@ -27,7 +27,6 @@ from .faults import Failed
 from .parameters import Arguments, Partial, Signature
 from .project import is_vllm
 from .run import Run
-from .store import PathEnd
 from .values import (
     ABSENT,
     DOUBTFUL,
@@ -349,12 +348,12 @@ def _dir(call: Call) -> Value:
 
 
 def _exit(call: Call) -> Value:
-    raise PathEnd
+    raise call.run.store.leave()
 
 
 def _skip_if_missing(call: Call) -> Value:
     if isinstance(found := _import_module(call), Failed):
-        raise PathEnd
+        raise call.run.store.leave()
     return found
 
 

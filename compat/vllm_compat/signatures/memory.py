@@ -11,11 +11,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from .definitions import Class, Function, Instance, Module
-from .values import Absent, Choice, Const, External, Items, Unknown, Value, atoms, is_dated
+from .definitions import Class, Function, Imported, Instance, Module
+from .values import Absent, Choice, Const, External, Items, Table, Unknown, Value, atoms, is_dated
 
-# Ask again with the first, and expect the second.
-Premises = dict[Hashable, tuple[Callable[[Any], Any], Any]]
+# By whose state was read, and which part: how to ask again, and the answer to expect.
+Premises = dict[tuple[Hashable, str | None], tuple[Callable[[Any], Any], Any]]
 
 
 @dataclass
@@ -26,17 +26,23 @@ class Kept:
     pinned: bool  # It read the release directly, so holds for no other.
 
 
-def is_plain(value: Value | None) -> bool:
-    """Whether equality tells that it means the same on another release."""
+def comparable(value: Value | None) -> Any:
+    """A form that is equal on another release only if it means the same there, or LookupError."""
     if isinstance(value, Choice):
-        return all(is_plain(atom) for atom, _ in value.options)
+        return frozenset((comparable(atom), conditions) for atom, conditions in value.options)
     if isinstance(value, Items):
-        return all(map(is_plain, value.items))
+        return tuple(map(comparable, value.items)), value.closed, value.dated
+    if isinstance(value, Table):
+        entries = value.slots.data.items()
+        if not any(isinstance(atom, Table) for _, entry in entries for atom in atoms(entry)):
+            return frozenset((key, comparable(entry)) for key, entry in entries), value.dated
     if isinstance(value, Instance):
-        return is_plain(value.cls) and all(map(is_plain, value.type_arguments))
-    if isinstance(value, (Class, Function)):
-        return not value.dated and value.closure is None
-    return value is None or isinstance(value, (Const, Unknown, External, Absent, Module))
+        return comparable(value.cls), value.exact, tuple(map(comparable, value.type_arguments))
+    if isinstance(value, (Class, Function)) and not value.dated and value.closure is None:
+        return value
+    if value is None or isinstance(value, (Const, Unknown, External, Absent, Module, Imported)):
+        return value
+    raise LookupError
 
 
 def is_decided_by_release(value: Value | None) -> bool:

@@ -125,7 +125,14 @@ def global_value(run: Run, module: Module, name: str) -> Value:
         typing = run.flow.typing
         compute = functools.partial(_release_global, run, module, name, typing)
         return run.remember((module, name, typing), compute, UNKNOWN, dated=True)
-    return resolved(run, run.rely_on((module, name), lambda run: _own_global(run, module, name)))
+
+    def read() -> Value:
+        found = run.rely_on((module, name), lambda run: _own_global(run, module, name))
+        return resolved(run, found)
+
+    if module in run.running:
+        return read()
+    return run.remember((module, name), read, UNKNOWN, dated=False)
 
 
 def _own_global(run: Run, module: Module, name: str) -> Value:

@@ -16,7 +16,16 @@ from .values import Value
 
 def misfits(run: Run, function: Function, arguments: Arguments, bound: int) -> list[Mismatch]:
     signature = constructors.signature(run, function)
-    return mismatches(signature, function.name, arguments, bound) if signature else []
+    found = mismatches(signature, function.name, arguments, bound) if signature else []
+    is_own_method = function.owner and not function.dated
+    return [] if found and is_own_method and _is_swapped(run, function) else found
+
+
+def _is_swapped(run: Run, method: Function) -> bool:
+    """The client assigns another function to the method, on its class or a subclass."""
+    assert method.owner
+    family = [method.owner, *classes.heirs(run, method.owner)]
+    return any((cls.name, method.node.name) in run.project.replaced for cls in family)
 
 
 def fault(
@@ -63,7 +72,7 @@ def of_own_call(
         return []
     candidates = [function]
     if not receiver.exact and not misfits(run, function, arguments, 1):
-        heirs = _heirs(run, receiver.cls) if name in run.project.engine_methods else []
+        heirs = classes.heirs(run, receiver.cls) if name in run.project.engine_methods else []
         found = (classes.own_member(run, heir, name) for heir in heirs)
         candidates += [method for method in found if isinstance(method, Function)]
     caller = run.flow.inlined[-1] if run.flow.inlined else run.flow.record.scope.function
@@ -83,10 +92,6 @@ def of_own_call(
 def _overrides(run: Run, method: Function) -> bool:
     owner = method.owner
     return bool(owner and classes.method(run, owner, method.node.name, after=owner))
-
-
-def _heirs(run: Run, base: Class) -> list[Class]:
-    return [cls for cls in run.classes if base in classes.lineage(run, cls).order[1:]]
 
 
 def _is_engine(method: Function) -> bool:

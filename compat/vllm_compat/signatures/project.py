@@ -12,17 +12,40 @@ from typing import Any
 
 from ..subjects.trees import SourceTree
 from . import outlines
-from .definitions import Module
+from .definitions import Class, Function, Module
 from .outlines import FunctionNode, last_name
 from .release import decode
 
 MENTION = re.compile("vllm", re.IGNORECASE)
 FROM_IMPORT = re.compile(r"from (\.*)([\w.]*) import (\([^)]*\)|.*)")
+METHOD_CALL = re.compile(r"\.(\w+)\(")
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def is_vllm(module: str) -> bool:
     return module.partition(".")[0] == "vllm"
+
+
+def _imports_vllm(node: ast.AST) -> bool:
+    if isinstance(node, ast.Import):
+        return any(is_vllm(alias.name) for alias in node.names)
+    if isinstance(node, ast.ImportFrom):
+        return not node.level and is_vllm(node.module or "")
+    if isinstance(node, ast.Call) and re.search("import|lazy", last_name(node), re.IGNORECASE):
+        return any(is_vllm(str(getattr(argument, "value", ""))) for argument in node.args)
+    return False
+
+
+def _uses_vllm(node: ast.AST) -> bool:
+    """As opposed to speaking of it in a comment or a help text."""
+    if isinstance(node, ast.Call):
+        return any(
+            is_vllm(a.value)
+            for a in node.args
+            if isinstance(a, ast.Constant) and isinstance(a.value, str)
+        )
+    names = (getattr(node, part, None) for part in ("id", "attr", "name", "module"))
+    return any(name and MENTION.search(name) for name in names)
 
 
 @dataclass(frozen=True)
@@ -51,6 +74,9 @@ class Project:
         self._references: dict[Module, dict[str, list[Reference]]] = {}
         self._uses: dict[str, list[Reference]] = {}
         self._found: dict[tuple[str, str], Module | None] = {}
+        self._near: set[Module] = set()
+        self._interest: dict[ast.AST, bool] = {}
+        self._lines: dict[str, list[str]] = {}
         self.parents: dict[ast.AST, ast.AST] = {}
 
     @staticmethod
@@ -96,29 +122,21 @@ class Project:
         return self._trees[module]
 
     def lines(self, path: str) -> list[str]:
-        return self.text(self._by_path[path]).split("\n")
+        if path not in self._lines:
+            self._lines[path] = self.text(self._by_path[path]).split("\n")
+        return self._lines[path]
 
     @functools.cached_property
     def mentioning(self) -> dict[Module, list[ast.AST]]:
         """The nodes of each module that names vLLM at all."""
-        named = (m for m in self.modules if MENTION.search(self.text(m)) or MENTION.search(m.path))
+        named = (
+            m for m in self.modules if "vllm" in self.text(m).lower() or MENTION.search(m.path)
+        )
         return {m: outlines.nodes_in(tree) for m in named if (tree := self.syntax(m))}
 
     @functools.cached_property
-    def imports_vllm(self) -> bool:
-        for nodes in self.mentioning.values():
-            for node in nodes:
-                if isinstance(node, ast.Import):
-                    names = [alias.name for alias in node.names]
-                elif isinstance(node, ast.ImportFrom):
-                    names = [] if node.level else [node.module or ""]
-                elif isinstance(node, ast.Call) and re.search("import|lazy", last_name(node), re.I):
-                    names = [str(a.value) for a in node.args if isinstance(a, ast.Constant)]
-                else:
-                    continue
-                if any(map(is_vllm, names)):
-                    return True
-        return False
+    def importers(self) -> set[Module]:
+        return {m for m, nodes in self.mentioning.items() if any(map(_imports_vllm, nodes))}
 
     @functools.cached_property
     def checked(self) -> list[Module]:
@@ -133,13 +151,39 @@ class Project:
                         passed_on.setdefault(module, set()).update(taken)
                 elif isinstance(node, ast.ClassDef) and MENTION.search(node.name):
                     bases |= {last_name(base) for base in node.bases if self._defines(base)}
+        self._near = {
+            module
+            for module in self.modules
+            if module in self.importers
+            or (module in self.mentioning and MENTION.search(module.path))
+            or self._takes_from(module, passed_on)
+        }
         return [
             module
             for module in self.modules
-            if module in self.mentioning
-            or (self._names_any(module, sorted(bases)) and self.syntax(module))
-            or self._takes_from(module, passed_on)
+            if module in self._near
+            or any(map(_uses_vllm, self.mentioning.get(module, ())))
+            or (
+                self._names_any(module, sorted(bases))
+                and self._calls_an_engine(self.text(module))
+                and self.syntax(module)
+            )
         ]
+
+    def _calls_an_engine(self, text: str) -> bool:
+        return not self.engine_methods.isdisjoint(METHOD_CALL.findall(text))
+
+    def is_of_interest(self, function: Function) -> bool:
+        """Away from vLLM's imports, only a function that names it or calls an engine can be."""
+        if function.module in self._near:
+            return True
+        if function.node not in self._interest:
+            first, last = function.lines
+            text = "\n".join(self.lines(function.module.path)[first - 1 : last])
+            self._interest[function.node] = bool(MENTION.search(text)) or self._calls_an_engine(
+                text
+            )
+        return self._interest[function.node]
 
     def _takes_from(self, module: Module, passed_on: dict[Module, set[str]]) -> bool:
         """Whether it gets one of vLLM's names by way of another of the client's modules."""
@@ -171,7 +215,7 @@ class Project:
             for node in nodes
             if isinstance(node, ast.ClassDef) and MENTION.search(f"{module.path} {node.name}")
             for member in node.body
-            if isinstance(member, FunctionNode)
+            if isinstance(member, FunctionNode) and not member.name.startswith("__")
         }
 
     def reassigned_globals(self, module: Module) -> set[str]:
@@ -204,6 +248,24 @@ class Project:
                         if isinstance(key, ast.Constant):
                             stored.setdefault(str(key.value), set()).add(module)
         return stored
+
+    @functools.cached_property
+    def replaced(self) -> set[tuple[str, str]]:
+        return {
+            (last_name(node.value), node.attr)
+            for nodes in self.mentioning.values()
+            for node in nodes
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        }
+
+    def replaces(self, definition: Class | Function) -> bool:
+        """Whether the client puts something else in its place, at a time that we cannot tell."""
+        owner = definition.owner if isinstance(definition, Function) else None
+        holder = owner.name if owner else definition.module.name.rpartition(".")[2]
+        places = {(holder, definition.node.name), (definition.name, "__init__")}
+        if definition.node.name == "__init__":
+            places.add((definition.module.name.rpartition(".")[2], holder))
+        return not places.isdisjoint(self.replaced)
 
     @functools.cached_property
     def defined_names(self) -> set[str]:

@@ -6,18 +6,16 @@ import ast
 
 from .definitions import Module
 from .faults import BROAD, ancestors
-from .project import Project, Reference
-from .run import Record
+from .project import Reference
+from .survey import Survey
 from .values import MAYBE, NEVER, SURELY
 
 IMPORTS = (ast.Import, ast.ImportFrom)
 
 
 class Reach:
-    def __init__(
-        self, project: Project, records: dict[ast.AST, Record], doubted: set[ast.AST]
-    ) -> None:
-        self.project, self.records, self.doubted = project, records, doubted
+    def __init__(self, survey: Survey) -> None:
+        self.survey, self.project = survey, survey.project
         self._known: dict[tuple[ast.AST, str | None, bool], int] = {}
 
     def of(self, node: ast.AST, module: Module, exception: str | None, direct: bool = True) -> int:
@@ -25,7 +23,7 @@ class Reach:
         key = node, exception, direct
         if key not in self._known:
             # Code that only calls itself is reached from outside, if at all.
-            self._known[key] = MAYBE if node in self.doubted else SURELY
+            self._known[key] = MAYBE if node in self.survey.doubted else SURELY
             self._known[key] = min(self._known[key], self._compute(node, module, exception, direct))
         return self._known[key]
 
@@ -56,7 +54,7 @@ class Reach:
         """A constructor that refuses the release guards the class's other methods."""
         for member in parent.body if isinstance(parent, ast.ClassDef) else ():
             if getattr(member, "name", "") == "__init__" and member is not method:
-                if member in self.records and self.records[member].refuses_release:
+                if self.survey.refuses_release(member):
                     return NEVER
         return SURELY
 
@@ -78,7 +76,7 @@ class Reach:
     def _through(self, use: Reference, exception: str | None, direct: bool) -> int:
         if use.module not in self.project.checked_set:
             return SURELY
-        record, best = self.records.get(use.owner), NEVER
+        record, best = self.survey.record(use.owner), NEVER
         for in_doubt, caught in record.seen.get(use.node, ()) if record else ():
             catching = caught & ancestors(exception) if exception else frozenset()
             if not catching - BROAD:

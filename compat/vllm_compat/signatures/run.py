@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from .definitions import Class, Function, Scope
 from .faults import Failed, Fault, ancestors
-from .memory import Kept, Premises, is_decided_by_release, is_plain
+from .memory import Kept, Premises, comparable, is_decided_by_release
 from .project import Project
 from .release import Release
 from .store import Exit, PathEnd, Store
-from .values import DOUBT, TRUE, UNKNOWN, Slots, Value
+from .values import DOUBT, TRUE, UNKNOWN, Slots, Value, true_flags
 
 T = TypeVar("T")
 V = TypeVar("V", bound="Value | None")
@@ -44,6 +44,7 @@ class Target:
 
     mark: int
     exits: list[Exit] = field(default_factory=list)
+    in_doubt: int = 0
 
 
 @dataclass
@@ -57,7 +58,9 @@ class Record:
     # What it defines, and whether only in doubt.
     defined: dict[Function | Class, bool] = field(default_factory=dict)
     result: Value | None = UNKNOWN  # None if it always raises.
-    refuses_release: bool = False
+    # Arguments that it passes as false because of the release.
+    switched_off: set[str] = field(default_factory=set)
+    met_doubt: bool = False  # Known arguments might have settled it.
     dated_names: set[str] = field(default_factory=set)
 
 
@@ -88,6 +91,7 @@ class Run:
         self.touches = 0  # Grows whenever something that depends on the release is read.
         self.running: dict[Hashable, Record] = {}
         self.classes: list[Class] = []
+        self.heirs: dict[Class, tuple[int, list[Class]]] = {}
         self._pins = 0  # Grows whenever it is read directly.
         self._premises: Premises = {}
         self._reliances = 0
@@ -135,7 +139,9 @@ class Run:
         try:
             result = compute()
             pinned = self._pins > 0
-            return Kept(result, {} if pinned else self._premises, self.touches > 0, pinned)
+            # What it learnt from its own unfinished state is no premise.
+            premises = {k: v for k, v in self._premises.items() if not pinned and k[0] != key}
+            return Kept(result, premises, self.touches > 0, pinned)
         finally:
             self._pending.discard(key)
             self.touches, self._pins, self._premises = saved
@@ -162,7 +168,10 @@ class Run:
         answer = self._answers[key] if key in self._answers else ask(self)
         if not self.running:
             self._answers[key] = answer
-        return bool(answer == expected)
+        try:
+            return bool(comparable(answer) == expected)
+        except (LookupError, RecursionError):
+            return False
 
     @contextlib.contextmanager
     def unnoticed(self) -> Iterator[None]:
@@ -179,7 +188,7 @@ class Run:
         """Grows with everything read that could differ on another release."""
         return self.touches + self._pins + self._reliances
 
-    def rely_on(self, key: Hashable, ask: Callable[[Run], V]) -> V:
+    def rely_on(self, key: tuple[Hashable, str | None], ask: Callable[[Run], V]) -> V:
         """Depend on the answer if it is plain, and not on how it was arrived at."""
         touches, pins, outer = self.touches, self._pins, self._premises
         inner: Premises = {}
@@ -189,14 +198,14 @@ class Run:
         finally:
             self._premises = outer
         if self._pins > pins or inner:
-            if is_plain(answer):
-                self._pins = pins
-                outer[key] = ask, answer
-                self._reliances += 1
-                if not is_decided_by_release(answer):
-                    self.touches = touches
-            else:
+            try:
+                outer[key] = ask, comparable(answer)
+            except (LookupError, RecursionError):
                 outer.update(inner)
+            else:
+                self._pins = pins
+                self.touches = self.touches if is_decided_by_release(answer) else touches
+            self._reliances += 1
         return answer
 
     @contextlib.contextmanager
@@ -245,7 +254,7 @@ class Run:
             else:
                 self.record(fault)
         if ends:
-            raise PathEnd
+            raise self.store.leave()
         return result.value
 
     def placed(self, fault: Fault, node: ast.AST, scope: Scope) -> Fault:
@@ -259,6 +268,9 @@ class Run:
         return dataclasses.replace(fault, file=scope.module.path, line=line, lines=lines)
 
     def record(self, fault: Fault) -> None:
-        if not self.flow.quiet:
-            undecided = fault.undecided or self.store.in_doubt
-            self.flow.record.faults[dataclasses.replace(fault, undecided=undecided)] = None
+        undecided = fault.undecided or self.store.in_doubt
+        # A function that was entered from a caller is also judged on its own.
+        if not (self.flow.quiet or (undecided and self.flow.inlined and not fault.written_at)):
+            flags = fault.flags | true_flags(self.store.path.data.items())
+            fault = dataclasses.replace(fault, undecided=undecided, flags=flags)
+            self.flow.record.faults[fault] = None

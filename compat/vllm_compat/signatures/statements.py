@@ -217,6 +217,7 @@ def _loop(run: Run, node: ast.For | ast.AsyncFor | ast.While, scope: Scope) -> N
 
 def finish(run: Run, target: Target, body: Callable[[], Value]) -> Value:
     """Run `body`, and join its end with the paths that jumped to `target`."""
+    escapes = run.store.escapes
     try:
         value = body()
         if not target.exits:
@@ -225,12 +226,14 @@ def finish(run: Run, target: Target, body: Callable[[], Value]) -> Value:
     except PathEnd:
         pass
     run.store.undo(target.mark)
-    return run.store.merge(target.exits)
+    run.store.escapes -= target.in_doubt
+    return run.store.merge(target.exits, all_came_back=run.store.escapes == escapes)
 
 
 def jump(run: Run, target: Target, value: Value = NONE) -> None:
     target.exits.append((run.store.since(target.mark), value))
-    raise PathEnd
+    target.in_doubt += run.store.in_doubt
+    raise run.store.leave()
 
 
 def _leave_turn(run: Run, node: ast.Break | ast.Continue, scope: Scope) -> None:

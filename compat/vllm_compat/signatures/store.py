@@ -7,8 +7,10 @@ from typing import Any
 
 from .values import (
     ABSENT,
+    ALWAYS,
     BORN,
     DOUBT,
+    IN_DOUBT,
     MAYBE,
     TRUE,
     Choice,
@@ -31,6 +33,9 @@ class Store:
         self.log: list[tuple[Slots, Hashable, Value]] = []
         # The conditions known to hold here.
         self.path = Slots()
+        self.met_doubt = False
+        # Paths that left in doubt. What comes after them is in doubt too.
+        self.escapes = 0
 
     def new(self, data: dict[Any, Value] | None = None) -> Slots:
         slots = Slots(data)
@@ -64,6 +69,7 @@ class Store:
         return DOUBT in self.path.data
 
     def doubt(self) -> None:
+        self.met_doubt = True
         self.write(self.path, DOUBT, TRUE)
 
     def visible(self, value: Value) -> Value:
@@ -82,7 +88,7 @@ class Store:
         live = [branch for branch in branches if branch[0]]
         if len(live) == 1:
             return live[0][1]()
-        mark, exits = self.mark(), []
+        mark, escapes, exits = self.mark(), self.escapes, []
         for level, take in live:
             try:
                 if level == MAYBE:
@@ -92,9 +98,13 @@ class Store:
             except PathEnd:
                 pass
             self.undo(mark)
-        return self.merge(exits)
+        return self.merge(exits, all_came_back=self.escapes == escapes)
 
-    def merge(self, exits: Sequence[Exit]) -> Value:
+    def leave(self) -> PathEnd:
+        self.escapes += self.in_doubt
+        return PathEnd()
+
+    def merge(self, exits: Sequence[Exit], all_came_back: bool = False) -> Value:
         if not exits:
             raise PathEnd
         if len(exits) == 1:
@@ -106,10 +116,15 @@ class Store:
             frozenset((k, v) for (s, k), v in changes.items() if s is path) for changes, _ in exits
         ]
         common = frozenset.intersection(*facts)
+        # Doubt about which way was taken ends where all the ways meet, and stays with the values.
+        is_settled = all_came_back and not self.in_doubt
+        common -= IN_DOUBT if is_settled else ALWAYS
         conditions = [frozenset(f for f in own - common if f[1] is not ABSENT) for own in facts]
         sides = [(changes, own) for (changes, _), own in zip(exits, conditions, strict=True)]
         for place in {place: None for changes, _ in exits for place in changes}:
             slots, key = place
+            if key is DOUBT and is_settled:
+                continue
             old = slots.data.get(key, ABSENT)
             # An object that one branch made has no state on the others.
             holders = [side for side in sides if (slots, BORN) in side[0]] or sides

@@ -121,20 +121,35 @@ def options(value: Value) -> tuple[Option, ...]:
 
 
 def atoms(value: Value) -> list[Value]:
-    return [atom for atom, _ in options(value)]
+    return [atom for atom, _ in value.options] if isinstance(value, Choice) else [value]
 
 
 def in_doubt(conditions: Conditions) -> bool:
     return (DOUBT, TRUE) in conditions
 
 
+def true_flags(conditions: Iterable[tuple[Hashable, Value]]) -> frozenset[str]:
+    return frozenset(
+        key[0]
+        for key, value in conditions
+        if isinstance(key, tuple) and (key[1], value) in (("", TRUE), ("Is None", FALSE))
+    )
+
+
 def choice(candidates: Iterable[Option]) -> Value:
+    given = list(candidates)
+    if len(given) == 1 and not given[0][1]:
+        return given[0][0]
     merged: dict[Value, Conditions] = {}
-    for value, outer in candidates:
+    for value, outer in given:
         for atom, inner in options(value):
             conditions = inner | outer if inner else outer
             known = merged.get(atom)
             merged[atom] = conditions if known is None else known & conditions
+    if len(merged) > 1 and ABSENT not in merged and UNKNOWN in merged:
+        # Beside the user's data, the user's constants decide nothing.
+        for atom in [a for a in merged if _is_users_constant(a)]:
+            merged[UNKNOWN] &= merged.pop(atom)
     if len(merged) > MAX_OPTIONS:
         vague: Value = vague_from(*merged)
         certain = any(not in_doubt(c) for atom, c in merged.items() if atom is not ABSENT)
@@ -145,6 +160,12 @@ def choice(candidates: Iterable[Option]) -> Value:
         if not conditions or atom is ABSENT:
             return atom
     return Choice(tuple(merged.items())) if merged else UNKNOWN
+
+
+def _is_users_constant(atom: Value) -> bool:
+    if isinstance(atom, Const):
+        return not atom.dated and atom.value is not None
+    return isinstance(atom, Unknown) and atom.truth is not None
 
 
 def either(values: Iterable[Value]) -> Value:
