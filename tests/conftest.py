@@ -44,6 +44,11 @@ class Run:
         command = [python, self.out / finding["repro"]]
         return subprocess.run(command, capture_output=True, text=True, cwd="/", timeout=600)
 
+    def assert_fix_works(self, finding):
+        assert finding["fix"]["verified"]
+        ran = self.reproduce({**finding, "repro": finding["fix"]["script"]})
+        assert ran.returncode == 0, ran.stderr
+
     def assert_reproduces(self, finding):
         ran = self.reproduce(finding)
         assert ran.returncode != 0, ran.stdout

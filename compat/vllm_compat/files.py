@@ -26,7 +26,7 @@ def read_text(path: Path, what: str) -> str:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise UsageError(f"The {what} {str(path)!r} is over {MAX_TEXT_BYTES >> 20} MiB.")
         data = path.read_bytes()
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except FileNotFoundError:
         raise missing_path(what, path) from None
     except OSError as error:

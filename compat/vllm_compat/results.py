@@ -124,6 +124,7 @@ class Results:
         self.cells.append(cell)
         for finding in findings:
             known = self.findings.setdefault(finding.id, dataclasses.replace(finding, vllm=[]))
+            known.fix = known.fix or finding.fix
             if cell.vllm not in known.vllm:
                 known.vllm = sorted([*known.vllm, cell.vllm], key=Version)
 

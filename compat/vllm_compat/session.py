@@ -23,10 +23,13 @@ from .environments.environment import Environment
 from .environments.store import Say
 from .errors import HarnessError, NoVerdict
 from .files import digest
+from .fixes import engine as engine_fixes
+from .fixes.fix import Fix
 from .lab import Lab
 from .matrix.cells import Cell
 from .results import CellResult, Outcome
 from .settings import Settings
+from .subjects.models import Model
 
 ENGINE_CHECKS: dict[str, Callable[[Cell, Bench], Outcome]] = {
     "load": load.run,
@@ -56,6 +59,7 @@ class Session:
         self.settings = settings
         self.lab = Lab(settings, device or choose_device(settings.device), say)
         self.signatures = signature.Checker(settings)
+        self._fixes: dict[tuple[str, str], Fix | None] = {}
         self._confirmed: set[str] = set()
 
     def close(self) -> None:
@@ -170,7 +174,17 @@ class Session:
             raise HarnessError(
                 f"--timeout is too short: a known-good model takes {proof.seconds:.0f} s here."
             )
+        if outcome.status == "fail" and cell.model and not _timed_out(outcome):
+            self._offer_fix(cell.model, bench, outcome)
         return outcome
+
+    def _offer_fix(self, model: Model, bench: Bench, outcome: Outcome) -> None:
+        key = bench.environment.python, model.fingerprint
+        if key not in self._fixes:  # A model's load and pooling cells fail together.
+            self._fixes[key] = engine_fixes.search(bench.trial(model), bench)
+        for finding in outcome.findings:
+            if finding.severity == "error" and (fix := self._fixes[key]):
+                fix.attach(finding, outcome)
 
     def _result(self, cell: Cell, outcome: Outcome, environment: Environment | None) -> CellResult:
         model, runs_engine = cell.model, cell.check in ENGINE_CHECKS

@@ -69,6 +69,8 @@ class Worker:
 
     def _variables(self) -> dict[str, str]:
         variables = {**os.environ, **SETTINGS, **SINGLE_THREADED, "TMPDIR": str(self.scratch)}
+        # Otherwise the harmony library downloads its vocabulary from its makers.
+        variables.setdefault("TIKTOKEN_ENCODINGS_BASE", str(self.scratch))
         if self.environment.resolution != "existing":
             # Bytecode is written as modules are first used, which makes later imports 3x faster.
             for name in ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE"):

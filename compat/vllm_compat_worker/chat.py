@@ -37,10 +37,12 @@ def limit_memory(extra_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_AS, (in_use + extra_bytes,) * 2)
 
 
-def render(request: dict[str, Any], template: str | None, via: str) -> dict[str, Any]:
+def render(
+    request: dict[str, Any], template: str | None, via: str, content_format: str
+) -> dict[str, Any]:
     tokenizer = _open["tokenizer"]
     if via == "vllm":
-        ids = _open["handler"].token_ids(request, template)
+        ids = _open["handler"].token_ids(request, template, content_format)
         text = _open["handler"].tokenizer.decode(ids, skip_special_tokens=False)
     else:
         text = tokenizer.apply_chat_template(

@@ -15,6 +15,7 @@ _running: dict[str, Any] = {}
 def describe_release() -> dict[str, Any]:
     return {
         "options": sorted(engine_api.option_names()),
+        "pooler_fields": engine_api.pooler_fields(),
         "architectures": sorted(vllm.ModelRegistry.get_supported_archs()),
     }
 

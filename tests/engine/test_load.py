@@ -1,7 +1,10 @@
 import json
 import shutil
+import signal
+import subprocess
 import sys
 
+import psutil
 import pytest
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -73,6 +76,7 @@ def test_an_unreadable_tokenizer_is_the_checkpoints_fault(assorted):
     run = assorted[0]
     (finding,) = run.findings(run.cell(name="tokenizer"))
     assert (finding["code"], finding["layer"]) == ("load.crash", "checkpoint")
+    assert finding["fix"] is None
     run.assert_reproduces(finding)
 
 
@@ -176,4 +180,42 @@ def test_a_miniature_keeps_a_score_head_under_a_causal_config(compat, checkpoint
     assert [cell["status"] for cell in run.results["cells"]] == ["fail", "pass", "pass"]
     (finding,) = run.results["findings"]
     assert (finding["layer"], "score.weight" in finding["message"]) == ("checkpoint", True)
+    assert '"architectures": ["Qwen2ForSequenceClassification"]' in finding["fix"]["summary"]
     run.assert_reproduces(finding)
+
+
+REMOTE_CODE = """
+import transformers
+class OwnConfig(transformers.Qwen2Config):
+    model_type = "own"
+class Qwen2ForCausalLM(transformers.Qwen2ForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_remote_code_runs_with_the_flag(compat, checkpoint, tmp_path):
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Qwen2ForCausalLM"}
+    folder = checkpoint(model_type="own", auto_map=classes)
+    (folder / "own.py").write_text(REMOTE_CODE)
+    arguments = ["--model", folder, "--vllm", "0.8.5", "--check", "load", "--trust-remote-code"]
+    run = compat("run", *arguments, env={"HF_MODULES_CACHE": str(tmp_path)})
+    assert run.cell()["status"] == "pass", run.stdout
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_keeps_its_finished_cells_and_leaves_no_worker(tmp_path, ending):
+    models = [
+        f"--model=arch:{name}ForCausalLM" for name in ("Llama", "Qwen2", "Mistral", "Gemma", "Phi3")
+    ]
+    options = ["--vllm", "0.5.3", "--device", "cpu", "--fresh", "--out", tmp_path]
+    command = [sys.executable, "-m", "vllm_compat", "run", *models, *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as host:
+        assert any(line.startswith("[1/") for line in host.stderr)
+        workers = psutil.Process(host.pid).children(recursive=True)
+        host.send_signal(ending)
+        assert "Traceback" not in host.stderr.read()
+    cells = json.loads((tmp_path / "results.json").read_text())["cells"]
+    assert {cell["status"] for cell in cells} == {"pass"}
+    _, left = psutil.wait_procs(workers, timeout=20)
+    assert workers
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)

@@ -86,3 +86,16 @@ def test_one_cause_is_one_finding(run):
     assert crashes[0]["id"] in set(pooling(run, "one")["findings"]) & set(
         pooling(run, "three")["findings"]
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"), [("one", ""), ("twin", "--task classify "), ("states", "--task classify ")]
+)
+def test_the_search_finds_a_fix_that_gives_the_logit(run, name, flags):
+    (finding,) = run.findings(pooling(run, name), severity="error")
+    assert finding["fix"]["serve"].endswith(
+        f"""{flags}--override-pooler-config '{{"softmax": false}}'"""
+    )
+    assert "(logits)" in finding["fix"]["summary"]
+    if name == "twin":
+        run.assert_fix_works(finding)

@@ -21,6 +21,10 @@ FAULTY = {
     "endless": "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
     "enormous": "{{ 'x' * 10000000000 }}",
     "escaping": "{{ messages.__class__.__mro__[1].__subclasses__() }}",
+    # Looping over content makes vLLM hand over parts, which the system turn then prints raw.
+    "parts": "{% for message in messages %}{% if message.role == 'system' or message.content is string %}"
+    "{{ message.content }}{% else %}{% for part in message['content'] %}{{ part.text }}{% endfor %}"
+    "{% endif %}{% endfor %}",
     "empty": "\n",
 }
 
@@ -98,6 +102,13 @@ def test_each_fault_is_named_with_its_place(faulty, name, code, words, line):
     assert words in finding["message"] + finding["error"]
 
 
+def test_the_other_content_format_is_offered_only_where_it_helps(faulty):
+    (finding,) = faulty.findings(faulty.cell(template="parts.jinja"), severity="error")
+    assert finding["fix"]["serve"] == "--chat-template-content-format string"
+    faulty.assert_fix_works(finding)
+    assert not any(f["fix"] for f in faulty.findings(faulty.cell(template="no-system.jinja")))
+
+
 def test_the_run_goes_on_past_runaway_templates(faulty):
     assert faulty.cell(template="control.jinja")["status"] == "pass"
     assert "without a tokenizer" in faulty.stdout
@@ -125,6 +136,7 @@ def test_an_export_is_compared_with_its_base_on_both_paths(compat, root):
     behind_vllm = run.findings(run.cell(via="vllm", vllm="0.8.5"), severity="error")
     assert {f["name"] for f in behind_vllm} >= {"tool definitions", "tool calls", "tool results"}
     assert all("-" in finding["details"]["diff"] for finding in behind_vllm)
+    run.assert_fix_works(behind_vllm[0])
     crashes = run.findings(
         run.cell(via="transformers", vllm="0.8.5"), code="template.crash", severity="error"
     )

@@ -11,6 +11,7 @@ from ..engine.trial import Trial
 from ..errors import Untested
 from ..matrix.cells import Cell
 from ..repro import engine_scripts
+from ..repro.script import Script
 from ..results import Finding, Outcome
 
 
@@ -37,7 +38,7 @@ def _judge(trial: Trial, bench: Bench) -> Outcome:
             trial,
             bench,
         )
-    return _compare(trial)
+    return compare(trial)[0]
 
 
 def crashed(code: str, what: str, crash: Crash, trial: Trial, bench: Bench) -> Outcome:
@@ -87,7 +88,9 @@ def _layer(crash: Crash, trial: Trial, bench: Bench) -> tuple[str, str]:
     return "vllm", ", although transformers builds the same model"
 
 
-def _compare(trial: Trial) -> Outcome:
+def compare(trial: Trial) -> tuple[Outcome, Script]:
+    """The verdict, and a script that repeats the comparison."""
+
     def compute(dtype: str) -> list[Any]:
         with trial.reference(dtype) as job:
             return [
@@ -103,8 +106,9 @@ def _compare(trial: Trial) -> Outcome:
     expected = compute("float32")
     gap = numbers.largest_gap([answer["values"] for answer in trial.answers], expected)
     allowed = numbers.tolerance(trial, expected, compute)
+    script = engine_scripts.for_log_probabilities(trial, allowed)
     if gap <= allowed:
-        return Outcome("pass", f"Log-probabilities are within {gap:.0e} of transformers'.")
+        return Outcome("pass", f"Log-probabilities are within {gap:.0e} of transformers'."), script
     model = trial.subject.model
     finding = Finding.of(
         "load.wrong-result",
@@ -116,5 +120,5 @@ def _compare(trial: Trial) -> Outcome:
         error=engine_scripts.MISMATCH,
     )
     outcome = Outcome("fail", finding.message, [finding])
-    engine_scripts.for_log_probabilities(trial, allowed).attach(finding, outcome)
-    return outcome
+    script.attach(finding, outcome)
+    return outcome, script

@@ -11,6 +11,7 @@ from ..engine.trial import Trial
 from ..errors import Unsupported
 from ..matrix.cells import Cell
 from ..repro import engine_scripts
+from ..repro.script import Script
 from ..results import Finding, Outcome
 from . import load
 
@@ -27,12 +28,13 @@ def run(cell: Cell, bench: Bench) -> Outcome:
         return load.crashed(
             "pooling.crash", "A pooling request crashes the engine", crash, trial, bench
         )
-    outcome = _compare(trial)
+    outcome, _ = compare(trial)
     _send_generation_request(trial, outcome)
     return outcome
 
 
-def _compare(trial: Trial) -> Outcome:
+def compare(trial: Trial) -> tuple[Outcome, Script]:
+    """The verdict, and a script that repeats the comparison."""
     model = trial.subject.model
     modes = pooled.pooling_modes(model) if model.kind == "embed" else []
 
@@ -46,8 +48,11 @@ def _compare(trial: Trial) -> Outcome:
     answers = pooled.direction(trial.answers) if modes else trial.answers
     gap, form = min((numbers.largest_gap(answers, values), name) for name, values in forms.items())
     allowed = numbers.tolerance(trial, forms[form], lambda dtype: compute(dtype)[form])
+    script = engine_scripts.for_pooled_values(trial, modes, allowed)
     if gap <= allowed:
-        return Outcome("pass", f"The results are within {gap:.0e} of transformers' ({form}).")
+        return Outcome(
+            "pass", f"The results are within {gap:.0e} of transformers' ({form})."
+        ), script
     cause, message = _describe_mismatch(trial, next(iter(forms.values())), gap)
     finding = Finding.of(
         "pooling.wrong-result",
@@ -58,8 +63,8 @@ def _compare(trial: Trial) -> Outcome:
         error=engine_scripts.MISMATCH,
     )
     outcome = Outcome("fail", message, [finding])
-    engine_scripts.for_pooled_values(trial, modes, allowed).attach(finding, outcome)
-    return outcome
+    script.attach(finding, outcome)
+    return outcome, script
 
 
 def _describe_mismatch(trial: Trial, expected: list[Any], gap: float) -> tuple[str, str]:

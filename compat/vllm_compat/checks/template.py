@@ -7,6 +7,7 @@ from typing import Any
 
 from ..bench import Bench
 from ..errors import Untested
+from ..fixes import template as fixes
 from ..matrix.cells import Cell
 from ..repro import template_scripts
 from ..results import Finding, Outcome
@@ -61,8 +62,9 @@ def run(cell: Cell, bench: Bench) -> Outcome:
         witnesses += _token_witnesses(survey)
     outcome.reason = f"No error in {survey.tried} conversations."
     outcome.details["capabilities"] = survey.capabilities
+    remedy = fixes.search(survey)
     for witness in witnesses:
-        _report(witness, survey, outcome)
+        _report(witness, survey, remedy, outcome)
     if is_own and model:
         _report_conflict(model, renderer, outcome)
     if any(witness.fault.code == "template.runaway" for witness in witnesses):
@@ -102,7 +104,9 @@ def _token_witnesses(survey: Survey) -> list[Witness]:
     return witnesses
 
 
-def _report(witness: Witness, survey: Survey, outcome: Outcome) -> None:
+def _report(
+    witness: Witness, survey: Survey, remedy: fixes.Remedy | None, outcome: Outcome
+) -> None:
     request, fault = witness.request, witness.fault
     layer = "checkpoint" if fault.code == "template.no-stop" else "template"
     if fault in survey.witnesses and fault.code != "template.runaway":
@@ -129,6 +133,8 @@ def _report(witness: Witness, survey: Survey, outcome: Outcome) -> None:
         finding.details["diff"] = survey.diff_from_base(request)
     outcome.add(finding)
     template_scripts.for_fault(survey, fault).attach(finding, outcome)
+    if remedy and witness.severity == "error" and fault in survey.witnesses:
+        remedy.for_fault(fault).attach(finding, outcome)
 
 
 def _file_of(cell: Cell) -> str | None:

@@ -35,7 +35,8 @@ class Trial:
     subject: Subject
     options: dict[str, Any] = field(default_factory=dict)
     prompts: list[list[int]] = field(default_factory=list)
-    is_registered: bool = True
+    # The release's engine options, pooler fields and architectures.
+    release: dict[str, list[str]] = field(default_factory=dict)
     start_crash: Crash | None = None
     request_crash: Crash | None = None
     answers: list[Any] = field(default_factory=list)
@@ -88,7 +89,8 @@ class Trial:
         require_trust_if_needed(self.subject, crash)
         if crash.ending == "timeout" and self.subject.model.real_weights:
             raise Untested(f"The real weights gave {crash.message}; try a longer --timeout.")
-        if blame.is_refusal_of_model(crash, self.is_registered):
+        is_registered = self.subject.model.architecture in self.release.get("architectures", ())
+        if self.release and blame.is_refusal_of_model(crash, is_registered):
             raise Unsupported(crash.summary)
         if _needs_a_checkpoint(crash, self.subject):
             raise Untested(f"This needs a checkpoint's own config and processor files ({crash}).")
@@ -146,7 +148,7 @@ def _try_at(size: str, worker: Worker, model: Model, gpu: Gpu | None, settings: 
             ) from None
     trial = Trial(worker, settings, subject, prompts=prompts_for(subject))
     trial.options = engine_options(subject, gpu, release["options"])
-    trial.is_registered = model.architecture in release["architectures"]
+    trial.release = release
     try:
         with trial.engine() as job:
             _ask(job, trial)

@@ -86,7 +86,9 @@ def _entry(finding: Finding, cells: list[CellResult], releases: list[str]) -> En
         "diff": finding.details.get("diff"),
         "run": finding.details.get("confirmation"),
         "expected": "; ".join(dict.fromkeys(reasons)),
-        "fix": finding.fix and finding.fix["summary"],
+        "fix": "\n".join(
+            filter(None, map((finding.fix or {}).get, ("summary", "python", "serve")))
+        ),
     }
     title = f"{finding.severity} {finding.code} (layer: {finding.layer})"
     shown = [(name, str(text)) for name, text in facts.items() if text]

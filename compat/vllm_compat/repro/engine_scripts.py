@@ -77,14 +77,17 @@ while llm.llm_engine.has_unfinished_requests():
     return _script(trial, ending_in(crash, code), crash)
 
 
-def _start(trial: Trial) -> str:
+def as_arguments(options: dict[str, Any]) -> str:
     def argument(name: str, value: Any) -> str:
         is_pooler = name.endswith("pooler_config") and isinstance(value, dict)
         return f"{name}=vllm.config.PoolerConfig(**{value!r})" if is_pooler else f"{name}={value!r}"
 
     # Option names were checked against the release, so they are identifiers.
-    arguments = ", ".join(argument(*option) for option in trial.options.items())
-    return f"llm = vllm.LLM(str(folder), {arguments})\n"
+    return ", ".join(argument(*option) for option in options.items())
+
+
+def _start(trial: Trial) -> str:
+    return f"llm = vllm.LLM(str(folder), {as_arguments(trial.options)})\n"
 
 
 def _request(trial: Trial) -> str:

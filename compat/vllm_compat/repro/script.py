@@ -52,12 +52,16 @@ class Script:
         return cls(pins_of(environment), body, environment.wants_abandoned)
 
     def attach(self, finding: Finding, outcome: Outcome) -> None:
-        folder = f"repro/{finding.id}"
-        finding.repro = f"{folder}/repro.py"
-        outcome.files[finding.repro] = self.text(f"{finding.code}: {finding.message}")
+        title = f"{finding.code}: {finding.message}"
+        finding.repro = self.write(f"repro/{finding.id}/repro.py", title, outcome)
+
+    def write(self, path: str, title: str, outcome: Outcome) -> str:
+        folder = path.rpartition("/")[0]
+        outcome.files[path] = self.text(title)
         if self._uses("vllm"):
             outcome.files[f"{folder}/{STAND_INS}.py"] = stand_ins_file()
-        outcome.copies.update({f"{folder}/{name}": str(path) for name, path in self.copies.items()})
+        outcome.copies.update({f"{folder}/{name}": str(file) for name, file in self.copies.items()})
+        return path
 
     def text(self, title: str) -> str:
         libraries = [name for name in LIBRARIES if self._uses(name)]

@@ -147,6 +147,8 @@ def _rendering(renderer: Renderer, fault: Fault, uses_own_files: bool, helpers: 
             if "chat_template_kwargs" in request
             else ""
         )
+        if renderer.content_format != "auto":
+            more += f" chat_template_content_format={renderer.content_format!r},"
         trusting = ", trust_remote_code=True" if trust else ""
         return code + WITH_LLM_CHAT.format(trust=trusting, more=more)
     helpers.append(worker_module("releases/chat_api"))

@@ -189,9 +189,13 @@ def _with_label_names(overrides: dict[str, Any]) -> dict[str, Any]:
         return overrides
     if type(count) is not int or not 0 < count <= 100_000:
         raise UsageError(f"num_labels must be a positive whole number, not {count!r}.")
-    names = {str(index): f"LABEL_{index}" for index in range(count)}
     rest = {key: value for key, value in overrides.items() if key != "num_labels"}
-    return {**rest, "id2label": names, "label2id": {name: int(i) for i, name in names.items()}}
+    return {**rest, **label_names(count)}
+
+
+def label_names(count: int) -> dict[str, Any]:
+    names = {str(index): f"LABEL_{index}" for index in range(count)}
+    return {"id2label": names, "label2id": {name: int(i) for i, name in names.items()}}
 
 
 def _merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

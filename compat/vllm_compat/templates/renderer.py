@@ -31,6 +31,7 @@ class Renderer:
     via: str
     tokenizer: dict[str, Any]
     offline_chat_has_tools: bool
+    content_format: str = "auto"
     _seen: dict[str, Any] = field(default_factory=dict, init=False)
 
     def render(
@@ -45,7 +46,11 @@ class Renderer:
                 )
             try:
                 self._seen[key] = self.job.call(
-                    "chat.render", request=request, template=template, via=via or self.via
+                    "chat.render",
+                    request=request,
+                    template=template,
+                    via=via or self.via,
+                    content_format=self.content_format,
                 )
             except Crash as crash:
                 self._seen[key] = crash

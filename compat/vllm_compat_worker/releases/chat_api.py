@@ -51,11 +51,14 @@ class ChatHandler:
         self.handler, self.handle = self.loop.run_until_complete(self._build())
         self.handler.create_error_response = _raise_the_cause
 
-    def token_ids(self, body: dict[str, Any], template: str | None) -> list[int]:
+    def token_ids(
+        self, body: dict[str, Any], template: str | None, content_format: str = "auto"
+    ) -> list[int]:
         request = self.request_class(model=SERVED_NAME, **body)
         # "auto" asks for a parser of the model's answers, which has no part in the prompt.
         request.tool_choice = None
         self.handler.chat_template = template
+        self.handler.chat_template_content_format = content_format
         try:
             _, (prompt,) = self.loop.run_until_complete(self.handle(request))
         except ReachedEngine as reached:

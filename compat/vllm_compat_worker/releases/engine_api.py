@@ -14,6 +14,11 @@ def option_names() -> set[str]:
     return fields | set(inspect.signature(vllm.LLM.__init__).parameters) - {"self", "kwargs"}
 
 
+def pooler_fields() -> list[str]:
+    pooler = getattr(vllm.config, "PoolerConfig", None)
+    return [field.name for field in dataclasses.fields(pooler)] if pooler else []
+
+
 def as_objects(options: dict[str, Any]) -> dict[str, Any]:
     """`LLM` takes pooler settings only as an object, where the command line takes JSON."""
     return {

@@ -1,0 +1,107 @@
+"""Fixes for a model that does not load or gives wrong results: options and config keys."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import shlex
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from ..bench import Bench
+from ..checks import load, pooling
+from ..engine.trial import Trial, run_trial
+from ..errors import NoVerdict
+from ..repro.engine_scripts import as_arguments
+from ..subjects.models import Model, label_names
+from .fix import Fix, as_flags
+
+MAX_TRIES = 12
+# The names under which releases have switched a pooler's final activation.
+ACTIVATIONS = ("use_activation", "activation", "softmax")
+
+
+def search(trial: Trial, bench: Bench) -> Fix | None:
+    """A change counts only if the results are then right; starting is not enough."""
+    if trial.subject.no_reference or not trial.options or bench.broken_by:
+        return None
+    original = trial.subject.model
+    for model in itertools.islice(_candidates(trial), MAX_TRIES):
+        try:
+            attempt = run_trial(bench.worker, model, bench.gpu, bench.settings)
+            try:
+                if attempt.crash:
+                    continue
+                outcome, script = (load if model.kind == "generate" else pooling).compare(attempt)
+            finally:
+                shutil.rmtree(attempt.subject.folder)
+        except NoVerdict:
+            continue
+        if outcome.status == "pass":
+            summary = f"{_describe(original, model)}. {outcome.reason}"
+            python = ", ".join(filter(None, [repr(model.source), as_arguments(model.options)]))
+            serve = f"vllm serve {shlex.quote(model.source)} {as_flags(model.options)}"
+            return Fix(summary, f"vllm.LLM({python})", serve.strip(), script)
+    return None
+
+
+def _candidates(trial: Trial) -> Iterator[Model]:
+    """Smallest changes first. None turns a scorer into an embedder, which would pass for nothing."""
+    model = original = trial.subject.model
+    if overrides := _config_for_its_head(trial):
+        model = dataclasses.replace(model, overrides={**model.overrides, **overrides})
+        yield model
+    own = model.options
+    removals = [{key: value for key, value in own.items() if key != name} for name in own]
+    additions = [{**own, **change} for change in _option_changes(trial, model)]
+    distinct = {json.dumps(options, sort_keys=True): options for options in removals + additions}
+    for options in distinct.values():
+        candidate = dataclasses.replace(model, options=options)
+        if options != original.options and candidate.kind == model.kind:
+            yield candidate
+
+
+def _config_for_its_head(trial: Trial) -> dict[str, Any]:
+    """A score head in the weights says what the checkpoint is, whatever its config says."""
+    added = (trial.subject.tensor_changes or {}).get("added", {})
+    family, causal, _ = trial.subject.model.architecture.partition("ForCausalLM")
+    if not causal or len(added.get("score.weight", ())) != 2:
+        return {}
+    labels = label_names(added["score.weight"][0])
+    return {"architectures": [f"{family}ForSequenceClassification"], **labels}
+
+
+def _option_changes(trial: Trial, model: Model) -> list[dict[str, Any]]:
+    """Only options that this release has."""
+    known = trial.release["options"]
+    backends = [{"model_impl": name} for name in ("transformers", "vllm") if "model_impl" in known]
+    if model.kind == "generate":
+        return backends
+    task = "embed" if model.kind == "embed" else "classify"
+    modes = [{"runner": "pooling", "convert": task}] if "convert" in known else [{"task": task}]
+    modes = [mode for mode in modes if mode.keys() <= set(known)]
+    option = next(
+        (name for name in ("pooler_config", "override_pooler_config") if name in known), None
+    )
+    field = next((name for name in ACTIVATIONS if name in trial.release["pooler_fields"]), None)
+    raw: list[dict[str, Any]] = (
+        [{option: {**model.options.get(option, {}), field: False}}] if option and field else []
+    )
+    return [*raw, *modes, *({**mode, **pooler} for mode in modes for pooler in raw), *backends]
+
+
+def _describe(original: Model, fixed: Model) -> str:
+    def changed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in new.items() if old.get(key) != value}
+
+    config, options = (
+        changed(original.overrides, fixed.overrides),
+        changed(original.options, fixed.options),
+    )
+    steps = [f"set {json.dumps(config)[1:-1]} in config.json"] if config else []
+    steps += [f"leave out {name}" for name in original.options.keys() - fixed.options.keys()]
+    steps += [f"pass {as_arguments(options)}"] if options else []
+    text = ", and ".join(steps)
+    return text[0].upper() + text[1:]

@@ -1,0 +1,55 @@
+"""Fixes for a template: the base's template, or the other content format."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from ..repro import template_scripts
+from ..templates.faults import Fault
+from ..templates.survey import Survey
+from .fix import Fix, as_flags
+
+
+@dataclasses.dataclass(frozen=True)
+class Remedy:
+    summary: str
+    python: str | None
+    serve: str | None
+    survey: Survey
+
+    def for_fault(self, fault: Fault) -> Fix:
+        return Fix(
+            self.summary, self.python, self.serve, template_scripts.for_fault(self.survey, fault)
+        )
+
+
+def search(survey: Survey) -> Remedy | None:
+    """The first change with which no conversation has an error, and the old errors are gone."""
+    errors = {fault for fault, witness in survey.witnesses.items() if witness.severity == "error"}
+    if not errors or any(fault.code == "template.runaway" for fault in errors):
+        return None
+    for remedy in _candidates(survey):
+        remedy.survey.run()
+        left = remedy.survey.witnesses
+        if not errors & left.keys() and all(w.severity != "error" for w in left.values()):
+            return remedy
+    return None
+
+
+def _candidates(survey: Survey) -> Iterator[Remedy]:
+    cell, renderer = survey.cell, survey.renderer
+    if cell.base and cell.base.variants:
+        is_file = cell.base.source.endswith(".jinja") and renderer.via == "vllm"
+        serve = as_flags({"chat_template": cell.base.source}) if is_file else None
+        summary = f"Use the template of {cell.base.source}."
+        yield Remedy(summary, None, serve, Survey(cell, renderer, cell.base.variants, False))
+    for name in ("string", "openai") if renderer.via == "vllm" else ():
+        changed = Survey(
+            cell, dataclasses.replace(renderer, content_format=name), survey.variants, survey.is_own
+        )
+        summary = f"Tell vLLM that the template takes content in the {name!r} format."
+        serve = as_flags({"chat_template_content_format": name})
+        yield Remedy(
+            summary, f"llm.chat(messages, chat_template_content_format={name!r})", serve, changed
+        )
