@@ -46,13 +46,18 @@ def _faults(survey: Survey) -> Analysis:
     result = Analysis(skipped=survey.skipped)
     # A flag that one caller turns off on this release may be turned on by nobody else.
     switched_off = {name for record in records.values() for name in record.switched_off}
+    misdeclared = {pair for record in records.values() for pair in record.misdeclared}
     found: dict[tuple[str, int, str, str], Fault] = {}
     for node, record in records.items():
         for fault in record.faults:
             # vLLM calls a replacement later, outside any handler of the client's.
             is_deferred = "caller" in fault.probe or "original" in fault.probe
             level = reach.of(node, record.scope.module, None if is_deferred else fault.exception)
-            if level == MAYBE or fault.flags & switched_off:
+            if (
+                level == MAYBE
+                or fault.flags & switched_off
+                or (node, fault.probe.get("path")) in misdeclared
+            ):
                 fault = dataclasses.replace(fault, undecided=True)
             key = fault.file, fault.line, fault.code, fault.name
             if level and (key not in found or (found[key].undecided and not fault.undecided)):

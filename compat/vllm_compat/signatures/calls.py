@@ -122,6 +122,9 @@ def call(run: Run, callee: Value, arguments: Arguments, node: ast.Call, scope: S
 
 
 def _call(run: Run, callee: Value, arguments: Arguments, node: ast.Call, scope: Scope) -> Value:
+    if isinstance(callee, Const) and callee.instead_of and isinstance(node.func, ast.Name):
+        text = "'NoneType' object is not callable"
+        return Failed([dataclasses.replace(callee.instead_of, exception="TypeError", text=text)])
     if isinstance(callee, Method):
         place = scope.module.path, node.lineno
         return containers.call_method(run, callee.receiver, callee.name, arguments, place)

@@ -12,10 +12,13 @@ from .faults import Fault, Unbound
 from .outlines import bound_names, flattened, last_name
 from .run import Attempt, Handler, Run, Target
 from .store import Changes, PathEnd
-from .values import DOUBT, NONE, TRUE, UNKNOWN, Value
+from .values import DOUBT, NONE, TRUE, UNKNOWN, Const, Value
 
 # What a clause catches, the name that it binds, and its body.
 Clause = tuple[frozenset[str], str | None, list[ast.stmt]]
+
+
+NARROW = 3
 
 
 def names_in(node: ast.expr | None) -> frozenset[str]:
@@ -47,6 +50,7 @@ def attempt(
 ) -> None:
     flow, store = run.flow, run.store
     current = Attempt(store.mark(), [Handler(names, not _gives_up(b)) for names, _, b in clauses])
+    current.touches, current.is_narrow = run.touches, len(list(flattened(body))) <= NARROW
     after, risks, touches = Target(current.mark), flow.risks, run.touches
     flow.attempts.append(current)
     try:
@@ -55,7 +59,7 @@ def attempt(
         finally:
             flow.attempts.pop()
             is_risky, is_dated = flow.risks > risks, run.touches > touches
-        statements.block(run, orelse, scope)
+        _decided_block(run, orelse, scope, is_dated)
         after.exits.append((store.since(current.mark), NONE))
     except PathEnd:
         pass
@@ -67,9 +71,11 @@ def attempt(
             handler.arrivals.append((doubt, UNKNOWN))
         try:
             store.merge(handler.arrivals)
+            if handler.faults:
+                guards.date_flags(run, body, scope)
             if name:
                 store.write(scope.slots, name, UNKNOWN)
-            statements.block(run, clause, scope)
+            _decided_block(run, clause, scope, is_dated)
             _leave_unbound(run, body, handler.faults, scope)
             after.exits.append((store.since(current.mark), NONE))
         except PathEnd:
@@ -78,11 +84,23 @@ def attempt(
     store.merge(after.exits)
 
 
+def _decided_block(run: Run, body: list[ast.stmt], scope: Scope, by_release: bool) -> None:
+    run.flow.decided += by_release
+    try:
+        statements.block(run, body, scope)
+    finally:
+        run.flow.decided -= by_release
+
+
 def _leave_unbound(run: Run, body: list[ast.stmt], faults: list[Fault], scope: Scope) -> None:
     cause = next((f for f in faults if f.code == "import" and not f.undecided), None)
     imports = (node for node, _, _ in flattened(body) if isinstance(node, ast.ImportFrom))
     for name in (name for node in imports for name in bound_names(node)) if cause else ():
-        if cause and name not in scope.slots.data:
+        if cause and scope.slots.data.get(name) == NONE:
+            text = f"{name} is None, since its import failed: {cause.message}"
+            fault = dataclasses.replace(cause, name=name, message=text, file="", neighbours=())
+            run.store.write(scope.slots, name, Const(None, instead_of=fault))
+        elif cause and name not in scope.slots.data:
             fault = dataclasses.replace(
                 cause,
                 name=name,

@@ -14,6 +14,7 @@ from .outlines import parameters_of
 from .run import Run
 from .values import (
     ABSENT,
+    DOUBTFUL,
     NONE,
     SURELY,
     UNKNOWN,
@@ -173,7 +174,8 @@ def _compare(run: Run, node: ast.Compare, scope: Scope) -> Value:
         guards.compare(run, type(kind), left, right)
         for kind, left, right in zip(node.ops, values, values[1:], strict=False)
     ]
-    return answers[0] if len(answers) == 1 else containers.all_of(Items(tuple(answers)))
+    answer = answers[0] if len(answers) == 1 else containers.all_of(Items(tuple(answers)))
+    return DOUBTFUL if UNKNOWN in atoms(answer) and guards.is_on_version(node) else answer
 
 
 def _binary(run: Run, node: ast.BinOp, scope: Scope) -> Value:

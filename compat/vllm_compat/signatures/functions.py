@@ -25,6 +25,7 @@ from .values import (
     Table,
     Value,
     Wrapped,
+    as_dated,
     atoms,
     choice,
     either,
@@ -144,7 +145,7 @@ def call(run: Run, function: Function, receiver: Value | None, arguments: Argume
             raise run.store.leave()
         # An abstract method, most likely.
         return hints.declared(run, function.node.returns, Scope(function.module))
-    return result
+    return as_dated(result) if run.touches > before else result
 
 
 def property_value(run: Run, function: Function, receiver: Instance) -> Value:
@@ -287,6 +288,10 @@ def _bind(run: Run, node: FunctionNode, scope: Scope, arguments: Arguments) -> N
                     fallback = expressions.evaluate(run, defaults[parameter.arg], outer)
             value = choice((fallback if a is ABSENT else a, when) for a, when in options(value))
         is_typed = not scope.module.dated and value != NONE
+        if is_typed and parameter.annotation and isinstance(atoms(value)[0], Instance):
+            _note_wrong_annotation(
+                run, node, hints.declared(run, parameter.annotation, outer), value
+            )
         values[parameter.arg] = (
             hints.refined(run, value, parameter.annotation, outer) if is_typed else value
         )
@@ -296,3 +301,11 @@ def _bind(run: Run, node: FunctionNode, scope: Scope, arguments: Arguments) -> N
     if signature.double_star:
         extra = [name for name in arguments.keywords if name not in signature.keywords]
         values[signature.double_star] = containers.from_keywords(run, arguments, extra)
+
+
+def _note_wrong_annotation(run: Run, node: FunctionNode, declared: Value, given: Value) -> None:
+    """Nothing enforces annotations, so a caller that passes something else has the last word."""
+    passed = [atom.cls for atom in atoms(given) if isinstance(atom, Instance)]
+    for atom in atoms(declared):
+        if isinstance(atom, Instance) and atom.cls not in passed:
+            run.flow.record.misdeclared.add((node, atom.cls.name))

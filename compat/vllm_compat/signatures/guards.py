@@ -11,7 +11,8 @@ from typing import Any
 
 from . import attributes, classes, expressions
 from .definitions import Class, Instance, Scope
-from .outlines import last_name, nodes_in
+from .outlines import flattened, last_name, nodes_in
+from .project import MENTION
 from .run import Run
 from .values import (
     ABSENT,
@@ -26,9 +27,11 @@ from .values import (
     Const,
     External,
     Items,
+    Slots,
     Table,
     Unknown,
     Value,
+    as_dated,
     atoms,
     boolean,
     chances,
@@ -59,6 +62,9 @@ NEGATED: dict[type[ast.cmpop], type[ast.cmpop]] = {
 ABOUT_A_VERSION = re.compile(r"version|(^|_)ver($|_)|vllm_?v?\d|vllm_(ge|gt|le|lt)", re.IGNORECASE)
 
 
+OTHER_PACKAGES = re.compile(r"\bsys\b|python|torch|transformers|peft|cuda|model", re.IGNORECASE)
+
+
 def branch(
     run: Run,
     test: ast.expr,
@@ -68,7 +74,7 @@ def branch(
 ) -> Value:
     value = expressions.evaluate(run, test, scope)
     true, false = chances(value)
-    if any(isinstance(atom, (Unknown, External)) for atom in atoms(value)) and _is_on_version(test):
+    if any(isinstance(atom, (Unknown, External)) for atom in atoms(value)) and is_on_version(test):
         # A version that reached here by a way we could not follow is no setting of the user's.
         true, false = min(true, MAYBE), min(false, MAYBE)
 
@@ -76,7 +82,12 @@ def branch(
         def enter() -> Value:
             if (true and false) or (_is_flag(test) and not is_dated(value)):
                 assume(run, test, truth, scope)
-            return take(_where(value, truth))
+            flow, is_decided = run.flow, not (true and false) and is_dated(value)
+            flow.decided += is_decided
+            try:
+                return take(_where(value, truth))
+            finally:
+                flow.decided -= is_decided
 
         return enter
 
@@ -84,9 +95,10 @@ def branch(
 
 
 @functools.lru_cache(maxsize=2**16)
-def _is_on_version(test: ast.expr) -> bool:
+def is_on_version(test: ast.expr) -> bool:
     names = {last_name(node) for node in nodes_in(test)}
-    if isinstance(test, ast.BoolOp) or "sys" in names:
+    words = " ".join([*names, *(str(n.value) for n in nodes_in(test) if type(n) is ast.Constant)])
+    if isinstance(test, ast.BoolOp) or (OTHER_PACKAGES.search(words) and not MENTION.search(words)):
         return False
     return any(map(ABOUT_A_VERSION.search, names))
 
@@ -203,6 +215,17 @@ def _rebind(run: Run, node: ast.expr, scope: Scope, value: Value) -> None:
             run.store.write(scope.slots, ("narrowed", node.attr), TRUE)
 
 
+def date_flags(run: Run, skipped: list[ast.stmt], scope: Scope) -> None:
+    """A flag that other releases would set keeps its value here because of this release."""
+    for node, _, _ in flattened(skipped):
+        for target in node.targets if isinstance(node, ast.Assign) else ():
+            slots: Slots | None = scope.slots if isinstance(target, ast.Name) else None
+            if isinstance(target, ast.Attribute) and last_name(target.value) == "self":
+                slots = getattr(scope.receiver, "slots", None)
+            if slots and (old := slots.data.get(last_name(target))) in (TRUE, FALSE):
+                run.store.write(slots, last_name(target), as_dated(old))
+
+
 def forget(run: Run, name: str) -> None:
     """What was known of `name` no longer holds once it is assigned."""
     path, stale = run.store.path, name.lstrip("_")
@@ -244,6 +267,7 @@ def compare(run: Run, kind: type[ast.cmpop], left: Value, right: Value) -> Value
         (_compare(run, kind, one, other), first | second)
         for one, first in options(left)
         for other, second in options(right)
+        if kind in (ast.Eq, ast.Is, ast.In) or NONE not in (one, other)
     )
 
 

@@ -8,6 +8,7 @@ import dataclasses
 from . import classes, constructors, patches
 from .definitions import Class, Function, Instance
 from .faults import Fault
+from .outlines import last_name
 from .parameters import Arguments, Mismatch, mismatches
 from .project import MENTION
 from .run import Run
@@ -119,4 +120,5 @@ def of_subclass(run: Run, cls: Class) -> None:
         name = method.node.name
         original = classes.method(run, cls, name, after=cls)
         if original and original.dated and not name.startswith("__") and not original.is_property:
-            patches.check_replacement(run, original, method, [base.module for base in bases])
+            if original.owner and "Protocol" not in map(last_name, original.owner.node.bases):
+                patches.check_replacement(run, original, method, [b.module for b in bases], cls)

@@ -36,7 +36,9 @@ def check(run: Run, owner: Module | Class, name: str, value: Value) -> None:
                 check_replacement(run, old, new, [home])
 
 
-def check_replacement(run: Run, old: Function, new: Function, homes: list[Module]) -> None:
+def check_replacement(
+    run: Run, old: Function, new: Function, homes: list[Module], heir: Class | None = None
+) -> None:
     """Try the calls in `homes`, and else the shortest call that the original allows."""
     name, is_method = old.node.name, old.owner is not None
     bound = is_method and "staticmethod" not in new.decorators
@@ -45,7 +47,9 @@ def check_replacement(run: Run, old: Function, new: Function, homes: list[Module
     callee = f"self.{name}" if is_method else name
     was_bound = is_method and "staticmethod" not in old.decorators
     for home in dict.fromkeys(homes):
-        for call in _calls(run, home, callee):
+        for call, index in _placed_calls(run, home, callee):
+            if is_method and not _can_reach(run, home, index, heir or old.owner):
+                continue
             if not overrides.misfits(run, old, _arguments(call), was_bound):
                 if _try_call(run, new, call, home, bound):
                     return
@@ -61,7 +65,27 @@ def check_replacement(run: Run, old: Function, new: Function, homes: list[Module
     for mismatch in overrides.misfits(run, new, shortest, bound)[:1]:
         fault = overrides.fault(new, mismatch, f"any caller of {old.name}", shortest, bound)
         probe = {**fault.probe, "original": [old.module.name, old.name]}
-        _record(run, dataclasses.replace(fault, probe=probe), new)
+        # The client may be its only caller.
+        is_own = heir is not None and (name == "forward" or _is_called_by_client(run, name))
+        _record(run, dataclasses.replace(fault, probe=probe, undecided=is_own), new)
+
+
+def _is_called_by_client(run: Run, name: str) -> bool:
+    receivers = (getattr(use.node, "value", None) for use in run.project.uses(name))
+    return any(receiver and last_name(receiver) != "super" for receiver in receivers)
+
+
+def _can_reach(run: Run, home: Module, index: int, cls: Class | None) -> bool:
+    """Whether the line lies in a method that instances of `cls` run."""
+    before = "\n".join(run.release.lines(home)[: index + 1])
+    owners = re.findall(r"(?m)^class (\w+)", before)
+    methods = re.findall(r"(?m)^    (?:async )?def (\w+)", before)
+    if not (cls and owners and methods):
+        return False
+    if owners[-1] not in [base.name for base in classes.lineage(run, cls).classes if base.dated]:
+        return False
+    running = classes.method(run, cls, methods[-1])
+    return running is None or running.dated or "super()" in ast.unparse(running.node)
 
 
 def _check_class(run: Run, home: Module, name: str, new: Class) -> None:
@@ -106,7 +130,11 @@ def _arguments(call: ast.Call) -> Arguments:
     )
 
 
-def _calls(run: Run, home: Module, callee: str) -> Iterator[ast.Call]:
+def _calls(run: Run, home: Module, callee: str) -> list[ast.Call]:
+    return [call for call, _ in _placed_calls(run, home, callee)]
+
+
+def _placed_calls(run: Run, home: Module, callee: str) -> Iterator[tuple[ast.Call, int]]:
     """Cut out of the text, since parsing the whole module would cost far more."""
     lines = run.release.lines(home)
     for index, line in enumerate(lines):
@@ -116,7 +144,7 @@ def _calls(run: Run, home: Module, callee: str) -> Iterator[ast.Call]:
                 rest = "\n".join([line[found.start() :], *lines[index + 1 : index + 60]])
                 call = _leading_call(rest)
                 if call and last_name(call) == callee.rpartition(".")[2]:
-                    yield call
+                    yield call, index
 
 
 @functools.lru_cache(maxsize=2**10)

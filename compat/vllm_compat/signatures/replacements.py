@@ -10,7 +10,7 @@ from .faults import Fault
 from .release import Release
 
 MAX_SEARCHED = 30
-LIKENESS = 0.8
+LIKENESS = 0.75
 
 
 def replacement(fault: Fault, release: Release) -> tuple[str, str] | None:

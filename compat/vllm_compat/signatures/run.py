@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from .definitions import Class, Function, Scope
-from .faults import Failed, Fault, ancestors
+from .faults import BROAD, Failed, Fault, ancestors
 from .memory import Kept, Premises, comparable, is_decided_by_release
 from .project import Project
 from .release import Release
 from .store import Exit, PathEnd, Store
-from .values import DOUBT, TRUE, UNKNOWN, Slots, Value, true_flags
+from .values import DOUBT, TRUE, UNKNOWN, Slots, Value, as_dated, true_flags
 
 T = TypeVar("T")
 V = TypeVar("V", bound="Value | None")
@@ -36,6 +36,9 @@ class Attempt:
 
     mark: int
     handlers: list[Handler]
+    touches: int = 0
+    # Around a statement or two, a catch-all is aimed at them. Around more, it is a last resort.
+    is_narrow: bool = True
 
 
 @dataclass
@@ -60,6 +63,8 @@ class Record:
     result: Value | None = UNKNOWN  # None if it always raises.
     # Arguments that it passes as false because of the release.
     switched_off: set[str] = field(default_factory=set)
+    # Functions that it calls with something other than the class that they are annotated with.
+    misdeclared: set[tuple[ast.AST, str]] = field(default_factory=set)
     met_doubt: bool = False  # Known arguments might have settled it.
     dated_names: set[str] = field(default_factory=set)
 
@@ -80,6 +85,7 @@ class Flow:
     patched: Slots = field(default_factory=Slots)
     quiet: bool = False
     typing: bool = False
+    decided: int = 0  # Enclosing branches that the release chose.
     risks: int = 0  # Operations so far that may raise for reasons we cannot see.
     steps: int = 0
 
@@ -221,10 +227,21 @@ class Run:
             if outer:
                 self.flow = outer
 
+    def dating(self, value: Value) -> Value:
+        """A flag that is set because of the release is no default that a user may change."""
+        flow = self.flow
+        is_decided = flow.decided or any(a.touches < self.touches for a in flow.attempts)
+        return as_dated(value) if is_decided else value
+
     def see(self, node: ast.AST) -> None:
         flow = self.flow
         if not flow.inlined:
-            caught = [h.catches for a in flow.attempts for h in a.handlers if h.guards]
+            caught = [
+                h.catches if a.is_narrow else h.catches - BROAD
+                for a in flow.attempts
+                for h in a.handlers
+                if h.guards
+            ]
             context = flow.store.in_doubt, frozenset[str]().union(*caught)
             flow.record.seen.setdefault(node, set()).add(context)
 
@@ -234,6 +251,9 @@ class Run:
         for attempt in reversed(self.flow.attempts):
             handler = next((h for h in attempt.handlers if h.catches & kinds), None)
             if handler and (handler.guards or not fault):
+                if fault and fault.code != "import" and not attempt.is_narrow:
+                    if handler.catches & kinds <= BROAD:
+                        self.record(dataclasses.replace(fault, undecided=True))
                 changes = self.store.since(attempt.mark)
                 if fault and fault.undecided:
                     changes[self.store.path, DOUBT] = TRUE

@@ -74,7 +74,8 @@ def module_body(run: Run, tree: ast.Module | None, record: Record) -> None:
             record.dated_names |= {n for n, v in tables if type(v) is Table and v.slots in changed}
     for name in run.project.reassigned_globals(scope.module):
         known = scope.slots.data.get(name, UNKNOWN)
-        run.store.write(scope.slots, name, either([known, vague_from(known)]))
+        # What the release decided would come out the same a second time.
+        run.store.write(scope.slots, name, known if is_dated(known) else either([known, UNKNOWN]))
 
 
 def assign(run: Run, target: ast.expr, value: Value, scope: Scope) -> None:
@@ -112,14 +113,14 @@ def _piece(whole: Value, index: int, targets: list[ast.expr]) -> Value:
 
 
 def _assign(run: Run, node: ast.Assign, scope: Scope) -> None:
-    value = expressions.evaluate(run, node.value, scope)
+    value = run.dating(expressions.evaluate(run, node.value, scope))
     for target in node.targets:
         assign(run, target, value, scope)
 
 
 def _annotated(run: Run, node: ast.AnnAssign, scope: Scope) -> None:
     if node.value:
-        value = expressions.evaluate(run, node.value, scope)
+        value = run.dating(expressions.evaluate(run, node.value, scope))
         assign(run, node.target, hints.refined(run, value, node.annotation, scope), scope)
 
 
@@ -155,13 +156,15 @@ def _if(run: Run, node: ast.If, scope: Scope) -> None:
             flow.quiet, flow.typing, flow.attempts = saved
         block(run, node.orelse, scope)
         return
-    guards.branch(
-        run,
-        node.test,
-        scope,
-        lambda _: block(run, node.body, scope),
-        lambda _: block(run, node.orelse, scope),
-    )
+    outside = run.flow.decided
+
+    def take(taken: list[ast.stmt], other: list[ast.stmt]) -> Value:
+        if run.flow.decided > outside:
+            guards.date_flags(run, other, scope)
+        return block(run, taken, scope)
+
+    sides = node.body, node.orelse
+    guards.branch(run, node.test, scope, lambda _: take(*sides), lambda _: take(*sides[::-1]))
 
 
 def for_each(

@@ -31,6 +31,8 @@ class Absent(Value):
 class Const(Value):
     value: Any
     dated: bool = False  # Derived from the release, as its version is.
+    # For a None that stands in for a name whose import failed: that fault.
+    instead_of: Any = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -199,6 +201,11 @@ def is_dated(value: Value) -> bool:
     if isinstance(value, Unknown):
         return value.doubtful
     return isinstance(value, Reflection) or getattr(value, "dated", False)
+
+
+def as_dated(flag: Value) -> Value:
+    is_flag = isinstance(flag, Const) and isinstance(flag.value, bool)
+    return Const(plain(flag), dated=True) if is_flag else flag
 
 
 def vague_from(*inputs: Value) -> Value:

@@ -1,0 +1,46 @@
+"""Released clients against released vLLM. Both come from the package index."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from vllm_compat.checks.signature import Checker
+from vllm_compat.settings import Settings
+from vllm_compat.subjects.clients import Client, find_client
+from vllm_compat.subjects.trees import LocalTree, release_tree
+
+ROWS = json.loads(Path(__file__).with_name("signatures.json").read_bytes())
+
+
+@pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row['client']} {row['name']}")
+def test_known_site(row, tmp_path):
+    client, checker = find_client(row["client"], tmp_path), Checker(Settings())
+    first, last = row["lines"]
+
+    def is_reported(version):
+        return any(
+            (f.severity, f.file, f.name) == ("error", row["file"], row["name"])
+            and first <= f.line <= last
+            for f in checker.judge(client, version, release_tree(version)).findings
+        )
+
+    assert list(filter(is_reported, row["broken_on"] + row["fine_on"])) == row["broken_on"]
+
+
+def test_an_engine_that_lost_a_parameter(tmp_path):
+    published, checker = find_client("llamafactory==0.9.0", tmp_path), Checker(Settings())
+    assert checker.judge(published, "0.5.4", release_tree("0.5.4")).status == "pass"
+
+    files = {name: published.tree.read(name) for name in published.tree.names}
+    engine = "llamafactory/chat/vllm_engine.py"
+    before, chat, after = files[engine].partition(b"async def chat(")
+    video = next(line for line in after.splitlines(True) if line.strip().startswith(b"video:"))
+    files[engine] = before + chat + after.replace(video, b"", 1)
+    altered = Client("altered", LocalTree(files), None)
+    [finding] = checker.judge(altered, "0.5.4", release_tree("0.5.4")).findings
+    assert (finding.code, finding.layer, finding.name) == ("signature.override", "client", "chat")
+    assert (finding.file, finding.line) == ("llamafactory/chat/chat_model.py", 91)
+    assert finding.error == (
+        "TypeError: VllmEngine.chat() takes from 2 to 5 positional arguments but 6 were given"
+    )
