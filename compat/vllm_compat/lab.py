@@ -83,6 +83,7 @@ class Lab:
         patient = dataclasses.replace(
             self.settings, timeout=max(self.settings.timeout, Settings.timeout)
         )
+        bench.worker.start_job(patient.timeout, uses_vllm=True).end()  # Imports are not timed.
         started = time.monotonic()
         try:
             outcome = load.run(

@@ -21,7 +21,7 @@ from .confirm import confirm
 from .devices import choose_device
 from .environments.environment import Environment
 from .environments.store import Say
-from .errors import HarnessError, NoVerdict
+from .errors import HarnessError, NoVerdict, Untested
 from .files import digest
 from .fixes import engine as engine_fixes
 from .fixes.fix import Fix
@@ -162,7 +162,7 @@ class Session:
         if cell.check not in ENGINE_CHECKS:
             try:
                 return template.run(cell, self.lab.bench(request))
-            except HarnessError:
+            except (HarnessError, Untested):
                 if request.is_stock or not (broken := self.lab.proof(request).broken):
                     raise
                 return broken

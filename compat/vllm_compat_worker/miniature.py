@@ -47,11 +47,12 @@ def _fit_generated_tokenizer(config: Config) -> None:
 
 
 def generate_tokenizer(folder: str, with_template: bool) -> None:
+    """Without `with_template`, any template that the folder already has is kept."""
+    path = Path(folder, "tokenizer_config.json")
+    own = json.loads(path.read_bytes()).get("chat_template") if path.exists() else None
     save_byte_tokenizer(Path(folder))
-    if with_template:
-        path = Path(folder, "tokenizer_config.json")
-        settings = {**json.loads(path.read_text()), "chat_template": GENERATED_TEMPLATE}
-        path.write_text(json.dumps(settings))
+    template = GENERATED_TEMPLATE if with_template else own
+    path.write_text(json.dumps({**json.loads(path.read_text()), "chat_template": template}))
 
 
 def write_config(folder: str, config: Config, size: str, trust: bool) -> dict[str, Any]:

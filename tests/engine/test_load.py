@@ -111,6 +111,26 @@ def test_a_fault_that_only_one_model_meets_is_a_wrong_result(compat, root, tmp_p
     run.assert_reproduces(finding)
 
 
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [
+        ("__import__('time').sleep(999)", "TimeoutError"),
+        ("__import__('os').abort()", "ProcessDied"),
+    ],
+)
+def test_a_hang_or_a_death_is_that_cells_result_and_the_run_goes_on(
+    compat, root, tmp_path, fault, error
+):
+    wrong = f"head_size == 64 and {fault}\n    width = table.shape[-1]"
+    injected = sabotaged(root, tmp_path, "layers.py", "width = table.shape[-1]", wrong)
+    models = ["--model", SMOL, "--model", "arch:Qwen2ForCausalLM", "--jobs", "1", "--timeout", "20"]
+    run = compat(
+        "run", *models, "--vllm", "0.5.3", "--check", "load", "--device", "cpu", **injected
+    )
+    assert [cell["status"] for cell in run.results["cells"]] == ["fail", "pass"]
+    assert run.results["findings"][0]["error"].startswith(error)
+
+
 def test_pins_that_break_a_release_are_a_real_crash(compat):
     arguments = ["--vllm", "0.11.0", "--transformers", "5.0.0", "--transformers", "4.44.0"]
     run = compat(

@@ -203,3 +203,23 @@ def test_our_generated_template_is_blameless_and_a_bypassed_one_is_not_judged(co
     run = compat("run", *models, "--check", "template", "--via", "vllm", "--via", "transformers")
     assert {finding["severity"] for finding in run.results["findings"]} <= {"note"}
     assert run.cell(model="arch:GptOssForCausalLM", via="vllm")["status"] == "untested"
+
+
+def test_a_folder_is_checked_with_whatever_it_has(compat, checkpoint):
+    folders = {}
+    for name, absent in {
+        "no-config": ["config.json"],
+        "bare": ["config.json", "tokenizer.json"],
+        "broken": [],
+    }.items():
+        folders[name] = folder = checkpoint()
+        (folder / "chat_template.jinja").write_text("{{ bos_token }}" + CHATML)
+        for file in absent:
+            (folder / file).unlink()
+    (folders["broken"] / "tokenizer.json").write_text("{}")
+    run = compat("template", *folders.values(), "--vllm", "0.8.5")
+    for name, folder in folders.items():
+        cell = run.cell(template=str(folder))
+        assert run.findings(cell, code="template.conflict"), cell
+        assert bool(run.findings(cell, code="template.doubled-bos")) == (name == "no-config")
+        assert ("without a tokenizer" in str(cell["details"]["notes"])) == (name != "no-config")

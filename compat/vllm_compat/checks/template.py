@@ -6,7 +6,7 @@ import dataclasses
 from typing import Any
 
 from ..bench import Bench
-from ..errors import Untested
+from ..errors import Unsupported, Untested
 from ..fixes import template as fixes
 from ..matrix.cells import Cell
 from ..repro import template_scripts
@@ -14,7 +14,7 @@ from ..results import Finding, Outcome
 from ..subjects.models import Model
 from ..subjects.templates import as_variants, templates_in
 from ..templates.faults import Fault
-from ..templates.renderer import CONTROL_REQUEST, Renderer
+from ..templates.renderer import CONTROL_REQUEST, Renderer, UnusableTokenizer
 from ..templates.shrinking import shrink
 from ..templates.survey import Survey, Witness
 from ..templates.tokens import token_faults
@@ -39,15 +39,16 @@ WITHOUT_MEDIA = (
 
 def run(cell: Cell, bench: Bench) -> Outcome:
     model = cell.model or (cell.template.model if cell.template else None)
-    has_tokenizer = model is not None and model.has_tokenizer
-    if cell.template is None and model is not None and model.folder and not has_tokenizer:
-        raise Untested("The model has no tokenizer, and so no template; name one with --template.")
+    if cell.template is None and model and model.folder:
+        if not (model.has_tokenizer or templates_in(model.folder)):
+            raise Untested("The model has no tokenizer or template; name one with --template.")
     text_only = [_without_media(request) for request in cell.conversations]
     notes = [WITHOUT_MEDIA] if text_only != cell.conversations else []
-    notes += [] if has_tokenizer else [WITHOUT_TOKENIZER]
     cell = dataclasses.replace(cell, conversations=text_only)
-    is_own = cell.template is None or (cell.template.model is model and has_tokenizer)
-    renderer = bench.renderer(model if is_own or has_tokenizer else None, str(cell.via))
+    is_own = cell.template is None or cell.template.model is model is not None
+    renderer = _open(bench, model, str(cell.via), notes)
+    has_tokenizer = renderer.subject.model.has_tokenizer
+    notes += [] if has_tokenizer else [WITHOUT_TOKENIZER]
     own = as_variants(renderer.tokenizer["template"])
     survey = Survey(
         cell, renderer, cell.template.variants if cell.template and not is_own else own, is_own
@@ -70,6 +71,18 @@ def run(cell: Cell, bench: Bench) -> Outcome:
     if any(witness.fault.code == "template.runaway" for witness in witnesses):
         renderer.job.end()
     return outcome
+
+
+def _open(bench: Bench, model: Model | None, via: str, notes: list[str]) -> Renderer:
+    """With as much of the model as this environment can use."""
+    if model is None or model.folder is None:
+        return bench.renderer(model, via)
+    if model.has_tokenizer:
+        try:
+            return bench.renderer(model, via)
+        except (UnusableTokenizer, Unsupported) as stop:
+            notes.append(f"only its template was used. {str(stop)[:200]}")
+    return bench.renderer(dataclasses.replace(model, only_template=True), via)
 
 
 def _without_media(request: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,11 @@ from . import architectures, hub
 ARCH_PREFIX = "arch:"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.*", "*.model", "tekken.json")
+TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
+# In the order in which transformers prefers them.
+TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")
+# For rendering templates where the model's own config is absent or of no use.
+PLAIN_CONFIG = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 KIND_BY_SUFFIX = {
@@ -39,12 +43,15 @@ class Model:
     real_weights: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     overrides: dict[str, Any] = field(default_factory=dict)
+    only_template: bool = False  # Use nothing of its folder but the template.
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         """`config.json` with the overrides. For `arch:`, the environment adds the defaults."""
         if self.folder is None:
             config = {"architectures": [self.source.removeprefix(ARCH_PREFIX)]}
+        elif self.only_template or not self.has("config.json"):
+            return PLAIN_CONFIG
         else:
             config = read_json_object(self.folder / "config.json", "model config")
         return _merged(config, _with_label_names(self.overrides))
@@ -83,11 +90,12 @@ class Model:
 
     @property
     def has_weights(self) -> bool:
-        return self.on_hub or self.has("*.safetensors", "pytorch_model*.bin")
+        is_there = self.on_hub or self.has("*.safetensors", "pytorch_model*.bin")
+        return is_there and not self.only_template
 
     @property
     def has_tokenizer(self) -> bool:
-        return self.has(*TOKENIZER_FILES)
+        return self.has(*TOKENIZER_FILES) and not self.only_template
 
     @property
     def is_quantized(self) -> bool:
@@ -105,7 +113,8 @@ class Model:
         """The config, tokenizer and pooling files, by path within the model."""
         if self.folder is None:
             return {}
-        patterns = ("*", "[0-9]_*/*", "additional_chat_templates/*")
+        patterns: tuple[str, ...] = TEMPLATE_FILES if self.only_template else ("*", "[0-9]_*/*")
+        patterns += ("additional_chat_templates/*",)
         return {
             str(path.relative_to(self.folder)): path
             for pattern in patterns
@@ -124,7 +133,13 @@ class Model:
             (path, (s := path.stat()).st_size, s.st_ctime_ns) for path in files if path.exists()
         ]
         return digest(
-            self.source, self.name, self.real_weights, self.options, self.overrides, stamps
+            self.source,
+            self.name,
+            self.real_weights,
+            self.only_template,
+            self.options,
+            self.overrides,
+            stamps,
         )
 
 

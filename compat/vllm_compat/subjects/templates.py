@@ -9,11 +9,9 @@ from typing import Any
 
 from ..errors import UsageError
 from ..files import missing_path, read_json_object, read_text
-from .models import Model, find_model, locate
+from .models import TEMPLATE_FILES, Model, locate
 
 FILE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt", ".tmpl")
-# In the order in which transformers prefers them.
-TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")
 MAX_TEMPLATE_CHARACTERS = 1_000_000
 
 
@@ -41,8 +39,8 @@ def find_template(source: str, relative_to: Path) -> Template:
         return Template(source, read_variants(path))
     if path.suffix.lower() in FILE_SUFFIXES and not os.path.isdir(path):
         raise missing_path("template", path)
-    folder, _ = locate(source, relative_to, "template")
-    model = find_model(source, relative_to) if (folder / "config.json").exists() else None
+    folder, on_hub = locate(source, relative_to, "template")
+    model = Model(source, source, folder, on_hub)
     return Template(source, next(iter(templates_in(folder).values()), {}), model)
 
 

@@ -24,6 +24,10 @@ RENDER_SECONDS = 10
 RENDER_BYTES = 2 * 2**30
 
 
+class UnusableTokenizer(Untested):
+    """The model's template can still be checked without it."""
+
+
 @dataclass
 class Renderer:
     job: Job
@@ -65,7 +69,7 @@ def open_renderer(worker: Worker, settings: Settings, model: Model | None, via: 
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     job = worker.start_job(settings.timeout, uses_vllm=via == "vllm")
-    subject = None
+    subject = tokenizer = None
     try:
         subject = lay_out(job, model or PLAIN_MODEL, folder, trust, "small")
         place = {"folder": str(folder), "trust": trust}
@@ -78,6 +82,8 @@ def open_renderer(worker: Worker, settings: Settings, model: Model | None, via: 
             )
         job.call("chat.limit_memory", extra_bytes=RENDER_BYTES)
     except Crash as crash:
+        if model and model.has_tokenizer and tokenizer is None:
+            raise UnusableTokenizer(f"Its tokenizer does not load here ({crash}).") from None
         raise _why_not(crash, subject if model else None) from None
     job.seconds = RENDER_SECONDS
     return renderer
