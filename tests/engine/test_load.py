@@ -46,6 +46,8 @@ def assorted(compat, checkpoint, tmp_path_factory):
             {{ name = "option", id = "arch:LlamaForCausalLM", options = {{ runner = "generate" }} }},
             {{ name = "half", id = "arch:LlamaForCausalLM", options = {{ dtype = "bfloat16" }} }},
             {{ name = "cache", id = "arch:LlamaForCausalLM", options = {{ kv_cache_dtype = "fp8" }} }},
+            {{ name = "two", id = "arch:LlamaForCausalLM", options = {{ tensor_parallel_size = 2 }} }},
+            {{ name = "window", id = "arch:MistralForCausalLM", config = {{ sliding_window = 16 }} }},
             {{ name = "future", id = "arch:SmolLM3ForCausalLM" }},
         ]
     """)
@@ -60,6 +62,8 @@ def assorted(compat, checkpoint, tmp_path_factory):
         ("option", "unsupported", "'runner'"),
         ("future", "unsupported", "SmolLM3ForCausalLM"),
         ("cache", "untested", "needs a GPU"),
+        ("two", "untested", "several GPUs"),
+        ("window", "pass", "within"),
         ("half", "pass", "within"),
     ],
 )

@@ -140,3 +140,9 @@ def test_any_table_gives_cells_or_a_clear_error(cells, table):
     text = "\n".join(f"{key} = {value}" for key, value in {"models": '"./chat"', **local}.items())
     with contextlib.suppress(UsageError):
         assert cells(text)
+
+
+@pytest.mark.parametrize(("flags", "releases"), [({}, 5), ({"vllm": ["declared"]}, 2)])
+def test_clients_alone_get_every_release_or_their_own_range(cells, index, flags, releases):
+    index.publish("tool", "1.0", {"tool.py": "import vllm"}, ["vllm>=0.10"])
+    assert len(cells('clients = "tool"', **flags)) == releases

@@ -1,6 +1,10 @@
+import json
+
 import pytest
 
 from vllm_compat.engine.tensor_names import differences
+from vllm_compat.subjects.models import Model
+from vllm_compat.subjects.tensors import checkpoint_shapes
 
 
 def shapes(layers, width, prefix="model."):
@@ -30,3 +34,18 @@ def test_a_missing_prefix_is_kept():
 
 def test_unrelated_names_are_not_forced_on_it():
     assert differences(BUILT, {"blk.0.ffn.weight": [512]}) is None
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_a_missing_shard_of_later_layers_reaches_the_miniature(model, is_whole):
+    folder = model()
+    present = {
+        name: {"shape": shape} for name, shape in REAL.items() if is_whole or ".20." not in name
+    }
+    header = json.dumps(present).encode()
+    (folder / "model-1.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": dict.fromkeys(REAL, "")})
+    )
+    dropped = differences(BUILT, checkpoint_shapes(Model("m", "m", folder)))["dropped"]
+    assert dropped == ([] if is_whole else ["model.layers.0.up.weight", "model.layers.1.up.weight"])

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from ..bench import Bench
 from ..crash import Crash
 from ..engine import blame, numbers, pooled
 from ..engine.trial import Trial
-from ..errors import Unsupported
+from ..errors import Unsupported, Untested
 from ..matrix.cells import Cell
 from ..repro import engine_scripts
 from ..repro.script import Script
@@ -45,7 +46,7 @@ def compare(trial: Trial) -> tuple[Outcome, Script]:
         return pooled.embedding_forms(values, modes) if modes else pooled.score_forms(values)
 
     forms = compute("float32")
-    answers = pooled.direction(trial.answers) if modes else trial.answers
+    answers = pooled.direction(trial.answers) if modes else _scores(trial, forms["logits"])
     gap, form = min((numbers.largest_gap(answers, values), name) for name, values in forms.items())
     allowed = numbers.tolerance(trial, forms[form], lambda dtype: compute(dtype)[form])
     script = engine_scripts.for_pooled_values(trial, modes, allowed)
@@ -65,6 +66,15 @@ def compare(trial: Trial) -> tuple[Outcome, Script]:
     outcome = Outcome("fail", message, [finding])
     script.attach(finding, outcome)
     return outcome, script
+
+
+def _scores(trial: Trial, logits: list[Any]) -> list[Any]:
+    """Reward models with code of their own score whole texts, tokens or steps, as they please."""
+    got, wanted = numbers.shape(trial.answers[0]), numbers.shape(logits[0])
+    architecture = trial.subject.model.architecture
+    if architecture.endswith("RewardModel") and math.prod(got) != math.prod(wanted):
+        raise Untested(f"vLLM and the code of {architecture} score different parts of a text.")
+    return trial.answers
 
 
 def _describe_mismatch(trial: Trial, expected: list[Any], gap: float) -> tuple[str, str]:

@@ -6,7 +6,7 @@ import random
 from typing import Any
 
 from ..devices import Gpu
-from ..errors import Unsupported, nearest
+from ..errors import Unsupported, Untested, nearest
 from .subject import Subject
 
 CONTEXT = 64
@@ -37,6 +37,10 @@ def engine_options(subject: Subject, gpu: Gpu | None, known: list[str]) -> dict[
     for name in own.keys() - set(known):
         hint = f" (it has {match!r})" if (match := nearest(name, known)) else ""
         raise Unsupported(f"This release has no engine option {name!r}{hint}.")
+    if any(name.endswith("_parallel_size") and size != 1 for name, size in own.items()):
+        raise Untested("Parallel engines need several GPUs, and a cell gets at most one.")
+    if gpu is None and own.get("enforce_eager") is False:
+        raise Untested("Compiled and graph-captured engines need a GPU.")
     options: dict[str, Any] = {"dtype": _dtype(subject, gpu), "enforce_eager": True}
     if "max_model_len" not in own:
         options.update(max_model_len=_context(subject), num_gpu_blocks_override=CACHE_BLOCKS)
@@ -74,6 +78,8 @@ def prompts_for(subject: Subject) -> list[list[int]]:
         v for key, v in subject.settings.items() if key.endswith("_token_id") and type(v) is int
     }
     tokens = sorted({token % vocabulary for token in PROMPT_TOKENS} - special)
-    room = max(_context(subject) - SAMPLING["max_tokens"] - 3, 1)
+    # CPU backends only approximate a window, so stay inside it.
+    span = min([_context(subject), *filter(None, subject.setting("sliding_window"))])
+    room = max(span - SAMPLING["max_tokens"] - 3, 1)
     generator = random.Random(0)
     return [generator.choices(tokens, k=min(length, room)) for length in PROMPT_LENGTHS]

@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from ..subjects.tensors import Shapes
+from ..subjects.tensors import Shapes, pattern
 
 OLD_SPELLINGS = {".gamma": ".weight", ".beta": ".bias"}
 # A tied output layer repeats the embeddings, and random values would untie it.
@@ -35,13 +35,11 @@ def differences(built: Shapes, real: Shapes) -> dict[str, Any] | None:
         shape = [sizes.get(size, size) for size in real[theirs]]
         twin = next((n for n in built if n not in matched and built[n] == shape), None)
         matched.update({twin: theirs} if twin else {})
-    patterns = {re.sub(r"\d+", "N", name) for name in matched.values()}
+    patterns = {pattern(name) for name in matched.values()}
     extras = {
         name: [sizes.get(size, size) for size in shape]
         for name, shape in real.items()
-        if re.sub(r"\d+", "N", name) not in patterns
-        and LEARNT.search(name)
-        and not TIED.search(name)
+        if pattern(name) not in patterns and LEARNT.search(name) and not TIED.search(name)
         if all(number == "0" for number in re.findall(r"\.(\d+)\.", name))
     }
     return {
