@@ -22,6 +22,8 @@ SOURCES = {
         import msgspec
         from typing import TypedDict
 
+        lazy = dict(parent=globals())
+
         class SamplingParams(msgspec.Struct):
             n: int = 1
             best_of: int = 1  # old

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import json
-import sys
+import re
 import textwrap
+from datetime import timedelta
 from typing import Any
 
 from packaging.version import Version
 
 from ..environments.environment import NEVER_INSTALL
-from ..environments.resolve import GRACE, python_request
+from ..environments.resolve import GRACE
 from ..errors import NoVerdict
 from ..index import projects
 from ..signatures.faults import Fault
@@ -94,11 +95,15 @@ def _pins(version: str) -> tuple[str, ...]:
     lines.append(f"override-dependencies = {json.dumps([NEVER_INSTALL])}")
     try:
         release = projects.releases("vllm")[Version(version)]
-        python = python_request(release)
-        python = python if python.startswith(">=") else f"==3.{sys.version_info.minor}.*"
-        lines.insert(0, f'requires-python = "{python}"')
     except (KeyError, NoVerdict):
         return tuple(lines)
+    built_for = re.findall(
+        r"-cp3\d+-cp3(\d+)-", " ".join(wheel.filename for wheel in release.wheels)
+    )
+    # Compiled dependencies trail a new Python (3.N is from October 2011 + N) by about a year.
+    newest = (release.uploaded - timedelta(days=273)).year - 2012 if release.uploaded else 12
+    newest = min(newest, max(map(int, built_for), default=newest))
+    lines.insert(0, f'requires-python = ">=3.10,<3.{max(newest, 10) + 1}"')
     if release.uploaded:
         lines.append(f'exclude-newer = "{release.uploaded + GRACE:%Y-%m-%dT%H:%M:%SZ}"')
     return tuple(lines)

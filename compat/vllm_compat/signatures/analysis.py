@@ -32,10 +32,14 @@ def analyse(project: Project, release: Release) -> Analysis:
     run, was_collecting = Run(project, release), gc.isenabled()
     # Otherwise the collector walks every syntax tree again and again, for little garbage.
     gc.disable()
+    is_first = not project.shared
     try:
         with run.apart(Scope(Module("", "", dated=False))):
             result = _faults(Survey(run))
     finally:
+        if is_first:
+            # What has been built by now lives on, and holds few cycles.
+            gc.freeze()
         if was_collecting:
             gc.enable()
     return result

@@ -36,6 +36,8 @@ VERSION_PARTS = ("major", "minor", "micro", "release", "base_version", "public",
 
 def read(run: Run, value: Value, name: str, scope: Scope) -> Value:
     """May be `Failed`."""
+    if value is UNKNOWN:
+        return value
     return alternatives.each(run, value, scope, lambda atom: _read(run, atom, name))
 
 
@@ -175,13 +177,14 @@ def _of_instance(run: Run, instance: Instance, name: str) -> Value:
     in_class = classes.member(run, instance.cls, name)
     if isinstance(in_class, Function) and in_class.is_property:
         return _bound(run, in_class, instance)
-    found: list[Value] = []
+    family = classes.lineage(run, instance.cls)
+    found = [field_value(run, base, name) for base in family.classes if name in base.body["fields"]]
+    if not found and isinstance(in_class, Function):
+        return _bound(run, in_class, instance)
     if instance.slots and name in instance.slots.data:
         found.append(present(instance.slots.data[name]))
-    family = classes.lineage(run, instance.cls)
-    for base in family.classes:
-        if name in base.body["fields"]:
-            found.append(field_value(run, base, name))
+    if in_class is ABSENT and set(found) == {UNKNOWN}:
+        return UNKNOWN
     if in_class is not ABSENT:
         # What the methods assign says more than an annotation that lists the possibilities.
         is_wide = len([atom for atom in atoms(in_class) if atom != NONE]) > 1
@@ -225,8 +228,15 @@ def field_value(run: Run, cls: Class, name: str) -> Value:
             UNKNOWN,
             dated=True,
         )
+    unfinished = (f.node.name for f in run.running if isinstance(f, Function) and f.owner is cls)
+    if not {method for method, _ in setters}.isdisjoint(unfinished):
+        return _own_field(run, cls, name)
+    return run.remember((cls, name, "field"), lambda: _own_field(run, cls, name), UNKNOWN, False)
+
+
+def _own_field(run: Run, cls: Class, name: str) -> Value:
     found: list[Value] = []
-    for method in dict.fromkeys(method for method, _ in setters):
+    for method in dict.fromkeys(method for method, _ in cls.body["fields"][name]):
         function = classes.own_member(run, cls, method)
         found.append(
             functions.left_in(run, function, name) if isinstance(function, Function) else UNKNOWN

@@ -54,6 +54,8 @@ def evaluate(run: Run, node: ast.Call, scope: Scope) -> Value:
         run, callee, node.func, arguments, scope
     ):
         return UNKNOWN
+    if callee is UNKNOWN and last_name(node) not in library.RUNNERS:
+        return unknown_call(run, callee, arguments)
     if last_name(node) in library.RUNNERS and not isinstance(callee, (Function, Bound)):
         skipped = library.RUNNERS[last_name(node)]
         if len(arguments.positional) > skipped:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from dataclasses import dataclass
 
 from . import expressions, modules
@@ -21,11 +22,11 @@ class Lineage:
     # In resolution order. A base that we cannot read is its dotted name, or "?".
     order: tuple[Class | str, ...]
 
-    @property
+    @functools.cached_property
     def classes(self) -> list[Class]:
         return [base for base in self.order if isinstance(base, Class)]
 
-    @property
+    @functools.cached_property
     def foreign(self) -> set[str]:
         return {base.rpartition(".")[2] for base in self.order if isinstance(base, str)}
 

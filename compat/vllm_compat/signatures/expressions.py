@@ -100,7 +100,7 @@ def _dict(run: Run, node: ast.Dict, scope: Scope) -> Value:
 def _comprehension(
     run: Run, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp, scope: Scope
 ) -> Value:
-    inner = Scope(scope.module, run.store.new(), scope, scope.function, scope.receiver)
+    inner = Scope(scope.module, run.store.variables(), scope, scope.function, scope.receiver)
     table, gathered = Table(run.store.new()), run.store.new()
     sources: list[Items] = []
     turns = [0]

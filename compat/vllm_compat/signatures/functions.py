@@ -43,7 +43,7 @@ def record_of(run: Run, function: Function) -> Record:
     def execute() -> Record:
         scope = Scope(function.module, parent=function.closure, function=function)
         with run.apart(scope, quiet=False) as record:
-            run.running[function] = record
+            run.running[function], record.reads_before = record, run.reads
             try:
                 _bind_unknown(run, function, scope)
                 record.result = _body(run, function, function.node, scope)
@@ -55,7 +55,8 @@ def record_of(run: Run, function: Function) -> Record:
         return record
 
     if function in run.running:
-        run.pin()
+        if run.reads > run.running[function].reads_before:
+            run.pin()
         return run.running[function]
     return run.remember(function, execute, Record(Scope(function.module)), dated=False)
 
@@ -82,7 +83,7 @@ def _bind_unknown(run: Run, function: Function, scope: Scope) -> None:
         values[node.vararg.arg] = UNKNOWN
     if node.kwarg:
         values[node.kwarg.arg] = Table(run.store.new({OTHERS: UNKNOWN}))
-    scope.slots = run.store.new(dict(values))
+    scope.slots = run.store.variables(dict(values))
 
 
 def _parameter(run: Run, parameter: ast.arg, scope: Scope) -> Value:
@@ -253,7 +254,7 @@ def _is_telling(atom: Value) -> bool:
 
 def inline(run: Run, function: Function, receiver: Value | None, arguments: Arguments) -> Value:
     node = run.release.whole(function) if function.dated else function.node
-    scope = Scope(function.module, run.store.new(), function.closure, function, receiver)
+    scope = Scope(function.module, run.store.variables(), function.closure, function, receiver)
     path = run.store.path
     known = dict(path.data)
     run.flow.inlined.append(function)

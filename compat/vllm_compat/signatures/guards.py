@@ -24,6 +24,7 @@ from .values import (
     SURELY,
     TRUE,
     UNKNOWN,
+    UNKNOWN_BUT,
     Const,
     External,
     Items,
@@ -109,8 +110,10 @@ def _is_flag(test: ast.expr) -> bool:
 
 
 def _where(value: Value, truth: bool) -> Value:
+    if value is UNKNOWN:
+        return UNKNOWN_BUT[truth]
     return choice(
-        (Unknown(False, truth) if isinstance(atom, (Unknown, External)) else atom, conditions)
+        (UNKNOWN_BUT[truth] if isinstance(atom, (Unknown, External)) else atom, conditions)
         for atom, conditions in options(value)
         if truth_of(atom) is not (not truth)
     )
@@ -185,9 +188,14 @@ def _is_none(atom: Value) -> bool | None:
     return None if isinstance(atom, (Unknown, External)) else atom == NONE
 
 
+@functools.lru_cache(maxsize=2**14)
+def _has_call(node: ast.expr) -> bool:
+    return any(isinstance(part, ast.Call) for part in nodes_in(node))
+
+
 def _peek(run: Run, node: ast.expr, scope: Scope) -> Value:
     value: Value = UNKNOWN
-    if not any(isinstance(part, ast.Call) for part in nodes_in(node)):
+    if not _has_call(node):
         with run.apart(scope):
             value = expressions.evaluate(run, node, scope)
     return run.store.visible(value)

@@ -71,14 +71,14 @@ def _read(run: Run, node: ast.expr, scope: Scope, depth: int) -> Value:
             return UNKNOWN
         return inner(quoted.value) if isinstance(quoted, ast.Expr) else UNKNOWN
     if isinstance(node, ast.BinOp):
-        return either([inner(node.left), inner(node.right)])
+        return _union([inner(node.left), inner(node.right)])
     name, parts = last_name(node), []
     if isinstance(node, ast.Subscript):
         parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
         if not parts:
             return UNKNOWN
         if name in UNIONS:
-            return either([*map(inner, parts), *[NONE] * (name == "Optional")])
+            return _union([*map(inner, parts), *[NONE] * (name == "Optional")])
         if name in TRANSPARENT:
             return inner(parts[0])
         is_tuple = name in ("tuple", "Tuple")
@@ -94,16 +94,24 @@ def _read(run: Run, node: ast.expr, scope: Scope, depth: int) -> Value:
         return UNKNOWN
     found: list[Value] = []
     for atom in atoms(expressions.evaluate(run, node, scope)):
-        if isinstance(atom, Class) and "Protocol" in map(last_name, atom.node.bases):
-            # It names a few of the members of whatever stands in for it.
-            found.append(UNKNOWN)
-        elif isinstance(atom, Class):
-            found.append(Instance(atom, type_arguments=tuple(map(inner, parts))))
+        if isinstance(atom, Class):
+            found.append(one_of(atom, tuple(map(inner, parts))))
         elif isinstance(atom, Alias):
             found.append(_read(run, atom.node, atom.scope, depth + 1))
         else:
             found.append(atom if isinstance(atom, TypeVariable) else UNKNOWN)
     return either(found)
+
+
+def one_of(cls: Class, type_arguments: tuple[Value, ...] = ()) -> Value:
+    # A protocol names only a few of the members of whatever stands in for it.
+    is_protocol = "Protocol" in map(last_name, cls.node.bases)
+    return UNKNOWN if is_protocol else Instance(cls, type_arguments=type_arguments)
+
+
+def _union(members: list[Value]) -> Value:
+    """With one member that we cannot read, nothing could be decided about the others."""
+    return UNKNOWN if UNKNOWN in members else either(members)
 
 
 def substituted(value: Value, known: dict[str, Value]) -> Value:
@@ -126,6 +134,8 @@ def substituted(value: Value, known: dict[str, Value]) -> Value:
 
 
 def declared(run: Run, annotation: ast.expr | None, scope: Scope) -> Value:
+    if annotation is None or not _may_name_a_class(annotation):
+        return UNKNOWN
     return substituted(instance_of(run, annotation, scope), {})
 
 

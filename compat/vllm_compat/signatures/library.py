@@ -328,7 +328,7 @@ def _partial(call: Call) -> Value:
 
 def _type_variable(call: Call) -> Value:
     default = call.arguments.keywords.get("default")
-    fallback = Instance(default) if isinstance(default, Class) else UNKNOWN
+    fallback = hints.one_of(default) if isinstance(default, Class) else UNKNOWN
     return TypeVariable(text_of(call[0]) or "", fallback)
 
 

@@ -17,6 +17,7 @@ from .values import (
     ABSENT,
     DOUBTFUL,
     UNKNOWN,
+    Absent,
     Choice,
     Const,
     External,
@@ -147,7 +148,7 @@ def resolved(run: Run, value: Value) -> Value:
     if isinstance(value, Imported):
         compute = functools.partial(attribute, run, value.module, value.name)
         return run.remember(value, compute, UNKNOWN, dated=False)
-    if isinstance(value, Choice):
+    if isinstance(value, Choice) and any(type(a) in (Imported, Absent) for a, _ in value.options):
         return choice((resolved(run, a), c) for a, c in value.options if a is not ABSENT)
     return value
 
@@ -156,7 +157,9 @@ def lookup(run: Run, scope: Scope, name: str) -> Value:
     current: Scope | None = scope
     while current and not current.is_module:
         if (found := current.slots.data.get(name)) is not None:
-            return run.store.visible(resolved(run, found))
+            if type(found) is not Choice and type(found) is not Imported:
+                return found
+            return run.flow.store.visible(resolved(run, found))
         current = current.parent
     if (found := global_value(run, scope.module, name)) is not ABSENT:
         return run.store.visible(found)

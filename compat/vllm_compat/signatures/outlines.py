@@ -144,9 +144,13 @@ def outline(body: list[ast.stmt], keep: Keep, is_class: bool = False) -> Outline
 
 
 def _is_namespace(node: ast.AST) -> bool:
-    if isinstance(node, ast.Call):
-        return last_name(node) in ("globals", "exec")
-    return isinstance(node, ast.Subscript) and last_name(node) == "modules"
+    """Whether it writes to the module's own names."""
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+        return last_name(node) in ("globals", "modules")
+    if isinstance(node, ast.Attribute):
+        return node.attr in ("update", "setdefault") and last_name(node.value) == "globals"
+    is_setter = isinstance(node, ast.Call) and last_name(node) == "setattr"
+    return last_name(node) == "exec" or (is_setter and "modules[" in ast.unparse(node))
 
 
 def _note_effects(function: FunctionNode, result: Outline, is_method: bool) -> None:

@@ -6,7 +6,7 @@ import ast
 import functools
 import posixpath
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,6 +74,8 @@ class Project:
         self._references: dict[Module, dict[str, list[Reference]]] = {}
         self._uses: dict[str, list[Reference]] = {}
         self._found: dict[tuple[str, str], Module | None] = {}
+        self._elsewhere: dict[str, bool] = {}
+        self._importing: dict[str, list[Module]] = {}
         self._near: set[Module] = set()
         self._interest: dict[ast.AST, bool] = {}
         self._lines: dict[str, list[str]] = {}
@@ -271,6 +273,26 @@ class Project:
     def defined_names(self) -> set[str]:
         pattern = re.compile(r"(?:def|class)\s+(\w+)")
         return {name for module in self.checked for name in pattern.findall(self.text(module))}
+
+    def is_named_elsewhere(self, name: str) -> bool:
+        """Whether a module that is not checked, and so guards nothing, calls it."""
+        if name not in self._elsewhere:
+            others = (
+                self.text(module) for module in self.modules if module not in self.checked_set
+            )
+            call = ("" if name.startswith(".") else r"(?<![\w.])(?<!def )") + re.escape(f"{name}(")
+            self._elsewhere[name] = any(name in text and re.search(call, text) for text in others)
+        return self._elsewhere[name]
+
+    def imports_of(self, name: str) -> Iterator[Reference]:
+        """The import statements that have `name` in them, parsing no further than is asked."""
+        if name not in self._importing:
+            word = re.escape(name)
+            line = re.compile(rf"(?:from|import) [\w., ]*\b{word}\b|import \([^)]*\b{word}\b")
+            found = (m for m in self.modules if name in self.text(m) and line.search(self.text(m)))
+            self._importing[name] = sorted(found, key=lambda module: len(self.text(module)))
+        for module in self._importing[name]:
+            yield from self.references(module).get(name, ())
 
     def uses(self, name: str) -> list[Reference]:
         """Where the client reads `name`, or imports a module of that name."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Iterable
 
 from .definitions import Module
 from .faults import BROAD, ancestors
@@ -29,11 +30,11 @@ class Reach:
 
     def _compute(self, node: ast.AST, module: Module, exception: str | None, direct: bool) -> int:
         if isinstance(node, ast.Module):
-            name = module.name.rpartition(".")[2]
-            uses = [use for use in self.project.uses(name) if self._imports(use, module)]
-            is_script = "__main__" in self.project.text(module)
-            levels = [self._through(use, None, direct) for use in uses if use.module != module]
-            return SURELY if is_script else max(levels, default=SURELY)
+            if "__main__" in self.project.text(module):
+                return SURELY
+            candidates = self.project.imports_of(module.name.rpartition(".")[2])
+            imports = (u for u in candidates if u.module != module and self._imports(u, module))
+            return self._best(imports, None, direct)
         self.project.references(module)
         parent, name = self.project.parents[node], getattr(node, "name", "")
         level = min(self.of(parent, module, None), self._constructible(parent, node))
@@ -42,13 +43,24 @@ class Reach:
         elif name.startswith("__") and name.endswith("__"):
             return level
         is_method = isinstance(parent, ast.ClassDef) and node is not parent
+        if self.project.is_named_elsewhere(f".{name}" if is_method else name):
+            return level
         uses = [
             use
             for use in self.project.uses(name)
             if not isinstance(use.node, IMPORTS) and not self._is_inside(use.owner, node)
             if not is_method or isinstance(use.node, ast.Attribute)
         ]
-        return min(level, max((self._through(u, exception, direct) for u in uses), default=SURELY))
+        return level and min(level, self._best(uses, exception, direct))
+
+    def _best(self, uses: Iterable[Reference], exception: str | None, direct: bool) -> int:
+        """What nothing in the client uses is there for the client's users."""
+        levels = []
+        for use in uses:
+            levels.append(self._through(use, exception, direct))
+            if levels[-1] == SURELY:
+                break
+        return max(levels, default=SURELY)
 
     def _constructible(self, parent: ast.AST, method: ast.AST) -> int:
         """A constructor that refuses the release guards the class's other methods."""

@@ -65,6 +65,7 @@ class Record:
     switched_off: set[str] = field(default_factory=set)
     # Functions that it calls with something other than the class that they are annotated with.
     misdeclared: set[tuple[ast.AST, str]] = field(default_factory=set)
+    reads_before: int = 0
     met_doubt: bool = False  # Known arguments might have settled it.
     dated_names: set[str] = field(default_factory=set)
 
@@ -99,6 +100,7 @@ class Run:
         self.classes: list[Class] = []
         self.heirs: dict[Class, tuple[int, list[Class]]] = {}
         self._pins = 0  # Grows whenever it is read directly.
+        self.reads = 0  # Like `touches`, but also counts what nested computations read.
         self._premises: Premises = {}
         self._reliances = 0
         self._own: dict[Hashable, Kept] = {}
@@ -119,6 +121,7 @@ class Run:
         """What is being computed holds for this release alone."""
         self.touches += 1
         self._pins += 1
+        self.reads += 1
 
     def remember(self, key: Hashable, compute: Callable[[], T], circular: T, dated: bool) -> T:
         """Compute once: for other releases too, as far as the answer allows."""
@@ -130,8 +133,11 @@ class Run:
             kept = self._own[key] = self._computed(key, compute, dated)
             if not kept.pinned:
                 self.project.shared[key] = kept
+            elif not dated:
+                self.project.shared.pop(key, None)
         self.touches += kept.touched
         self._pins += kept.pinned
+        self.reads += kept.pinned or bool(kept.premises)
         if kept.premises:
             self._premises.update(kept.premises)
             self._reliances += 1
@@ -142,6 +148,7 @@ class Run:
         saved = self.touches, self._pins, self._premises
         self.touches, self._pins, self._premises = dated, dated, {}
         self._pending.add(key)
+        self.reads += dated
         try:
             result = compute()
             pinned = self._pins > 0
@@ -182,12 +189,12 @@ class Run:
     @contextlib.contextmanager
     def unnoticed(self) -> Iterator[None]:
         """For reads whose bearing on the result the caller accounts for itself."""
-        saved = self.touches, self._pins, self._premises
+        saved = self.touches, self._pins, self._premises, self.reads
         self._premises = {}
         try:
             yield
         finally:
-            self.touches, self._pins, self._premises = saved
+            self.touches, self._pins, self._premises, self.reads = saved
 
     @property
     def dependence(self) -> int:

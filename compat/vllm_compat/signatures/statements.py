@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -56,7 +57,7 @@ def module_body(run: Run, tree: ast.Module | None, record: Record) -> None:
     """Also note which names depend on the release, so that the others can serve all releases."""
     body, scope = tree.body if tree else [], record.scope
     for index, node in enumerate(body):
-        names = {name for part, _, _ in flattened([node]) for name in bound_names(part)}
+        names = _all_bound(node)
         fresh, before, mark = names - record.dated_names, run.dependence, run.store.mark()
         record.dated_names |= names
         try:
@@ -76,6 +77,11 @@ def module_body(run: Run, tree: ast.Module | None, record: Record) -> None:
         known = scope.slots.data.get(name, UNKNOWN)
         # What the release decided would come out the same a second time.
         run.store.write(scope.slots, name, known if is_dated(known) else either([known, UNKNOWN]))
+
+
+@functools.lru_cache(maxsize=2**14)
+def _all_bound(node: ast.stmt) -> frozenset[str]:
+    return frozenset(name for part, _, _ in flattened([node]) for name in bound_names(part))
 
 
 def assign(run: Run, target: ast.expr, value: Value, scope: Scope) -> None:
@@ -300,8 +306,10 @@ def _import_from(run: Run, node: ast.ImportFrom, scope: Scope) -> None:
     else:
         source = modules.import_module(run, path, scope.module)
     if isinstance(source, Failed):
-        wanted = {**source.faults[0].probe, "name": node.names[0].name}
-        source = Failed([dataclasses.replace(source.faults[0], probe=wanted)])
+        [fault], names = source.faults, [alias.name for alias in node.names]
+        message = f"vLLM has no module {path} to import {', '.join(names)} from."
+        probe = {**fault.probe, "name": names[0]}
+        source = Failed([dataclasses.replace(fault, message=message, probe=probe)])
     source = run.settle(source, node, scope)
     for alias in node.names:
         if alias.name != "*":

@@ -14,8 +14,10 @@ from .values import (
     MAYBE,
     TRUE,
     Choice,
+    Conditions,
     Slots,
     Value,
+    Variables,
     choice,
 )
 
@@ -42,9 +44,18 @@ class Store:
         self.write(slots, BORN, TRUE)
         return slots
 
+    def variables(self, data: dict[Any, Value] | None = None) -> Slots:
+        slots = Variables(data)
+        self.write(slots, BORN, TRUE)
+        return slots
+
     def write(self, slots: Slots, key: Hashable, value: Value) -> None:
-        self.log.append((slots, key, slots.data.get(key, ABSENT)))
-        _put(slots, key, value)
+        data = slots.data
+        self.log.append((slots, key, data.get(key, ABSENT)))
+        if value is ABSENT:
+            data.pop(key, None)
+        else:
+            data[key] = value
 
     def mark(self) -> int:
         return len(self.log)
@@ -77,11 +88,12 @@ class Store:
         known = self.path.data
         if not (known and isinstance(value, Choice)):
             return value
-        return choice(
+        kept = [
             option
             for option in value.options
-            if all(known.get(key, wanted) == wanted for key, wanted in option[1])
-        )
+            if not any(key in known and known[key] != wanted for key, wanted in option[1])
+        ]
+        return value if len(kept) == len(value.options) else choice(kept)
 
     def fork(self, *branches: tuple[int, Callable[[], Value]]) -> Value:
         """Take each branch that has a chance, and join those that come back."""
@@ -121,18 +133,32 @@ class Store:
         common -= IN_DOUBT if is_settled else ALWAYS
         conditions = [frozenset(f for f in own - common if f[1] is not ABSENT) for own in facts]
         sides = [(changes, own) for (changes, _), own in zip(exits, conditions, strict=True)]
+        holders: dict[Slots, list[tuple[Changes, Conditions]]] = {}
         for place in {place: None for changes, _ in exits for place in changes}:
             slots, key = place
-            if key is DOUBT and is_settled:
+            if slots is path:
+                value = exits[0][0].get(place, ABSENT)
+                if (key, value) in common:
+                    self.write(path, key, value)
+                elif key in path.data and any(
+                    changes.get(place, path.data[key]) != path.data[key] for changes, _ in exits
+                ):
+                    self.write(path, key, ABSENT)
                 continue
+            if slots not in holders:
+                # An object that one branch made has no state on the others.
+                holders[slots] = [side for side in sides if (slots, BORN) in side[0]] or sides
             old = slots.data.get(key, ABSENT)
-            # An object that one branch made has no state on the others.
-            holders = [side for side in sides if (slots, BORN) in side[0]] or sides
-            values = [(changes.get(place, old), own) for changes, own in holders]
-            if all(value is values[0][0] or value == values[0][0] for value, _ in values):
-                self.write(slots, key, values[0][0])
-            else:
-                self.write(slots, key, ABSENT if slots is path else choice(values))
+            values = [(changes.get(place, old), own) for changes, own in holders[slots]]
+            if old is ABSENT and type(slots) is Variables and type(key) is str:
+                values = [option for option in values if option[0] is not ABSENT] or values
+            value = values[0][0]
+            for other, _ in values:
+                if other is not value:
+                    value = choice(values)
+                    break
+            if value is not old:
+                self.write(slots, key, value)
         return choice(zip((value for _, value in exits), conditions, strict=True))
 
 

@@ -15,9 +15,12 @@ class Value:
     __slots__ = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Unknown(Value):
-    """The user's data or, if `doubtful`, something about the release that we could not read."""
+    """The user's data or, if `doubtful`, something about the release that we could not read.
+
+    Compared by identity, for speed: use the constants below.
+    """
 
     doubtful: bool = False
     truth: bool | None = None
@@ -27,7 +30,7 @@ class Absent(Value):
     """An unbound name, or a key that a dict lacks."""
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Const(Value):
     value: Any
     dated: bool = False  # Derived from the release, as its version is.
@@ -67,6 +70,12 @@ class Slots:
         self.data = {} if data is None else data
 
 
+class Variables(Slots):
+    """A function's own. One that is set on only some paths is not read on the others."""
+
+    __slots__ = ()
+
+
 @dataclass(eq=False)
 class Table(Value):
     """A dict. The key `OTHERS` stands for keys that we do not know."""
@@ -102,7 +111,7 @@ Conditions = frozenset[tuple[Hashable, Value]]
 Option = tuple[Value, Conditions]
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True, slots=True)
 class Choice(Value):
     """One of several values, each with the conditions under which it was chosen."""
 
@@ -112,6 +121,7 @@ class Choice(Value):
 UNKNOWN: Value = Unknown()
 DOUBTFUL: Value = Unknown(doubtful=True)
 ABSENT: Value = Absent()
+UNKNOWN_BUT: dict[bool, Value] = {truth: Unknown(truth=truth) for truth in (False, True)}
 NONE, TRUE, FALSE = Const(None), Const(True), Const(False)
 OTHERS, BORN, DOUBT = Marker(), Marker(), Marker()
 ALWAYS: Conditions = frozenset()
@@ -127,7 +137,7 @@ def atoms(value: Value) -> list[Value]:
 
 
 def in_doubt(conditions: Conditions) -> bool:
-    return (DOUBT, TRUE) in conditions
+    return not IN_DOUBT.isdisjoint(conditions)
 
 
 def true_flags(conditions: Iterable[tuple[Hashable, Value]]) -> frozenset[str]:
@@ -144,8 +154,12 @@ def choice(candidates: Iterable[Option]) -> Value:
         return given[0][0]
     merged: dict[Value, Conditions] = {}
     for value, outer in given:
-        for atom, inner in options(value):
-            conditions = inner | outer if inner else outer
+        if type(value) is not Choice:
+            known = merged.get(value)
+            merged[value] = outer if known is None else known & outer
+            continue
+        for atom, inner in value.options:
+            conditions = inner | outer if outer else inner
             known = merged.get(atom)
             merged[atom] = conditions if known is None else known & conditions
     if len(merged) > 1 and ABSENT not in merged and UNKNOWN in merged:
@@ -159,7 +173,7 @@ def choice(candidates: Iterable[Option]) -> Value:
         merged = {vague: ALWAYS if certain else IN_DOUBT, **kept}
     if len(merged) == 1:
         [(atom, conditions)] = merged.items()
-        if not conditions or atom is ABSENT:
+        if not conditions or atom is ABSENT or (atom is UNKNOWN and not in_doubt(conditions)):
             return atom
     return Choice(tuple(merged.items())) if merged else UNKNOWN
 
@@ -194,6 +208,8 @@ def presence(value: Value) -> tuple[int, int]:
 
 
 def is_dated(value: Value) -> bool:
+    if value is UNKNOWN:
+        return False
     if isinstance(value, Choice):
         return any(is_dated(atom) for atom, _ in value.options)
     if isinstance(value, Items):
@@ -226,6 +242,8 @@ def truth_of(atom: Value) -> bool | None:
 
 def chances(value: Value) -> tuple[int, int]:
     """How surely `value` can be true, and how surely false."""
+    if value is UNKNOWN:
+        return SURELY, SURELY
     true = false = NEVER
     for atom, conditions in options(value):
         truth = truth_of(atom)
