@@ -54,6 +54,7 @@ def is_cpu_limit(crash: Crash) -> bool:
     return (
         last.module.startswith(STAND_INS)
         or bool(CPU_ONLY_NAME.search(last.module) or KERNEL_MODULE.search(last.module))
+        or (crash.type == "ImportError" and crash.message.startswith("libcuda"))  # From the loader.
         or any(frame.module.startswith(GPU_LIBRARIES) for frame in beneath)
         or bool(re.search(r"torch\.ops\._|\b(cuda|ipex|triton)\b|vllm\._", last.code))
         or bool(CPU_ONLY_NAME.search(last.function))

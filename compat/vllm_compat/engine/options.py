@@ -41,7 +41,11 @@ def engine_options(subject: Subject, gpu: Gpu | None, known: list[str]) -> dict[
         raise Untested("Parallel engines need several GPUs, and a cell gets at most one.")
     if gpu is None and own.get("enforce_eager") is False:
         raise Untested("Compiled and graph-captured engines need a GPU.")
-    options: dict[str, Any] = {"dtype": _dtype(subject, gpu), "enforce_eager": True}
+    options: dict[str, Any] = {
+        "dtype": _dtype(subject, gpu),
+        "enforce_eager": True,
+        "max_num_seqs": len(PROMPT_LENGTHS),
+    }
     if "max_model_len" not in own:
         options.update(max_model_len=_context(subject), num_gpu_blocks_override=CACHE_BLOCKS)
     if gpu:

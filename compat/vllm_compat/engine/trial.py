@@ -91,6 +91,12 @@ class Trial:
             raise Untested(f"The real weights gave {crash.message}; try a longer --timeout.")
         is_registered = self.subject.model.architecture in self.release.get("architectures", ())
         if self.release and blame.is_refusal_of_model(crash, is_registered):
+            ours = self.options.keys() - self.subject.model.options.keys()
+            words = [self.options[name] if name == "dtype" else name for name in ours]
+            if is_registered and any(word in crash.message for word in words):
+                raise Untested(
+                    f"The release refuses an option that we chose; set it yourself ({crash})."
+                )
             raise Unsupported(crash.summary)
         if _needs_a_checkpoint(crash, self.subject):
             raise Untested(f"This needs a checkpoint's own config and processor files ({crash}).")

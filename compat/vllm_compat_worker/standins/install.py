@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import importlib.util
+import inspect
 import os
 import sys
 import tempfile
@@ -37,6 +39,7 @@ CPU_SETTINGS = {
     "CUDA_VISIBLE_DEVICES": "",
     "TORCHDYNAMO_DISABLE": "1",
     "TRITON_INTERPRET": "1",
+    "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",  # Or each import compiles C++.
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "all",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -50,6 +53,8 @@ def install() -> None:
     """Call before vLLM is imported. No installed file changes."""
     os.environ.update(CPU_SETTINGS)
     importlib.metadata.version = version_of_cpu_build
+    # As in a CPU build: vLLM copes with its absence, but not with its missing driver.
+    sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]
     meet_through_files()
     forbid_fallback_to_missing_engine()
     sys.meta_path.insert(0, AfterImport(HOOKS))
@@ -116,10 +121,16 @@ def register_kernels(ops: Any) -> None:
 
 
 def supply_ipex_attention(backend: Any) -> None:
-    if hasattr(backend, "_use_ipex"):
+    # At first this backend borrowed the first engine's, and that one's choice of kernels.
+    borrowed = sys.modules.get("vllm.attention.ops.ipex_attn")
+    chooser: Any = backend if hasattr(backend, "_use_ipex") else borrowed
+    if chooser is not None:
         name = "intel_extension_for_pytorch.llm.modules"
-        backend.ipex_modules = supply_module(name, PagedAttention=IpexPagedAttention)
-        backend._use_ipex = True
+        chooser.ipex_modules = supply_module(name, PagedAttention=IpexPagedAttention)
+        chooser._use_ipex = True
+    if borrowed is not None and chooser is borrowed:
+        for user in (backend, sys.modules["vllm.attention.backends.torch_sdpa"]):
+            vars(user)["PagedAttention"] = chooser._IPEXPagedAttention
 
 
 def use_portable_experts(module: Any) -> None:
@@ -138,12 +149,19 @@ def route_experts_as_on_gpu(layer: Any) -> None:
         method.process_weights_after_loading = lambda self, module: None
 
 
+def tune_without_a_driver(triton: Any) -> None:
+    """Some Tritons look for a GPU to time kernels on as soon as one is defined."""
+    if "do_bench" in inspect.signature(triton.autotune).parameters:
+        triton.autotune = functools.partial(triton.autotune, do_bench=lambda *args, **kwargs: [0.0])
+
+
 def inspect_models_in_process(registry: Any) -> None:
     # A new interpreter would lack the stand-ins, and would import everything again.
     registry._run_in_subprocess = lambda function: function()
 
 
 HOOKS: dict[str, Hook] = {
+    "triton": tune_without_a_driver,
     "vllm._cpu_ops": register_kernels,
     "vllm._custom_ops": register_kernels,
     "vllm.model_executor.layers.fused_moe.cpu_fused_moe": use_portable_experts,
