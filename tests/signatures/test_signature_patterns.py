@@ -257,6 +257,110 @@ def f():
     for key in set(found) - set(inspect.signature(EngineArgs).parameters):
         found.pop(key)
     EngineArgs(**found)
+--- subset of the parameters, in a helper that refuses:
+def require():
+    if not {"model", "device"}.issubset(inspect.signature(EngineArgs).parameters):
+        raise RuntimeError("Too new")
+def f():
+    require()
+    EngineArgs(device="cpu")
+--- subset as a comparison:
+if {"swap", "model"} <= set(inspect.signature(EngineArgs).parameters):
+    EngineArgs(swap=1)
+--- keyword for only one of two classes:
+def f(is_engine):
+    cls, found = EngineArgs if is_engine else SamplingParams, {}
+    if is_engine:
+        found["model"] = "m"
+    if "n" in inspect.signature(cls).parameters:
+        found["n"] = 1
+    cls(**found)
+--- patched by name: Guided load
+from unittest.mock import patch
+patch("vllm.params.Guided")
+def load(path): ...
+patch("vllm.worker.load", load)
+--- guard that is an early return:
+def f():
+    if vllm.__version__ >= "0.2":
+        return
+    SamplingParams(best_of=1)
+--- engine from a factory function: token_ids
+def build():
+    return LLM("m")
+def f():
+    with contextlib.nullcontext():
+        build().generate([], token_ids=[])
+--- engine in a global that a function sets: token_ids
+engine = None
+def load():
+    global engine
+    engine = LLM("m")
+def f():
+    engine.generate([], token_ids=[])
+--- engine in a list: token_ids
+def f():
+    engines = [LLM("m") for _ in range(2)]
+    for engine in engines:
+        engine.generate([], token_ids=[])
+--- engine given to a constructor: token_ids
+class A:
+    def __init__(self, engine):
+        self.engine = engine
+    def f(self):
+        self.engine.generate([], token_ids=[])
+A(LLM("m")).f()
+--- engine set in a subclass: token_ids
+class A:
+    def f(self):
+        self.engine.generate([], token_ids=[])
+class B(A):
+    def __init__(self):
+        self.engine = LLM("m")
+--- class imported for later use: best_of
+class A:
+    def __init__(self):
+        from vllm import SamplingParams
+        self.params = SamplingParams
+    def f(self):
+        self.params(best_of=1)
+--- remote actor: device
+import ray
+ray.remote(LLM).options(num_gpus=1).remote("m", device="cpu")
+--- dict from a dataclass: best_of
+@dataclasses.dataclass
+class Options:
+    n: int = 1
+    best_of: int = 1
+def f(options: Options):
+    SamplingParams(**dataclasses.asdict(options))
+--- dict at the top of the module: best_of
+DEFAULTS = {"best_of": 1}
+def f(rest):
+    found = DEFAULTS.copy()
+    found.update(rest)
+    SamplingParams(**found)
+--- dict changed by another method: best_of
+class A:
+    def __init__(self):
+        self.found = {"n": 1}
+    def widen(self):
+        self.found["best_of"] = 2
+    def f(self):
+        self.widen()
+        SamplingParams(**self.found)
+--- dict from a base class's method: best_of
+class A:
+    def found(self):
+        return dict(best_of=1)
+class B(A):
+    def f(self):
+        found = super().found()
+        SamplingParams(**{k: v for k, v in found.items() if v is not None})
+--- filter by hasattr:
+def f():
+    found = {"n": 1, "best_of": 2}
+    SamplingParams(**{k: v for k, v in found.items() if hasattr(SamplingParams, k)})
 --- find_spec:
 if importlib.util.find_spec("vllm.legacy"):
     import vllm.legacy

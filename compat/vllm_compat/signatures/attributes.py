@@ -183,6 +183,9 @@ def _of_instance(run: Run, instance: Instance, name: str) -> Value:
         return _bound(run, in_class, instance)
     if instance.slots and name in instance.slots.data:
         found.append(present(instance.slots.data[name]))
+    if not found and in_class is ABSENT and not (instance.exact or family.in_release):
+        heirs = classes.heirs(run, instance.cls)
+        found = [field_value(run, heir, name) for heir in heirs if name in heir.body["fields"]]
     if in_class is ABSENT and set(found) == {UNKNOWN}:
         return UNKNOWN
     if in_class is not ABSENT:

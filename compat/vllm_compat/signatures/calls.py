@@ -38,6 +38,7 @@ from .values import (
     Table,
     Value,
     Wrapped,
+    allowed,
     atoms,
     chances,
     choice,
@@ -118,9 +119,16 @@ def gather(run: Run, node: ast.Call, scope: Scope) -> Arguments:
 
 def call(run: Run, callee: Value, arguments: Arguments, node: ast.Call, scope: Scope) -> Value:
     """May be `Failed`."""
-    return alternatives.each(
-        run, callee, scope, lambda atom: _call(run, atom, arguments, node, scope)
-    )
+
+    def attempt(atom: Value) -> Value:
+        known = dict(next(when for option, when in options(callee) if option is atom))
+        keywords = {name: allowed(value, known) for name, value in arguments.keywords.items()}
+        fitted = {name: value for name, value in keywords.items() if value is not ABSENT}
+        return _call(run, atom, dataclasses.replace(arguments, keywords=fitted), node, scope)
+
+    if not isinstance(callee, Choice):
+        return _call(run, callee, arguments, node, scope)
+    return alternatives.each(run, callee, scope, attempt)
 
 
 def _call(run: Run, callee: Value, arguments: Arguments, node: ast.Call, scope: Scope) -> Value:

@@ -220,6 +220,12 @@ def all_of(items: Items) -> Value:
     return boolean(true, max((false for _, false in each), default=NEVER), is_dated(items))
 
 
+def is_subset(run: Run, part: Value, whole: Value) -> Value:
+    items = items_of(run, part)
+    inside = (if_present(i, guards.compare(run, ast.In, present(i), whole)) for i in items.items)
+    return all_of(Items(tuple(inside), items.closed, items.dated))
+
+
 def any_of(items: Items) -> Value:
     opposite = tuple(if_present(each, guards.negated(present(each))) for each in items.items)
     return guards.negated(all_of(Items(opposite, items.closed, items.dated)))
@@ -231,6 +237,9 @@ def call_method(
     if isinstance(receiver, Table):
         return _dict_method(run, receiver, name, arguments, place)
     if isinstance(receiver, Items):
+        if name in ("issubset", "issuperset"):
+            pair = receiver, arguments.get(0)
+            return is_subset(run, *(pair if name == "issubset" else pair[::-1]))
         if name in ("intersection", "difference"):
             return selected(run, receiver, arguments.get(0), keep=name == "intersection")
         return receiver if name == "copy" else vague_from(receiver, *arguments.values())

@@ -7,7 +7,7 @@ import functools
 
 from . import classes, containers, expressions, hints, statements
 from .definitions import Bound, Class, Function, Instance, Module, Scope
-from .outlines import FunctionNode, nodes_in, parameters_of
+from .outlines import FunctionNode, last_name, nodes_in, parameters_of
 from .parameters import Arguments, Partial, signature_of
 from .project import is_vllm
 from .run import Record, Run, Target
@@ -124,7 +124,7 @@ def _is_stub(node: FunctionNode) -> bool:
 
 def call(run: Run, function: Function, receiver: Value | None, arguments: Arguments) -> Value:
     before = run.touches
-    if _is_worth_inlining(run, function, arguments):
+    if _is_worth_inlining(run, function, receiver, arguments):
         try:
             result: Value | None = inline(run, function, receiver, arguments)
         except PathEnd:
@@ -196,7 +196,9 @@ def _forget_fields(run: Run, receiver: Value | None) -> None:
                 run.store.write(receiver.slots, name, either([receiver.slots.data[name], ABSENT]))
 
 
-def _is_worth_inlining(run: Run, function: Function, arguments: Arguments) -> bool:
+def _is_worth_inlining(
+    run: Run, function: Function, receiver: Value | None, arguments: Arguments
+) -> bool:
     flow = run.flow
     if function in flow.inlined or function is flow.record.scope.function:
         return False
@@ -207,15 +209,37 @@ def _is_worth_inlining(run: Run, function: Function, arguments: Arguments) -> bo
         return True
     if not _may_matter(run, function):
         return False
+    if isinstance(receiver, Instance) and receiver.slots:
+        read, filled = _fields_used(function.node)
+        held = (receiver.slots.data.get(name, UNKNOWN) for name in read if receiver.exact)
+        if (filled and _is_short(function)) or any(map(_is_telling, held)):
+            return True
     named = signature_of(function.node.args)
     has_keys = any(isinstance(atom, Table) and atom.entries() for atom in given)
     if has_keys or (named.double_star and set(arguments.keywords) - set(named.keywords)):
         if _handles_keys(function.node):
             return True
-    if not (flow.attempts or named.optional or any(type(a) in (Const, Items) for a in given)):
+    if given and not (
+        flow.attempts or named.optional or any(type(a) in (Const, Items) for a in given)
+    ):
         return False
     key = function, "needs arguments"
     return run.rely_on(key, lambda run: Const(_needs_arguments(run, function))) == TRUE
+
+
+@functools.lru_cache(maxsize=2**12)
+def _fields_used(method: FunctionNode) -> tuple[set[str], bool]:
+    """The attributes of `self` that it names, and whether it sets a named key in one."""
+    nodes = nodes_in(method)
+    own = {n for n in nodes if isinstance(n, ast.Attribute) and last_name(n.value) == "self"}
+    filled = any(
+        isinstance(node, ast.Subscript)
+        and not isinstance(node.ctx, ast.Load)
+        and isinstance(node.slice, ast.Constant)
+        and node.value in own
+        for node in nodes
+    )
+    return {node.attr for node in own}, filled
 
 
 def _needs_arguments(run: Run, function: Function) -> bool:

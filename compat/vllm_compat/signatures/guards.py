@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from . import attributes, classes, expressions
+from . import attributes, classes, containers, expressions
 from .definitions import Class, Instance, Scope
 from .outlines import flattened, last_name, nodes_in
 from .project import MENTION
@@ -17,6 +17,7 @@ from .run import Run
 from .values import (
     ABSENT,
     FALSE,
+    IN_DOUBT,
     MAYBE,
     NEVER,
     NONE,
@@ -25,6 +26,7 @@ from .values import (
     TRUE,
     UNKNOWN,
     UNKNOWN_BUT,
+    Choice,
     Const,
     External,
     Items,
@@ -41,6 +43,7 @@ from .values import (
     options,
     plain,
     presence,
+    text_of,
     truth_of,
     vague_from,
 )
@@ -83,6 +86,11 @@ def branch(
         def enter() -> Value:
             if (true and false) or (_is_flag(test) and not is_dated(value)):
                 assume(run, test, truth, scope)
+            if true and false and isinstance(value, Choice):
+                # Whatever made the test come out this way holds too.
+                causes = [w for atom, w in value.options if truth_of(atom) is not (not truth)]
+                for key, fact in frozenset.intersection(*causes) - IN_DOUBT:
+                    run.store.write(run.store.path, key, fact)
             flow, is_decided = run.flow, not (true and false) and is_dated(value)
             flow.decided += is_decided
             try:
@@ -279,6 +287,12 @@ def compare(run: Run, kind: type[ast.cmpop], left: Value, right: Value) -> Value
     )
 
 
+def _are_names(value: Value) -> bool:
+    """Names are compared as sets, where the parts of a version are compared in order."""
+    items = value.items if isinstance(value, Items) else ()
+    return bool(items) and all((text_of(item) or "").isidentifier() for item in items)
+
+
 def _compare(run: Run, kind: type[ast.cmpop], left: Value, right: Value) -> Value:
     dated = is_dated(left) or is_dated(right)
     if kind is ast.In and isinstance(left, Const) and isinstance(right, Table):
@@ -297,6 +311,9 @@ def _compare(run: Run, kind: type[ast.cmpop], left: Value, right: Value) -> Valu
             isinstance(a, Const) or a is ABSENT for i in right.items for a in atoms(i)
         ):
             return boolean(NEVER, SURELY, dated)
+    if kind in (ast.LtE, ast.GtE, ast.Lt, ast.Gt) and _are_names(left) and _are_names(right):
+        part, whole = (left, right) if kind in (ast.LtE, ast.Lt) else (right, left)
+        return containers.is_subset(run, part, whole)
     if kind is ast.Is and right == NONE and (answer := _is_none(left)) is not None:
         return Const(answer, dated)
     try:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
@@ -13,24 +12,24 @@ from packaging.version import Version
 
 from . import (
     alternatives,
-    attributes,
     calls,
-    classes,
     constructors,
     containers,
     guards,
     hints,
+    introspection,
     modules,
 )
-from .definitions import Bound, Class, Function, Instance, Module, Scope, Super, TypeVariable
+from .definitions import Bound, Class, Instance, Module, Scope, Super, TypeVariable
 from .faults import Failed
-from .parameters import Arguments, Partial, Signature
+from .invocation import Call
+from .parameters import Arguments, Partial
 from .project import is_vllm
 from .run import Run
 from .values import (
-    ABSENT,
     DOUBTFUL,
     NONE,
+    OTHERS,
     UNKNOWN,
     Const,
     External,
@@ -40,11 +39,8 @@ from .values import (
     Value,
     atoms,
     chances,
-    choice,
-    either,
     is_dated,
     lift,
-    options,
     plain,
     present,
     text_of,
@@ -74,32 +70,14 @@ PURE: dict[str, Callable[..., Any]] = {
 }
 
 
-@dataclass
-class Call:
-    run: Run
-    arguments: Arguments
-    node: ast.Call
-    scope: Scope
-
-    def __getitem__(self, index: int) -> Value:
-        return self.arguments.get(index)
-
-    def each(self, operation: Callable[[Value], Value]) -> Value:
-        return choice((operation(atom), conditions) for atom, conditions in options(self[0]))
-
-    @property
-    def vague(self) -> Value:
-        return vague_from(*self.arguments.values())
-
-
 def call(run: Run, name: str, arguments: Arguments, node: ast.Call, scope: Scope) -> Value:
     name = name.replace("importlib_metadata", "importlib.metadata").removeprefix("builtins.")
     name = name.replace("typing_extensions", "typing")
     given = Call(run, arguments, node, scope)
     if name in PURE and arguments.positional:
         return given.each(lambda first: _pure(name, [first, *arguments.positional[1:]]))
-    if name in MODELS:
-        return MODELS[name](given)
+    if model := MODELS.get(name) or introspection.MODELS.get(name):
+        return model(given)
     if any(text_of(value) == "vllm" for value in arguments.values()):
         if re.search("available|installed", name):
             found = Const(True, dated=True)
@@ -164,104 +142,6 @@ def _find_spec(call: Call) -> Value:
     return Reflection({}) if call.run.release.module(name) else NONE
 
 
-def _hasattr(call: Call) -> Value:
-    if (name := text_of(call[1])) is None:
-        return call.vague
-    return call.each(lambda atom: attributes.exists(call.run, atom, name))
-
-
-def _getattr(call: Call) -> Value:
-    if (name := text_of(call[1])) is None:
-        return call.vague
-    if len(call.arguments.positional) < 3:
-        return attributes.read(call.run, call[0], name, call.scope)
-
-    def or_default(atom: Value) -> Value:
-        answer = attributes.exists(call.run, atom, name)
-        if not isinstance(answer, Const):
-            is_ours = is_dated(atom.cls if isinstance(atom, Instance) else atom)
-            found = DOUBTFUL if is_ours else attributes.lookup(call.run, atom, name)
-            return either([UNKNOWN if found is ABSENT else found, call[2]])
-        if not answer.value:
-            default = call[2]
-            return Const(default.value, answer.dated) if isinstance(default, Const) else default
-        return present(either([attributes.lookup(call.run, atom, name), ABSENT]))
-
-    return call.each(or_default)
-
-
-def _setattr(call: Call) -> Value:
-    if name := text_of(call[1]):
-        attributes.write(call.run, call[0], name, call[2], call.scope)
-    return NONE
-
-
-def _patch(call: Call) -> Value:
-    """`mock.patch.object`, which needs the attribute to be there."""
-    if (name := text_of(call[1])) is None or "create" in call.arguments.keywords:
-        return UNKNOWN
-    found = attributes.read(call.run, call[0], name, call.scope)
-    return Failed(found.faults) if isinstance(found, Failed) else UNKNOWN
-
-
-def _signature_of(run: Run, atom: Value) -> tuple[Signature | None, int]:
-    """With the number of leading parameters that `inspect` leaves out."""
-    if isinstance(atom, Reflection) and "constructor of" in atom.attributes:
-        signature, _ = _signature_of(run, atom.attributes["constructor of"])
-        return (signature if signature and signature.style == "python" else None), 0
-    if isinstance(atom, Class):
-        found = constructors.constructor(run, atom)
-        return (constructors.signature(run, found) if isinstance(found, Function) else found), 1
-    function = atom.function if isinstance(atom, Bound) else atom
-    if isinstance(function, Function):
-        return constructors.signature(run, function), function is not atom
-    return None, 0
-
-
-def _signature(call: Call) -> Value:
-    def describe(atom: Value) -> Value:
-        signature, skipped = _signature_of(call.run, atom)
-        if signature is None:
-            return DOUBTFUL
-        positional = signature.positional[skipped:]
-        stars = [] if signature.style == "pydantic" else [signature.star, signature.double_star]
-        names = [*positional, *signature.keyword_only, *filter(None, stars)]
-        kinds = {signature.star: "VAR_POSITIONAL", signature.double_star: "VAR_KEYWORD"}
-        kinds |= dict.fromkeys(signature.keyword_only, "KEYWORD_ONLY")
-        parameters: dict[Any, Value] = {
-            name: _parameter(name, kinds.get(name, "POSITIONAL_OR_KEYWORD")) for name in names
-        }
-        return Reflection(
-            {
-                "parameters": Table(call.run.store.new(parameters), dated=True),
-                "args": lift(signature.positional, dated=True),
-                "kwonlyargs": lift(signature.keyword_only, dated=True),
-                "varkw": Const(signature.double_star, dated=True),
-            }
-        )
-
-    return call.each(describe)
-
-
-def _parameter(name: str, kind: str) -> Reflection:
-    return Reflection({"name": Const(name, True), "kind": External(f"inspect.Parameter.{kind}")})
-
-
-def _fields(call: Call) -> Value:
-    def describe(atom: Value) -> Value:
-        cls = atom.cls if isinstance(atom, Instance) else atom
-        if not (isinstance(cls, Class) and classes.lineage(call.run, cls).in_release):
-            return DOUBTFUL
-        fields = constructors.fields(call.run, cls)
-        each = (
-            Reflection({"name": Const(n, True), "init": Const(f[2], True)})
-            for n, f in fields.items()
-        )
-        return Items(tuple(each), dated=True) if fields else DOUBTFUL
-
-    return call.each(describe)
-
-
 def _dict(call: Call) -> Value:
     sources = [
         containers.from_pairs(call.run, source) if isinstance(source, Items) else source
@@ -316,7 +196,7 @@ def _super(call: Call) -> Value:
 
 
 def _partial(call: Call) -> Value:
-    rest = Arguments(**{**vars(call.arguments), "positional": call.arguments.positional[1:]})
+    rest = call.rest
     # What is bound now must fit, whatever is added later.
     so_far = Arguments(rest.positional, rest.keywords, True, True, rest.written_at)
     if all(is_dated(a.function if isinstance(a, Bound) else a) for a in atoms(call[0])):
@@ -338,13 +218,28 @@ def _cast(call: Call) -> Value:
     return call[1] if hint == UNKNOWN and isinstance(call[1], Table) else hint
 
 
-def _dir(call: Call) -> Value:
-    target = call[0]
-    if isinstance(target, Module) and target.dated:
-        outline = call.run.release.outline(target)
-        if not {"*", "__getattr__"} & set(outline["names"]):
-            return lift(list(outline["names"]), dated=True)
-    return DOUBTFUL
+def _as_dict(call: Call) -> Value:
+    def convert(atom: Value) -> Value:
+        fields = constructors.fields(call.run, atom.cls) if isinstance(atom, Instance) else {}
+        entries: dict[Any, Value] = dict.fromkeys([*fields, OTHERS], UNKNOWN)
+        return Table(call.run.store.new(entries))
+
+    return call.each(convert)
+
+
+def _ray_remote(call: Call) -> Value:
+    """An actor class, as far as its constructor goes."""
+    if not call.arguments.positional:
+        return Partial(External("ray.remote"), Arguments())
+    if not isinstance(call[0], Class):
+        return UNKNOWN
+    ways = {"options": "ray.remote", "remote": "ray.remote.start"}
+    return Reflection({n: Partial(External(way), Arguments([call[0]])) for n, way in ways.items()})
+
+
+def _start_actor(call: Call) -> Value:
+    made = calls.call(call.run, call[0], call.rest, call.node, call.scope)
+    return Failed(made.faults) if isinstance(made, Failed) else UNKNOWN
 
 
 def _exit(call: Call) -> Value:
@@ -365,16 +260,10 @@ MODELS: dict[str, Callable[[Call], Value]] = {
     "__import__": _dunder_import,
     "importlib.util.find_spec": _find_spec,
     "pytest.importorskip": _skip_if_missing,
-    "hasattr": _hasattr,
-    "getattr": _getattr,
-    "setattr": _setattr,
-    "unittest.mock.patch.object": _patch,
     "isinstance": lambda call: call.each(lambda a: guards.is_instance(call.run, a, call[1])),
-    "inspect.signature": _signature,
-    "inspect.getfullargspec": _signature,
-    "dataclasses.fields": _fields,
-    "msgspec.structs.fields": _fields,
-    "dir": _dir,
+    "dataclasses.asdict": _as_dict,
+    "ray.remote": _ray_remote,
+    "ray.remote.start": _start_actor,
     "dict": _dict,
     "collections.OrderedDict": _dict,
     **dict.fromkeys(("list", "tuple", "set", "frozenset", "sorted", "iter", "tqdm.tqdm"), _listed),

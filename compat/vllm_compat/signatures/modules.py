@@ -7,15 +7,16 @@ import builtins
 import functools
 
 from . import expressions, functions, hints, statements
-from .definitions import Class, Function, Imported, Module, Scope
+from .definitions import Class, Function, Imported, Instance, Module, Scope
 from .faults import Failed, Fault
-from .outlines import Binding, FunctionNode, statement_of
+from .outlines import Binding, FunctionNode, flattened, statement_of
 from .parameters import Arguments
 from .project import is_vllm
 from .run import Attempt, Handler, Record, Run
 from .values import (
     ABSENT,
     DOUBTFUL,
+    NONE,
     UNKNOWN,
     Absent,
     Choice,
@@ -24,8 +25,10 @@ from .values import (
     Items,
     Unknown,
     Value,
+    atoms,
     choice,
     either,
+    is_dated,
     lift,
     present,
     text_of,
@@ -129,11 +132,37 @@ def global_value(run: Run, module: Module, name: str) -> Value:
 
     def read() -> Value:
         found = run.rely_on((module, name), lambda run: _own_global(run, module, name))
+        if name in run.project.reassigned_globals(module) and module not in run.running:
+            found = _with_later_objects(run, module, name, found)
         return resolved(run, found)
 
     if module in run.running:
         return read()
     return run.remember((module, name), read, UNKNOWN, dated=False)
+
+
+def _with_later_objects(run: Run, module: Module, name: str, value: Value) -> Value:
+    """A global that starts as a placeholder, and that functions fill with vLLM's objects."""
+    tree = run.project.syntax(module)
+    left: list[Value] = []
+    for node, _, _ in flattened(tree.body if tree else []):
+        if isinstance(node, FunctionNode) and name in _declared_global(node):
+            function = define_function(
+                run, node, Scope(module), [node.lineno, node.end_lineno or 0]
+            )
+            left += atoms(functions.record_of(run, function).scope.slots.data.get(name, NONE))
+    is_filled = any(
+        is_dated(a.cls if isinstance(a, Instance) else a)
+        for a in left
+        if type(a) in (Instance, Class)
+    )
+    return either(left) if is_filled and set(atoms(value)) <= {NONE, UNKNOWN} else value
+
+
+@functools.lru_cache(maxsize=2**12)
+def _declared_global(function: FunctionNode) -> set[str]:
+    nodes = (node for node, _, _ in flattened(function.body))
+    return {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
 
 
 def _own_global(run: Run, module: Module, name: str) -> Value:

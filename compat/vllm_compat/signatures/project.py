@@ -76,6 +76,7 @@ class Project:
         self._found: dict[tuple[str, str], Module | None] = {}
         self._elsewhere: dict[str, bool] = {}
         self._importing: dict[str, list[Module]] = {}
+        self._globals: dict[Module, set[str]] = {}
         self._near: set[Module] = set()
         self._interest: dict[ast.AST, bool] = {}
         self._lines: dict[str, list[str]] = {}
@@ -221,8 +222,10 @@ class Project:
         }
 
     def reassigned_globals(self, module: Module) -> set[str]:
-        found = re.findall(r"\n[ \t]+global ([\w, ]+)", self.text(module))
-        return {name.strip() for names in found for name in names.split(",")}
+        if module not in self._globals:
+            found = re.findall(r"\n[ \t]+global ([\w, ]+)", self.text(module))
+            self._globals[module] = {name.strip() for names in found for name in names.split(",")}
+        return self._globals[module]
 
     def _defines(self, base: ast.expr) -> bool:
         return last_name(base) in self._class_names

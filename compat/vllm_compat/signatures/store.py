@@ -13,11 +13,11 @@ from .values import (
     IN_DOUBT,
     MAYBE,
     TRUE,
-    Choice,
     Conditions,
     Slots,
     Value,
     Variables,
+    allowed,
     choice,
 )
 
@@ -85,15 +85,7 @@ class Store:
 
     def visible(self, value: Value) -> Value:
         """Drop the options that were chosen under conditions which do not hold here."""
-        known = self.path.data
-        if not (known and isinstance(value, Choice)):
-            return value
-        kept = [
-            option
-            for option in value.options
-            if not any(key in known and known[key] != wanted for key, wanted in option[1])
-        ]
-        return value if len(kept) == len(value.options) else choice(kept)
+        return allowed(value, self.path.data)
 
     def fork(self, *branches: tuple[int, Callable[[], Value]]) -> Value:
         """Take each branch that has a chance, and join those that come back."""

@@ -188,6 +188,18 @@ def either(values: Iterable[Value]) -> Value:
     return choice((value, ALWAYS) for value in values)
 
 
+def allowed(value: Value, known: dict[Any, Value]) -> Value:
+    """Without the options whose conditions contradict what is known."""
+    if not (known and isinstance(value, Choice)):
+        return value
+    kept = [
+        option
+        for option in value.options
+        if not any(key in known and known[key] != wanted for key, wanted in option[1])
+    ]
+    return value if len(kept) == len(value.options) else choice(kept)
+
+
 def doubted(value: Value) -> Value:
     return choice([(value, IN_DOUBT), (ABSENT, ALWAYS)])
 
