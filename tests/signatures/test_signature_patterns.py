@@ -298,6 +298,13 @@ def load():
     engine = LLM("m")
 def f():
     engine.generate([], token_ids=[])
+--- engine under a vague annotation: token_ids
+class A:
+    engine: "object | LLM" = None
+    def __init__(self):
+        self.engine = LLM("m")
+    def f(self):
+        self.engine.generate([], token_ids=[])
 --- engine in a list: token_ids
 def f():
     engines = [LLM("m") for _ in range(2)]

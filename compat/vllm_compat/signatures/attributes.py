@@ -190,7 +190,7 @@ def _of_instance(run: Run, instance: Instance, name: str) -> Value:
         return UNKNOWN
     if in_class is not ABSENT:
         # What the methods assign says more than an annotation that lists the possibilities.
-        is_wide = len([atom for atom in atoms(in_class) if atom != NONE]) > 1
+        is_wide = in_class is UNKNOWN or len(set(atoms(in_class)) - {NONE}) > 1
         if not (found and is_wide):
             found = [hints.replacing_unknown(value, in_class) for value in found]
             found.append(_bound(run, in_class, instance))
