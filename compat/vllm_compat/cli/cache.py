@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    from .. import uv
     from ..environments import store
     from ..reports.terminal import table
 
@@ -26,11 +27,11 @@ def execute(arguments: argparse.Namespace) -> int:
         for folder in store.folders():
             if store.last_used(folder) <= oldest:
                 print(f"{'removed' if store.remove(folder) else 'in use, kept'}: {folder.name}")
-        # Environments hold their own links to uv's files, so they survive this.
-        for name in (
-            ("uv",) if arguments.action == "prune" else set(cache.SECTIONS) - {"environments"}
-        ):
-            if (cache.root() / name / "CACHEDIR.TAG").exists() and not store.is_building():
+        # Environments hold their own links to uv's files. uv waits for its other users itself.
+        if (cache.root() / "uv" / "CACHEDIR.TAG").exists():
+            uv.run("cache", "clean", "--cache-dir", cache.root() / "uv")
+        for name in ("index", "sources", "verdicts") if arguments.action == "clear" else ():
+            if (cache.root() / name / "CACHEDIR.TAG").exists():
                 shutil.rmtree(cache.root() / name)
     rows = [["environment", "transformers", "size", "last used"]]
     for folder in store.folders():

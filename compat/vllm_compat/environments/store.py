@@ -66,10 +66,6 @@ def last_used(folder: Path) -> float:
     return record.stat().st_mtime if record.exists() else 0
 
 
-def is_building() -> bool:
-    return not all(map(read, folders()))
-
-
 def remove(folder: Path) -> bool:
     """Return False, and remove nothing, if a run is using it."""
     with open(f"{folder}.use", "a") as in_use:
