@@ -44,7 +44,7 @@ def unpack(tree: SourceTree, folder: Path) -> None:
 
 
 def from_cold(client: str, versions: list[str]) -> None:
-    checker, subject = Checker(Settings(fresh=True)), find_client(client, Path.cwd())
+    checker, subject = Checker(Settings(fresh=True, jobs=1)), find_client(client, Path.cwd())
     cells = [Cell("signature", Request(version), client=subject) for version in versions]
     started = time.monotonic()
     checker.prepare(cells)

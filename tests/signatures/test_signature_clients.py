@@ -1,6 +1,8 @@
 """Released clients against released vLLM. Both come from the package index."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,3 +46,16 @@ def test_an_engine_that_lost_a_parameter(tmp_path):
     assert finding.error == (
         "TypeError: VllmEngine.chat() takes from 2 to 5 positional arguments but 6 were given"
     )
+
+
+def test_releases_judged_in_parallel_get_the_verdicts_that_they_get_alone(tmp_path):
+    (tmp_path / "client.py").write_text("import vllm\nvllm.SamplingParams(use_beam_search=True)\n")
+    command = [sys.executable, "-m", "vllm_compat", "api", "client.py", "--fresh", "--out", "out"]
+    ran = subprocess.run([*command, "--vllm", ">=0.5.2,<=0.6.4"], cwd=tmp_path, capture_output=True)
+    assert ran.returncode == 1, ran.stderr
+    cells = json.loads((tmp_path / "out/results.json").read_bytes())["cells"]
+    client = find_client("client.py", tmp_path)
+    assert {cell["status"] for cell in cells} == {"pass", "fail"}
+    for cell in cells:
+        alone = Checker(Settings()).judge(client, cell["vllm"], release_tree(cell["vllm"]))
+        assert (cell["status"], cell["findings"]) == (alone.status, [f.id for f in alone.findings])

@@ -14,6 +14,7 @@ from ..matrix.cells import Cell
 from ..repro.signature_scripts import CLIENT_COPY, script_for
 from ..results import Finding, Outcome
 from ..settings import Settings
+from ..signatures import forking
 from ..signatures.analysis import analyse
 from ..signatures.faults import Fault
 from ..signatures.ignores import reason_to_ignore
@@ -30,13 +31,14 @@ MAX_LISTED_UNDECIDED = 100
 class Checker:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.downloaded = 0
+        self.downloaded = 0  # By this process alone.
+        self._judged: set[str] = set()
         self._project: tuple[str, Project] | None = None
         # Analyses of one client share their state.
         self._lock = threading.Lock()
 
     def prepare(self, cells: list[Cell]) -> None:
-        """Fetch the releases' lists of files at once. `run` reports what fails here."""
+        """Fetch and judge many releases at once. `run` reports what fails here."""
 
         def fetch(version: str) -> int:
             with contextlib.suppress(NoVerdict, OSError):
@@ -48,18 +50,34 @@ class Checker:
         versions = {cell.environment.vllm for cell in cells if not cell.environment.python}
         with concurrent.futures.ThreadPoolExecutor(DOWNLOADS) as pool:
             self.downloaded += sum(pool.map(fetch, versions))
+        by_client: dict[str, list[Cell]] = {}
+        for cell in cells:
+            if not cell.environment.python and not self._kept(cell):
+                by_client.setdefault(cell.row, []).append(cell)
+        for first, *rest in by_client.values():
+            if (processes := forking.processes_for(len(rest), self.settings.jobs)) > 1:
+                with contextlib.suppress(NoVerdict, OSError):
+                    # The copies start from what this one finds to hold for all releases.
+                    self.run(first)
+                    self._judged.update(map(_key, forking.share(self.run, rest, processes)))
+
+    def _kept(self, cell: Cell) -> Outcome | None:
+        # The user's own interpreter may hold an edited vLLM under an unchanged version.
+        if cell.environment.python or (self.settings.fresh and _key(cell) not in self._judged):
+            return None
+        kept = cache.load("verdicts", _key(cell))
+        return Outcome.from_json(kept) if kept else None
 
     def run(self, cell: Cell) -> Outcome:
         client, request = cell.client, cell.environment
         assert client is not None
-        # The user's own interpreter may hold an edited vLLM under an unchanged version.
-        key = digest(cell.id, client.fingerprint, cache.harness_digest())
-        if not (self.settings.fresh or request.python) and (kept := cache.load("verdicts", key)):
-            return Outcome.from_json(kept)
+        if kept := self._kept(cell):
+            return kept
         tree = installed_tree(request.python) if request.python else release_tree(request.vllm)
         outcome = self.judge(client, request.vllm, tree)
         if not request.python:
-            cache.store("verdicts", key, dataclasses.asdict(outcome))
+            cache.store("verdicts", _key(cell), dataclasses.asdict(outcome))
+            self._judged.add(_key(cell))
         return outcome
 
     def judge(self, client: Client, version: str, tree: SourceTree) -> Outcome:
@@ -69,6 +87,10 @@ class Checker:
             outcome = _judge(self._project[1], client, Release(version, tree))
             self.downloaded += tree.downloaded
         return outcome
+
+
+def _key(cell: Cell) -> str:
+    return digest(cell.id, cell.client and cell.client.fingerprint, cache.harness_digest())
 
 
 def _judge(project: Project, client: Client, release: Release) -> Outcome:

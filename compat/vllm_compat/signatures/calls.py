@@ -51,12 +51,12 @@ from .values import (
 def evaluate(run: Run, node: ast.Call, scope: Scope) -> Value:
     callee = expressions.evaluate(run, node.func, scope)
     arguments = gather(run, node, scope)
+    if callee is UNKNOWN and last_name(node) not in library.RUNNERS:
+        return unknown_call(run, callee, arguments)
     if isinstance(node.func, ast.Attribute) and _change_list(
         run, callee, node.func, arguments, scope
     ):
         return UNKNOWN
-    if callee is UNKNOWN and last_name(node) not in library.RUNNERS:
-        return unknown_call(run, callee, arguments)
     if last_name(node) in library.RUNNERS and not isinstance(callee, (Function, Bound)):
         skipped = library.RUNNERS[last_name(node)]
         if len(arguments.positional) > skipped:
@@ -99,7 +99,8 @@ def gather(run: Run, node: ast.Call, scope: Scope) -> Arguments:
             arguments.more_positional = True
         else:
             value = expressions.evaluate(run, argument, scope)
-            _note_switch(run, last_name(argument), value)
+            if value is not UNKNOWN:
+                _note_switch(run, last_name(argument), value)
             arguments.positional += [] if arguments.more_positional else [value]
     for keyword in node.keywords:
         value = expressions.evaluate(run, keyword.value, scope)

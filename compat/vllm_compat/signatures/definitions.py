@@ -16,6 +16,9 @@ class Module(Value):
     path: str  # Empty for a folder without `__init__.py`.
     dated: bool  # It is the release's.
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def absolute(self, level: int, name: str | None) -> str:
         """The module that `from ..name` means here."""
         if not level:

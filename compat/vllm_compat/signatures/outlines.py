@@ -64,13 +64,13 @@ def nodes_in(root: ast.AST) -> list[ast.AST]:
 
 def last_name(node: ast.AST | None) -> str:
     """`c` for `a.b.c`, `a.b.c(...)` and `a.b.c[...]`."""
-    if isinstance(node, ast.Call):
-        return last_name(node.func)
-    if isinstance(node, ast.Subscript):
-        return last_name(node.value)
-    if isinstance(node, ast.Attribute):
+    if type(node) is ast.Name:
+        return node.id
+    if type(node) is ast.Attribute:
         return node.attr
-    return node.id if isinstance(node, ast.Name) else ""
+    if type(node) is ast.Call:
+        return last_name(node.func)
+    return last_name(node.value) if type(node) is ast.Subscript else ""
 
 
 def parameters_of(arguments: ast.arguments) -> list[ast.arg]:

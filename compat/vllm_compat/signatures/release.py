@@ -49,13 +49,11 @@ class Release:
         for path in (f"{stem}/__init__.py", f"{stem}.py"):
             if path in names:
                 return Module(name, path, dated=True)
-        for path in names:
-            if path.startswith(stem):
-                if path.startswith(f"{stem}/"):
-                    return Module(name, "", dated=True)
-                if path.startswith(f"{stem}.") and path.endswith(".so"):
-                    return Module(name, path, dated=True)
-        return None
+        below = [path for path in names if stem in path]
+        if any(path.startswith(f"{stem}/") for path in below):
+            return Module(name, "", dated=True)
+        compiled = (p for p in below if p.startswith(f"{stem}.") and p.endswith(".so"))
+        return next((Module(name, path, dated=True) for path in compiled), None)
 
     def outline(self, module: Module) -> Outline:
         if not module.path.endswith(".py"):

@@ -126,6 +126,8 @@ class Run:
     def remember(self, key: Hashable, compute: Callable[[], T], circular: T, dated: bool) -> T:
         """Compute once: for other releases too, as far as the answer allows."""
         kept = self._own.get(key) or (None if dated else self._still_true(key))
+        if kept and not (kept.touched or kept.pinned or kept.premises):
+            return kept.result  # type: ignore[no-any-return]
         if kept is None:
             if key in self._pending or len(self._pending) > MAX_NESTED_RESULTS:
                 self._pins += dated
