@@ -98,8 +98,9 @@ def test_an_ignore_needs_a_reason(comment, status):
     assert bool(outcome.details["notes"]) == (comment == "ignore")
 
 
-def test_a_file_that_does_not_parse_is_named_and_the_rest_is_checked():
-    outcome = outcomes("from vllm import Guided", broken="import vllm\ndef f(:")[1]
+@pytest.mark.parametrize("imported", ["vllm", "os"])
+def test_a_file_that_does_not_parse_is_named_and_the_rest_is_checked(imported):
+    outcome = outcomes("from vllm import Guided", broken=f"import {imported}\ndef f(:")[1]
     assert errors(outcome) == ["Guided"]
     [note] = outcome.details["notes"]
     assert note.startswith("broken.py does not parse (line 2")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import dataclasses
+import sys
 import threading
 
 from .. import cache
@@ -83,10 +84,21 @@ class Checker:
     def judge(self, client: Client, version: str, tree: SourceTree) -> Outcome:
         with self._lock:
             if not self._project or self._project[0] != client.fingerprint:
-                self._project = client.fingerprint, Project(client.tree)
+                self._project = client.fingerprint, _open(client)
             outcome = _judge(self._project[1], client, Release(version, tree))
             self.downloaded += tree.downloaded
         return outcome
+
+
+def _open(client: Client) -> Project:
+    """The analysis parses only what leads to vLLM, but any file that does not parse is named."""
+    project, key = Project(client.tree), f"unreadable-{digest(client.fingerprint, sys.version)}"
+    unreadable = cache.load("sources", key)
+    if unreadable is None:
+        unreadable = project.find_unreadable()
+        cache.store("sources", key, unreadable)
+    project.unreadable.update(unreadable)
+    return project
 
 
 def _key(cell: Cell) -> str:

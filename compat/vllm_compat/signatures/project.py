@@ -124,6 +124,12 @@ class Project:
                 self.unreadable[module.path] = f"does not parse ({where})"
         return self._trees[module]
 
+    def find_unreadable(self) -> dict[str, str]:
+        for module in self._by_path.values():
+            if module.path.endswith(".py") and module not in self._trees and self.syntax(module):
+                del self._trees[module]  # Most are never needed again.
+        return self.unreadable
+
     def lines(self, path: str) -> list[str]:
         if path not in self._lines:
             self._lines[path] = self.text(self._by_path[path]).split("\n")
