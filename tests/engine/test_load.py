@@ -167,6 +167,7 @@ def test_a_verdict_is_reused_until_its_input_changes(compat, tmp_path):
 
 def test_pytest_gives_the_commands_verdicts(compat, pytester, monkeypatch, root):
     monkeypatch.undo()  # pytester moves HOME, and with it the cache of environments.
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     arguments = [
         "--compat-matrix",
         "quickstart",
