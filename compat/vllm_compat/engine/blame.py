@@ -1,6 +1,7 @@
 """Tell this machine's limits, and a release's clear refusals, from real faults.
 
-The evidence is where an error was raised and under which condition, never its wording.
+The evidence is where an error was raised and under which condition. The only wording that
+counts here is the operating system's: an exhausted resource, or a missing CUDA driver.
 """
 
 from __future__ import annotations
