@@ -9,6 +9,7 @@ from typing import Any
 from .results import Finding
 
 MAX_LINE = 400
+KEPT_FRAMES = 30
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,15 @@ class Crash(Exception):
         return wording, place.module if place else None
 
     @property
+    def library_frames(self) -> list[dict[str, Any]]:
+        """The traceback without our own frames, outermost first, as `results.json` keeps it."""
+        return [
+            {"file": frame.short_file, "line": frame.line, "function": frame.function}
+            for frame in self.frames
+            if frame.package != "vllm_compat_worker"
+        ][-KEPT_FRAMES:]
+
+    @property
     def involves_tokenizer(self) -> bool:
         return any("tokeniz" in frame.module for frame in self.frames)
 
@@ -74,6 +84,7 @@ class Crash(Exception):
         finding = Finding.of(code, self.cause, severity, layer, message=message, error=self.summary)
         if place := self.innermost("vllm", "transformers"):
             finding.file, finding.line = place.short_file, place.line
+        finding.details["frames"] = self.library_frames
         return finding
 
     def __str__(self) -> str:

@@ -7,6 +7,7 @@ import shutil
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 from .errors import HarnessError, UsageError
 from .files import write_atomically
@@ -24,6 +25,7 @@ SAVING_SHARE = 0.05
 class Output:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.triage: dict[str, Any] | None = None
         self._judged: list[tuple[int, Judged]] = []
         self._lock = threading.Lock()
         self._next_save = 0.0
@@ -58,7 +60,7 @@ class Output:
                 self._next_save = started + (time.monotonic() - started) / SAVING_SHARE
 
     def save(self) -> Results:
-        results = Results()
+        results = Results(triage=self.triage)
         files: dict[str, str] = {}
         copies: dict[str, str] = {}
         for _, judged in sorted(self._judged, key=lambda entry: entry[0]):

@@ -119,6 +119,7 @@ class Results:
     environments: list[dict[str, Any]] = field(default_factory=list)
     cells: list[CellResult] = field(default_factory=list)
     findings: dict[str, Finding] = field(default_factory=dict)
+    triage: dict[str, Any] | None = None
 
     def add(self, cell: CellResult, findings: list[Finding]) -> None:
         self.cells.append(cell)
@@ -145,4 +146,5 @@ class Results:
             "environments": self.environments,
             "cells": [vars(cell) for cell in self.cells],
             "findings": [vars(finding) for finding in self.findings.values()],
+            **({"triage": self.triage} if self.triage else {}),
         }

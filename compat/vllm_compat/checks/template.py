@@ -142,6 +142,8 @@ def _report(
         line=line,
         details={"request": request},
     )
+    if fault.crash:
+        finding.details["frames"] = fault.crash.library_frames
     if survey.cell.base and survey.renderer.job.is_alive and fault.code != "template.runaway":
         finding.details["diff"] = survey.diff_from_base(request)
     outcome.add(finding)
