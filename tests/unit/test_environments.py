@@ -2,6 +2,7 @@
 
 import shutil
 import types
+from pathlib import Path
 
 import pytest
 
@@ -78,3 +79,16 @@ def test_clearing_spares_what_is_in_use_and_what_is_not_ours(build, tmp_path):
     assert len(store.folders()) == 1
     main(["cache", "clear"])
     assert (store.folders(), (tmp_path / "cache/notes.txt").read_text()) == ([], "mine")
+
+
+def test_a_layer_holds_only_what_its_base_lacks(build, index):
+    index.publish("client", "1.0", uploaded="2026-02-01")
+    layer = build(extras=("client==1.0",), extras_date="2026-02-01T00:00:00+00:00")
+    assert layer.packages == {**build().packages, "client": "1.0"}
+    own = Path(layer.python).parents[1].glob("lib/*/site-packages/*.dist-info")
+    assert [path.name for path in own] == ["client-1.0.dist-info"]
+
+
+def test_a_pair_that_cannot_be_installed_is_unsupported_with_the_reason(build):
+    with pytest.raises(Unsupported, match=r"transformers>=4\.44"):
+        build(extras=("transformers<4.1",))

@@ -40,11 +40,21 @@ class Request:
     transformers: str | None = None
     resolve: str = "release"
     python: str | None = None
+    # Requirements to install beside the release, such as a client.
+    extras: tuple[str, ...] = ()
+    # When the extras were published, if that is known.
+    extras_date: str | None = None
 
     @property
     def is_stock(self) -> bool:
         """Whether the pins are ours, so that a broken environment is our trouble."""
         return self.python is not None or self == Request(self.vllm)
+
+    @property
+    def base(self) -> Request | None:
+        """The environment over which this one is a thin layer."""
+        is_layer = self.python is None and (self.transformers or self.extras)
+        return Request(self.vllm, resolve=self.resolve) if is_layer else None
 
 
 @dataclass(frozen=True)

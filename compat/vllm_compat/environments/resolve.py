@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
@@ -24,6 +25,7 @@ GRACE = timedelta(days=3)
 OLDEST_PYTHON = 9
 # The one Python that has wheels for every release so far, for when dates are unknown.
 SAFE_PYTHON = 11
+LOCK = "pylock.toml"
 
 
 @dataclass(frozen=True)
@@ -60,38 +62,71 @@ def _has_wheel(release: projects.Release, minor: int) -> bool:
 
 
 def resolve(request: Request, release: projects.Release, python: Path) -> Resolution:
-    folder = python.parent.parent
+    kind, cutoff, wanted = _terms(request, release)
+    packages = _compile(python, wanted, _options(kind, cutoff), HarnessError)
+    return _resolution(kind, cutoff, packages, {})
+
+
+def resolve_layer(
+    request: Request, release: projects.Release, python: Path, base: Path
+) -> Resolution:
+    """Add pins and extras to the environment in `base`, moving as few of its pins as possible."""
+    kind, cutoff, wanted = _terms(request, release)
+    wanted += request.extras
+    dates = [request.extras_date and datetime.fromisoformat(request.extras_date)]
+    if request.transformers:
+        wanted.append(f"transformers=={request.transformers}")
+        dates.append(projects.releases("transformers")[Version(request.transformers)].uploaded)
+    latest = cutoff and max([cutoff, *(_timestamp(date + GRACE) for date in dates if date)])
+    # uv keeps the pins of the lock file that is already there, wherever it can.
+    shutil.copyfile(base / LOCK, python.parent.parent / LOCK)
+    stock = _read_lock(base / LOCK)
+    try:
+        packages = _compile(python, wanted, _options(kind, latest), Unsupported)
+    except Unsupported:
+        if not (latest and request.extras) or request.extras_date:
+            raise
+        packages = _compile(python, wanted, [], Unsupported)  # Undated source may be newer.
+    return _resolution(kind, cutoff, packages, stock)
+
+
+def _terms(request: Request, release: projects.Release) -> tuple[str, str | None, list[str]]:
+    """The kind of resolution, its cutoff, and the requirements."""
     # Old releases import setuptools without declaring it.
     wanted = [f"vllm=={request.vllm}", "setuptools"]
-    cutoff = None
     if request.resolve == "today":
-        kind, options = "today", []
-    elif release.uploaded:
-        cutoff = _timestamp(release.uploaded + GRACE)
-        kind, options = "release", ["--exclude-newer", cutoff]
-    else:
-        # The oldest transformers that a release allows is close to the one it was made with.
-        wanted = [wanted[0], "setuptools>=77,<80", "transformers"]
-        kind, options = "lowest", ["--resolution", "lowest-direct"]
-    packages = stock = _compile(folder, python, wanted, options, HarnessError)
-    if request.transformers:
-        # uv keeps the pins of the lock file that is already there, wherever it can.
-        options = options if kind == "lowest" else []
-        wanted.append(f"transformers=={request.transformers}")
-        pinned = projects.releases("transformers")[Version(request.transformers)]
-        if cutoff and pinned.uploaded:
-            options = ["--exclude-newer", max(cutoff, _timestamp(pinned.uploaded + GRACE))]
-        packages = _compile(folder, python, wanted, options, Unsupported)
-    pins = {name: package["version"] for name, package in packages.items()}
-    sizes = {name: _size(package) for name, package in packages.items()}
-    later = [name for name in pins if stock.get(name, {}).get("version") != pins[name]]
-    return Resolution(kind, cutoff, pins, sizes, later)
+        return "today", None, wanted
+    if release.uploaded:
+        return "release", _timestamp(release.uploaded + GRACE), wanted
+    # The oldest transformers that a release allows is close to the one it was made with.
+    return "lowest", None, [wanted[0], "setuptools>=77,<80", "transformers"]
+
+
+def _options(kind: str, cutoff: str | None) -> list[str]:
+    if kind == "lowest":
+        return ["--resolution", "lowest-direct"]
+    return ["--exclude-newer", cutoff] if cutoff else []
+
+
+def _resolution(
+    kind: str, cutoff: str | None, packages: dict[str, Any], stock: dict[str, Any]
+) -> Resolution:
+    """A layer has only the packages that differ from `stock`."""
+    own = {
+        name: package
+        for name, package in packages.items()
+        if stock.get(name, {}).get("version") != package["version"]
+    }
+    pins = {name: package["version"] for name, package in own.items()}
+    sizes = {name: _size(package) for name, package in own.items()}
+    return Resolution(kind, cutoff, pins, sizes, list(pins) if stock else [])
 
 
 def _compile(
-    folder: Path, python: Path, wanted: list[str], options: list[str], conflict: type[Exception]
+    python: Path, wanted: list[str], options: list[str], conflict: type[Exception]
 ) -> dict[str, Any]:
-    lock, overrides = folder / "pylock.toml", folder / "overrides.txt"
+    folder = python.parent.parent
+    lock, overrides = folder / LOCK, folder / "overrides.txt"
     overrides.write_text(NEVER_INSTALL)
     # uv splits this one argument at spaces, so it goes as a URL.
     arguments = [
@@ -111,6 +146,10 @@ def _compile(
         kind = conflict if "No solution found" in result.stderr else HarnessError
         names = " with ".join(requirement for requirement in wanted if "==" in requirement)
         raise kind(f"Cannot install {names}: {uv.complaint(result)}")
+    return _read_lock(lock)
+
+
+def _read_lock(lock: Path) -> dict[str, Any]:
     return {package["name"]: package for package in tomli.loads(lock.read_text())["packages"]}
 
 

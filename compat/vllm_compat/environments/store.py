@@ -21,7 +21,7 @@ from ..errors import HarnessError
 from ..files import digest, write_atomically
 from ..index import http, projects, settings
 from .environment import Environment, Request, inspect_interpreter
-from .resolve import Resolution, python_request, resolve
+from .resolve import Resolution, python_request, resolve, resolve_layer
 
 Say = Callable[[str], None]
 # Written last, so a folder without it is half built.
@@ -37,10 +37,11 @@ def use(request: Request, say: Say) -> Iterator[Environment]:
         yield inspect_interpreter(request.python)
         return
     folder = _folder(request)
-    with open(f"{folder}.use", "a") as in_use:
+    beneath = use(request.base, say) if request.base else contextlib.nullcontext()
+    with beneath as base, open(f"{folder}.use", "a") as in_use:
         fcntl.flock(in_use, fcntl.LOCK_SH)
         with FileLock(f"{folder}.build"):
-            environment = read(folder) or _build(request, folder, say)
+            environment = read(folder) or _build(request, folder, base, say)
         (folder / RECORD).touch()
         yield environment
 
@@ -81,25 +82,34 @@ def remove(folder: Path) -> bool:
 def _folder(request: Request) -> Path:
     day = date.today() if request.resolve == "today" else None
     indexes = [http.without_password(url) for url in settings.configured().urls]
-    key = digest(dataclasses.astuple(request), day, indexes)[:8]
+    fields = dataclasses.astuple(request)
+    key = digest(fields if request.extras else fields[:4], day, indexes)[:8]
     return cache.section("environments") / f"vllm-{request.vllm}-{key}"
 
 
-def _build(request: Request, folder: Path, say: Say) -> Environment:
-    name = f"vLLM {request.vllm}"
+def _build(request: Request, folder: Path, base: Environment | None, say: Say) -> Environment:
+    added = [f"transformers=={request.transformers}"] if request.transformers else []
+    name = " with ".join([f"vLLM {request.vllm}", *added, *request.extras[:1]])
     release = projects.releases("vllm")[Version(request.vllm)]
     python = folder / "bin" / "python"
     shutil.rmtree(folder, ignore_errors=True)
     try:
         say(f"{name}: resolving its environment")
-        _uv(name, "venv", "--no-project", "--python", python_request(release), str(folder))
-        resolution = resolve(request, release, python)
+        interpreter = base.python if base else python_request(release)
+        _uv(name, "venv", "--no-project", "--python", interpreter, str(folder))
+        if base:
+            resolution = resolve_layer(request, release, python, Path(base.python).parents[1])
+        else:
+            resolution = resolve(request, release, python)
         if resolution.kind == "lowest":
             say(
                 f"{name}: the index has no upload times, so this takes the oldest transformers allowed"
             )
         _announce_and_check_disk(name, resolution, folder, say)
-        _install(name, python, resolution, say)
+        if resolution.pins:
+            _install(name, python, resolution, say)
+        if base:
+            _stack(folder, Path(base.python).parents[1])
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -111,6 +121,12 @@ def _build(request: Request, folder: Path, say: Say) -> Environment:
     )
     write_atomically(folder / RECORD, json.dumps(dataclasses.asdict(environment)))
     return environment
+
+
+def _stack(layer: Path, base: Path) -> None:
+    """Put the base's packages on the layer's path, behind its own."""
+    (ours,), (theirs,) = (folder.glob("lib/python*/site-packages") for folder in (layer, base))
+    (ours / "base.pth").write_text(f"import site; site.addsitedir({str(theirs)!a})\n")
 
 
 def _announce_and_check_disk(name: str, resolution: Resolution, folder: Path, say: Say) -> None:
