@@ -17,12 +17,15 @@ from ..settings import Settings
 from ..subjects.clients import Client
 from ..subjects.models import Model
 from ..subjects.templates import Template
+from . import patterns
 from .cells import Cell, Expectation
 from .groups import AXES, DEFAULTS, Group, model_entries
 from .selectors import SELECTOR_KEYS, Selector
 from .tables import Origin, Table, read_matrix
 
 GROUP_KEYS = (*AXES, *DEFAULTS, "exclude", "expect")
+EXCLUDE_KEYS = (*SELECTOR_KEYS, "reason")
+EXPECT_KEYS = (*SELECTOR_KEYS, "code", "reason")
 MAX_CELLS = 100_000
 READABLE_RELEASES = ">=0.4.2"
 
@@ -73,9 +76,10 @@ def _product(group: Group) -> Iterator[Cell]:
         raise UsageError("vllm 'declared' is a client's own range, so it goes with clients alone.")
     environments = [] if is_declared else _environments(group, group.texts("vllm") or ["latest"])
     messages = "+".join(group.texts("messages")) or None
-    chats = _chats(models, templates)
+    # The template of an `arch:` model is a generated one, so a pattern brings no template cells.
+    chats = _chats([model for model in models if not patterns.is_pattern(model.source)], templates)
     for environment in environments:
-        for model in models:
+        for model in patterns.expand(models, environment):
             if "load" in checks:
                 yield Cell("load", environment, model)
             if "pooling" in checks and model.kind != "generate":
@@ -135,8 +139,16 @@ def _names(specs: list[str], project: str, version: str) -> bool:
 
 def _named_values(tables: list[Table]) -> dict[str, set[str]]:
     entries = [entry for table in tables for entry in model_entries(table)]
+    models = {text for entry in entries for key in ("id", "name") for text in entry.texts(key)}
+    rules = [
+        rule
+        for table in tables
+        for kind, keys in (("exclude", EXCLUDE_KEYS), ("expect", EXPECT_KEYS))
+        for rule in table.tables(kind, keys)
+    ]
+    picked = [text for rule in rules for text in rule.texts("model")]
     return {
-        "model": {text for entry in entries for key in ("id", "name") for text in entry.texts(key)},
+        "model": models | {t for t in picked if any(patterns.covers(m, t) for m in models)},
         "template": {text for table in tables for text in table.texts("templates")},
         "client": {text for table in tables for text in table.texts("clients")},
     }
@@ -146,14 +158,12 @@ def _apply_rules(
     cells: Iterator[Cell], tables: list[Table], named: dict[str, set[str]]
 ) -> Iterator[Cell]:
     exclusions = [
-        Selector(rule, named)
-        for table in tables
-        for rule in table.tables("exclude", (*SELECTOR_KEYS, "reason"))
+        Selector(rule, named) for table in tables for rule in table.tables("exclude", EXCLUDE_KEYS)
     ]
     expectations = [
         (Selector(rule, named), _expectation(rule))
         for table in tables
-        for rule in table.tables("expect", (*SELECTOR_KEYS, "code", "reason"))
+        for rule in table.tables("expect", EXPECT_KEYS)
     ]
     for cell in cells:
         if not any(exclusion.matches(cell) for exclusion in exclusions):

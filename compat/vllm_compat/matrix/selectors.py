@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from ..errors import choose
 from ..index import selection
 from ..settings import CHECKS, VIAS
+from . import patterns
 from .cells import Cell
 from .tables import Table
 
@@ -42,4 +43,10 @@ class Selector:
                 }
 
     def matches(self, cell: Cell) -> bool:
-        return all(wanted.intersection(values_of(cell, key)) for key, wanted in self.wanted.items())
+        return all(
+            any(
+                value in wanted or any(patterns.covers(pattern, value) for pattern in wanted)
+                for value in values_of(cell, key)
+            )
+            for key, wanted in self.wanted.items()
+        )
