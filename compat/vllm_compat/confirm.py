@@ -2,14 +2,34 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import os
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from .environments.environment import Environment
 from .results import Finding, Outcome
 from .workers import SETTINGS
+
+
+def confirm_errors(
+    outcome: Outcome, environment: Callable[[], Environment], seconds: float, settled: set[str]
+) -> Outcome:
+    """Once a finding, on the first release that has it, since each release is gigabytes."""
+    confirmed = dataclasses.replace(
+        outcome, status="pass", reason="Every error was refuted.", findings=[]
+    )
+    for finding in outcome.findings:
+        if finding.severity == "error" and finding.id not in settled:
+            finding = copy.deepcopy(finding)
+            confirm(finding, outcome, environment(), seconds)
+            if finding.severity == "error":
+                settled.add(finding.id)
+        confirmed.add(finding)
+    return confirmed
 
 
 def confirm(finding: Finding, outcome: Outcome, environment: Environment, seconds: float) -> None:

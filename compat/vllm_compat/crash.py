@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import signal
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,6 +46,12 @@ class Crash(Exception):
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Crash:
         return cls(**{**data, "frames": [Frame(**frame) for frame in data["frames"]]})
+
+    @classmethod
+    def from_exit(cls, status: int) -> Crash:
+        ending = signal.Signals(-status).name if status < 0 else "exit"
+        how = f"by {ending}" if status < 0 else f"with status {status}"
+        return cls("ProcessDied", f"the process ended {how}", ending=ending)
 
     @property
     def summary(self) -> str:

@@ -69,6 +69,20 @@ class Lab:
             self._benches[thread] = bench
         return bench
 
+    def engine_request(self, request: Request) -> Request:
+        """Without its client, where that moves no key package, so that the two share a worker."""
+        alone = dataclasses.replace(request, extras=(), extras_date=None)
+        is_same = self.environment(request).pins == self.environment(alone).pins
+        return alone if is_same else request
+
+    def engine_bench(self, request: Request) -> Bench:
+        """A bench whose environment has had its self-test."""
+        request = self.engine_request(request)
+        proof = self.proof(request)
+        bench = self.bench(request)
+        bench.broken_by = proof.culprit
+        return bench
+
     def proof(self, request: Request) -> Proof:
         """Raises where the environment cannot run a known-good model and the pins are ours."""
         return self._once(("proof", request), lambda: self._prove(request))

@@ -70,7 +70,7 @@ class Output:
             for kept, new in ((files, judged.outcome.files), (copies, judged.outcome.copies)):
                 kept.update({name: value for name, value in new.items() if name not in kept})
         files[MARKDOWN_FILE] = markdown.render(results)
-        if any(cell.client for cell in results.cells):
+        if any(cell.check == "signature" for cell in results.cells):
             files[SARIF_FILE] = sarif.render(results)
         files[RESULTS_FILE] = json.dumps(results.as_json(), indent=1) + "\n"
         try:

@@ -3,33 +3,31 @@
 from __future__ import annotations
 
 import concurrent.futures
-import copy
 import dataclasses
+import functools
 import os
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import psutil
 
 from . import cache
 from .bench import Bench
-from .checks import load, pooling, signature, template
-from .confirm import confirm
+from .checks import client, load, pooling, signature, template
+from .confirm import confirm_errors
 from .devices import choose_device
 from .environments.environment import Environment
 from .environments.store import Say
 from .errors import HarnessError, NoVerdict, Untested
 from .files import digest
-from .fixes import engine as engine_fixes
-from .fixes.fix import Fix
+from .fixes.search import Fixer
 from .lab import Lab
 from .matrix.cells import Cell
 from .results import CellResult, Outcome
 from .settings import Settings
-from .subjects.models import Model
 
 ENGINE_CHECKS: dict[str, Callable[[Cell, Bench], Outcome]] = {
     "load": load.run,
@@ -59,7 +57,7 @@ class Session:
         self.settings = settings
         self.lab = Lab(settings, device or choose_device(settings.device), say)
         self.signatures = signature.Checker(settings)
-        self._fixes: dict[tuple[str, str], Fix | None] = {}
+        self._fixer = Fixer(self.lab)
         self._confirmed: set[str] = set()
 
     def close(self) -> None:
@@ -72,7 +70,10 @@ class Session:
             key = (
                 "source"
                 if cell.reads_source
-                else (cell.environment, cell.model and cell.model.name)
+                else (
+                    replace(cell.environment, extras=(), extras_date=None),
+                    cell.model and cell.model.name,
+                )
             )
             units.setdefault(key, []).append(cell)
 
@@ -129,26 +130,16 @@ class Session:
             outcome.details["root"] = os.path.relpath(cell.client.folder)
         if not self.settings.confirm or outcome.status != "fail":
             return outcome
-        # Once a finding, on the first release that has it, since each release is gigabytes.
-        confirmed = dataclasses.replace(
-            outcome, status="pass", reason="Every error was refuted.", findings=[]
-        )
-        for finding in outcome.findings:
-            if finding.severity == "error" and finding.id not in self._confirmed:
-                finding = copy.deepcopy(finding)
-                confirm(
-                    finding, outcome, self.lab.environment(cell.environment), self.settings.timeout
-                )
-                if finding.severity == "error":
-                    self._confirmed.add(finding.id)
-            confirmed.add(finding)
-        return confirmed
+        environment = functools.partial(self.lab.environment, cell.environment)
+        return confirm_errors(outcome, environment, self.settings.timeout, self._confirmed)
 
     def _reuse_or_run(self, cell: Cell, environment: Environment) -> tuple[Outcome, bool]:
         # The user's own interpreter may hold an edited vLLM under an unchanged version.
-        if cell.environment.python:
+        # And a script may import other files of theirs.
+        if cell.environment.python or (cell.live and cell.live.driver is None):
             return self._run(cell), False
-        settings = self.settings.trust_remote_code, self.settings.timeout, self.lab.gpu()
+        given = self.settings
+        settings = given.trust_remote_code, given.timeout, given.try_releases, self.lab.gpu()
         key = digest(cell.fingerprint, environment, settings, cache.harness_digest())
         if not self.settings.fresh and (kept := cache.load("verdicts", key)):
             return Outcome.from_json(kept), True
@@ -166,25 +157,19 @@ class Session:
                 if request.is_stock or not (broken := self.lab.proof(request).broken):
                     raise
                 return broken
-        proof = self.lab.proof(request)
-        bench = self.lab.bench(request)
-        bench.broken_by = proof.culprit
-        outcome = ENGINE_CHECKS[cell.check](cell, bench)
-        if _timed_out(outcome) and self.settings.timeout < proof.seconds * HANG_MARGIN:
+        bench = self.lab.engine_bench(request)
+        if cell.live:
+            outcome, _ = client.attempt(cell, bench, self.lab.environment(request))
+        else:
+            outcome = ENGINE_CHECKS[cell.check](cell, bench)
+        seconds = self.lab.proof(self.lab.engine_request(request)).seconds
+        if _timed_out(outcome) and self.settings.timeout < seconds * HANG_MARGIN:
             raise HarnessError(
-                f"--timeout is too short: a known-good model takes {proof.seconds:.0f} s here."
+                f"--timeout is too short: a known-good model takes {seconds:.0f} s here."
             )
-        if outcome.status == "fail" and cell.model and not _timed_out(outcome):
-            self._offer_fix(cell.model, bench, outcome)
+        if outcome.status == "fail" and not _timed_out(outcome):
+            self._fixer.offer(cell, outcome)
         return outcome
-
-    def _offer_fix(self, model: Model, bench: Bench, outcome: Outcome) -> None:
-        key = bench.environment.python, model.fingerprint
-        if key not in self._fixes:  # A model's load and pooling cells fail together.
-            self._fixes[key] = engine_fixes.search(bench.trial(model), bench)
-        for finding in outcome.findings:
-            if finding.severity == "error" and (fix := self._fixes[key]):
-                fix.attach(finding, outcome)
 
     def _result(self, cell: Cell, outcome: Outcome, environment: Environment | None) -> CellResult:
         model, runs_engine = cell.model, cell.check in ENGINE_CHECKS

@@ -21,3 +21,4 @@ class Settings:
     fresh: bool = False
     timeout: float = 600
     jobs: int | None = None
+    try_releases: int = 0

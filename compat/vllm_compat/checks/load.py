@@ -45,6 +45,8 @@ def crashed(code: str, what: str, crash: Crash, trial: Trial, bench: Bench) -> O
     trial.rule_out_others(crash)
     layer, why = _layer(crash, trial, bench)
     finding = crash.as_finding(code, "error", layer, f"{what}{why}.")
+    if layer == "checkpoint" and crash.involves_tokenizer:
+        finding.details["tokenizer"] = "unreadable"
     outcome = Outcome("fail", f"{what}: {crash}", [finding])
     engine_scripts.for_crash(trial, crash).attach(finding, outcome)
     return outcome

@@ -14,7 +14,7 @@ from ..matrix.cells import Cell
 from ..repro import engine_scripts
 from ..repro.script import Script
 from ..results import Finding, Outcome
-from . import load
+from . import load, requests
 
 
 def run(cell: Cell, bench: Bench) -> Outcome:
@@ -30,31 +30,52 @@ def run(cell: Cell, bench: Bench) -> Outcome:
             "pooling.crash", "A pooling request crashes the engine", crash, trial, bench
         )
     outcome, _ = compare(trial)
+    requests.send_the_users(trial, outcome)
+    requests.explore(trial, outcome)
     _send_generation_request(trial, outcome)
     return outcome
 
 
 def compare(trial: Trial) -> tuple[Outcome, Script]:
     """The verdict, and a script that repeats the comparison."""
+    answers = [
+        {"prompt": p, "values": v} for p, v in zip(trial.prompts, trial.answers, strict=True)
+    ]
+    outcome, modes, allowed = compare_inputs(trial, answers + trial.scores)
+    pairs = [answer["pair"] for answer in trial.scores]
+    script = engine_scripts.for_pooled_values(trial, modes, allowed, pairs)
+    for finding in outcome.findings:
+        script.attach(finding, outcome)
+    return outcome, script
+
+
+def compare_inputs(trial: Trial, answers: list[dict[str, Any]]) -> tuple[Outcome, list[str], float]:
+    """Each answer has its "values", and a "prompt", "text" or "pair".
+
+    Return the verdict, the pooling modes that count as right, and the tolerance.
+    """
     model = trial.subject.model
     modes = pooled.pooling_modes(model) if model.kind == "embed" else []
 
     def compute(dtype: str) -> dict[str, Any]:
-        with trial.reference(dtype) as job:
-            function = "reference.hidden_states" if modes else "reference.logits"
-            values = [job.call(function, prompt=prompt) for prompt in trial.prompts]
+        values = trial.reference_outputs(answers, dtype)
         return pooled.embedding_forms(values, modes) if modes else pooled.score_forms(values)
 
     forms = compute("float32")
-    answers = pooled.direction(trial.answers) if modes else _scores(trial, forms["logits"])
-    gap, form = min((numbers.largest_gap(answers, values), name) for name, values in forms.items())
+    raw = [a["values"] if isinstance(a["values"], list) else [a["values"]] for a in answers]
+    got = pooled.direction(raw) if modes else _scores(trial, raw, forms["logits"])
+    # A release may activate the scores of pairs in another way than those of single texts.
+    singles = sum("pair" not in answer for answer in answers)
+    gap, form = max(
+        min((numbers.largest_gap(got[part], values[part]), name) for name, values in forms.items())
+        for part in (slice(singles), slice(singles, None))
+        if got[part]
+    )
     allowed = numbers.tolerance(trial, forms[form], lambda dtype: compute(dtype)[form])
-    script = engine_scripts.for_pooled_values(trial, modes, allowed)
     if gap <= allowed:
-        return Outcome(
-            "pass", f"The results are within {gap:.0e} of transformers' ({form})."
-        ), script
-    cause, message = _describe_mismatch(trial, next(iter(forms.values())), gap)
+        reason = f"The results are within {gap:.0e} of transformers' ({form})."
+        return Outcome("pass", reason), modes, allowed
+    cause, message = _describe_mismatch(trial, raw, next(iter(forms.values())), gap)
     finding = Finding.of(
         "pooling.wrong-result",
         cause,
@@ -63,30 +84,30 @@ def compare(trial: Trial) -> tuple[Outcome, Script]:
         message=message,
         error=engine_scripts.MISMATCH,
     )
-    outcome = Outcome("fail", message, [finding])
-    script.attach(finding, outcome)
-    return outcome, script
+    return Outcome("fail", message, [finding]), modes, allowed
 
 
-def _scores(trial: Trial, logits: list[Any]) -> list[Any]:
+def _scores(trial: Trial, answers: list[Any], logits: list[Any]) -> list[Any]:
     """Reward models with code of their own score whole texts, tokens or steps, as they please."""
-    got, wanted = numbers.shape(trial.answers[0]), numbers.shape(logits[0])
+    got, wanted = numbers.shape(answers[0]), numbers.shape(logits[0])
     architecture = trial.subject.model.architecture
     if architecture.endswith("RewardModel") and math.prod(got) != math.prod(wanted):
         raise Untested(f"vLLM and the code of {architecture} score different parts of a text.")
-    return trial.answers
+    return answers
 
 
-def _describe_mismatch(trial: Trial, expected: list[Any], gap: float) -> tuple[str, str]:
+def _describe_mismatch(
+    trial: Trial, answers: list[Any], expected: list[Any], gap: float
+) -> tuple[str, str]:
     """The cause, and a sentence about it."""
-    got, wanted = (numbers.flatten(values[0]) for values in (trial.answers, expected))
+    got, wanted = (numbers.flatten(values[0]) for values in (answers, expected))
     if len(got) != len(wanted):
-        shapes = [list(numbers.shape(values[0])) for values in (trial.answers, expected)]
+        shapes = [list(numbers.shape(values[0])) for values in (answers, expected)]
         return (
             "shape",
             f"vLLM returns a result of shape {shapes[0]} where transformers' has {shapes[1]}.",
         )
-    if len(set(numbers.flatten(trial.answers))) == 1:
+    if len(set(numbers.flatten(answers))) == 1:
         logits = ", ".join(f"{numbers.flatten(values)[0]:.2f}" for values in expected)
         why = ", as a softmax over one label does" if got == [1] else ""
         return (

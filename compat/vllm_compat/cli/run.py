@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 
 from ..errors import UsageError
 from ..settings import CHECKS
@@ -21,12 +22,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", action="append", metavar="M", help="a hub id, a folder or arch:Name")
     add("--template", action="append", metavar="T", help="a template file, or a model that has one")
     add(
-        "--client", action="append", metavar="C", help="a requirement, wheel, folder or git+URL@ref"
+        "--client",
+        action="append",
+        metavar="C",
+        help="a requirement, wheel, folder, script, git+URL@ref, openai or async-engine",
     )
     add("--check", action="append", choices=CHECKS)
     add("--real-weights", action="store_true", help="load the real weights instead of a miniature")
     add("--option", action="append", default=[], metavar="KEY=VALUE", help="an engine option")
     add("--config", action="append", default=[], metavar="KEY=VALUE", help="a config override")
+    add(
+        "--export",
+        action="append",
+        metavar="E",
+        help="also check a LoRA adapter and its merge, by peft or llamafactory==0.9.0:glm4",
+    )
+    add(
+        "--try-releases",
+        type=lambda text: math.ceil(common.positive(text)),
+        default=0,
+        metavar="N",
+        help="look for a fix in the N nearest releases of the client and of vLLM (gigabytes each)",
+    )
     common.add_common_arguments(parser, "latest")
     common.add_environment_arguments(parser)
     common.add_conversation_arguments(parser)
@@ -43,6 +60,7 @@ def execute(arguments: argparse.Namespace) -> int:
         models=arguments.model,
         templates=arguments.template,
         clients=arguments.client,
+        exports=arguments.export,
         checks=arguments.check,
         weights="real" if arguments.real_weights else None,
         options=dict(map(_assignment, arguments.option)),

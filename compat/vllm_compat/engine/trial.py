@@ -26,6 +26,7 @@ POOLING_TASKS = {
     "classify": ["classify", "score"],
     "token-scores": ["token_classify", "encode"],
 }
+PAIRS = [["Who hunts at night?", "Owls do."], ["Who hunts at night?", "Rain is wet."]]
 
 
 @dataclass
@@ -40,6 +41,9 @@ class Trial:
     start_crash: Crash | None = None
     request_crash: Crash | None = None
     answers: list[Any] = field(default_factory=list)
+    # What a cross-encoder gives for `pairs`.
+    scores: list[dict[str, Any]] = field(default_factory=list)
+    pairs: list[list[str]] = field(default_factory=list)
 
     @property
     def crash(self) -> Crash | None:
@@ -73,6 +77,17 @@ class Trial:
                 raise Untested(
                     f"The engine runs, but transformers gives no answer ({crash})."
                 ) from None
+
+    def reference_outputs(self, inputs: list[dict[str, Any]], dtype: str = "float32") -> list[Any]:
+        """Hidden states for an embedding model, and logits for any other."""
+        subject = self.subject
+        with self.reference(dtype) as job:
+            arguments = {"inputs": inputs, "states": subject.model.kind == "embed"}
+            return list(
+                job.call(
+                    "texts.outputs", folder=str(subject.folder), trust=subject.trust, **arguments
+                )
+            )
 
     def load_reference(self, job: Job, dtype: str = "float32") -> dict[str, list[str]]:
         """Return the tensors that transformers finds "missing" and "unexpected"."""
@@ -152,7 +167,11 @@ def _try_at(size: str, worker: Worker, model: Model, gpu: Gpu | None, settings: 
             raise HarnessError(
                 f"No miniature of {model.architecture} could be made ({crash})."
             ) from None
-    trial = Trial(worker, settings, subject, prompts=prompts_for(subject))
+        trial = Trial(worker, settings, subject, prompts=prompts_for(subject))
+        if model.kind == "classify" and len(subject.settings.get("id2label") or ()) == 1:
+            with contextlib.suppress(Crash):  # The engine meets the same error.
+                joins = job.call("texts.joins_pairs", folder=str(folder), trust=trust)
+                trial.pairs = PAIRS if joins else []
     trial.options = engine_options(subject, gpu, release["options"])
     trial.release = release
     try:
@@ -172,5 +191,10 @@ def _ask(job: Job, trial: Trial) -> None:
             trial.answers = job.call(
                 "engine.pool", prompts=trial.prompts, tasks=POOLING_TASKS[kind]
             )
+            if trial.pairs:
+                trial.scores = job.call("pooling.score", pairs=trial.pairs)
     except Crash as crash:
-        trial.request_crash = crash
+        if trial.answers and crash.is_refusal:
+            trial.subject.notes.append(f"pairs of texts are not scored ({crash})")
+        else:
+            trial.request_crash = crash

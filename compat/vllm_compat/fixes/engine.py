@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..bench import Bench
-from ..checks import load, pooling
+from ..checks import load, pooling, requests
+from ..engine.flags import as_flags
 from ..engine.trial import Trial, run_trial
 from ..errors import NoVerdict
 from ..repro.engine_scripts import as_arguments
 from ..subjects.models import Model, label_names
-from .fix import Fix, as_flags
+from .fix import Fix
 
 MAX_TRIES = 12
 # The names under which releases have switched a pooler's final activation.
@@ -27,24 +28,36 @@ def search(trial: Trial, bench: Bench) -> Fix | None:
     """A change counts only if the results are then right; starting is not enough."""
     if trial.subject.no_reference or not trial.options or bench.broken_by:
         return None
-    original = trial.subject.model
     for model in itertools.islice(_candidates(trial), MAX_TRIES):
         try:
             attempt = run_trial(bench.worker, model, bench.gpu, bench.settings)
-            try:
-                if attempt.crash:
-                    continue
-                outcome, script = (load if model.kind == "generate" else pooling).compare(attempt)
-            finally:
-                shutil.rmtree(attempt.subject.folder)
         except NoVerdict:
             continue
-        if outcome.status == "pass":
-            summary = f"{_describe(original, model)}. {outcome.reason}"
-            python = ", ".join(filter(None, [repr(model.source), as_arguments(model.options)]))
-            serve = f"vllm serve {shlex.quote(model.source)} {as_flags(model.options)}"
-            return Fix(summary, f"vllm.LLM({python})", serve.strip(), script)
+        try:
+            if fix := as_it_is(attempt, trial.subject.model):
+                return fix
+        finally:
+            shutil.rmtree(attempt.subject.folder)
     return None
+
+
+def as_it_is(trial: Trial, original: Model) -> Fix | None:
+    """The trial's model as a replacement for `original`, if it passes every check."""
+    model = trial.subject.model
+    if trial.crash:
+        return None
+    try:
+        outcome, script = (load if model.kind == "generate" else pooling).compare(trial)
+        if model.requests:
+            requests.send_the_users(trial, outcome)
+    except NoVerdict:
+        return None
+    if outcome.status != "pass":
+        return None
+    python = ", ".join(filter(None, [repr(model.source), as_arguments(model.options)]))
+    serve = f"vllm serve {shlex.quote(model.source)} {as_flags(model.options)}"
+    summary = f"{_describe(original, model)} {outcome.reason}".strip()
+    return Fix(summary, f"vllm.LLM({python})", serve.strip(), script, model=model)
 
 
 def _candidates(trial: Trial) -> Iterator[Model]:
@@ -104,4 +117,4 @@ def _describe(original: Model, fixed: Model) -> str:
     steps += [f"leave out {name}" for name in original.options.keys() - fixed.options.keys()]
     steps += [f"pass {as_arguments(options)}"] if options else []
     text = ", and ".join(steps)
-    return text[0].upper() + text[1:]
+    return text and f"{text[0].upper()}{text[1:]}."

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import json
-import shlex
 from dataclasses import dataclass
-from typing import Any
 
 from ..repro.script import Script
 from ..results import Finding, Outcome
+from ..subjects.models import Model
 
 
 @dataclass(frozen=True)
@@ -17,19 +15,12 @@ class Fix:
     python: str | None
     serve: str | None
     script: Script
+    install: str | None = None
+    # The model with the fix applied, where the fix is a change to it.
+    model: Model | None = None
 
     def attach(self, finding: Finding, outcome: Outcome) -> None:
         path = self.script.write(f"repro/{finding.id}/fix.py", f"Fix: {self.summary}", outcome)
         texts = {"summary": self.summary, "python": self.python, "serve": self.serve}
+        texts.update({"install": self.install} if self.install else {})
         finding.fix = {**texts, "verified": True, "script": path}
-
-
-def as_flags(options: dict[str, Any]) -> str:
-    words = []
-    for name, value in options.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            words.append(f"--{flag}" if value else f"--no-{flag}")
-        else:
-            words += [f"--{flag}", value if isinstance(value, str) else json.dumps(value)]
-    return shlex.join(words)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
+from ..engine.flags import as_flags
 from ..repro import template_scripts
 from ..templates.faults import Fault
 from ..templates.survey import Survey
-from .fix import Fix, as_flags
+from .fix import Fix
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..clients.installing import Live
 from ..environments.environment import Request
 from ..files import digest
 from ..subjects.clients import Client
@@ -32,6 +33,8 @@ class Cell:
     conversations: list[dict[str, Any]] = field(default_factory=list)
     required: tuple[str, ...] = ()
     expected: tuple[Expectation, ...] = ()
+    # How `client` is run, in a cell that does not just read it.
+    live: Live | None = None
 
     @property
     def reads_source(self) -> bool:
@@ -65,4 +68,5 @@ class Cell:
             for template in (self.template, self.base)
         ]
         subjects = [subject and subject.fingerprint for subject in (self.model, self.client)]
-        return digest(self.id, subjects, templates, self.conversations)
+        driver = self.live and self.live.driver and self.live.driver.source
+        return digest(self.id, subjects, templates, self.conversations, driver)

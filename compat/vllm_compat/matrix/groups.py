@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +17,9 @@ from ..subjects.templates import Template, find_template
 from ..templates.shapes import CAPABILITIES
 from .tables import Table
 
-AXES = ("models", "vllm", "transformers", "templates", "clients", "checks", "via")
-DEFAULTS = ("messages", "base", "require", "weights", "options", "config")
-MODEL_KEYS = ("id", "name", "weights", "options", "config")
+AXES = ("models", "vllm", "transformers", "templates", "clients", "exports", "checks", "via")
+DEFAULTS = ("messages", "base", "require", "weights", "options", "config", "pooling_params")
+MODEL_KEYS = ("id", "name", "weights", "options", "config", "pooling_params")
 # Options that would load something other than the model under test.
 RESERVED_OPTIONS = ("model", "load_format")
 
@@ -98,7 +99,7 @@ class Group:
             )
         weights = layered.choices("weights", "kind of weights", ("miniature", "real"))
         try:
-            return find_model(
+            model = find_model(
                 source,
                 entry.origin.folder,
                 name=entry.text("name"),
@@ -108,6 +109,8 @@ class Group:
             )
         except UsageError as error:
             raise UsageError(f"{entry.origin.place(source)}{error}") from None
+        requests = layered.table("pooling_params").mappings("pooling_params")
+        return dataclasses.replace(model, requests=tuple(requests)) if requests else model
 
 
 def model_entries(table: Table) -> list[Table]:

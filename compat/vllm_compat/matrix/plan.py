@@ -9,6 +9,7 @@ from typing import Any
 
 from packaging.version import Version
 
+from ..clients.installing import find_live
 from ..environments.environment import Request, inspect_interpreter
 from ..errors import UsageError, choose
 from ..index import selection
@@ -78,18 +79,24 @@ def _product(group: Group) -> Iterator[Cell]:
     messages = "+".join(group.texts("messages")) or None
     # The template of an `arch:` model is a generated one, so a pattern brings no template cells.
     chats = _chats([model for model in models if not patterns.is_pattern(model.source)], templates)
+    lives = {client: live for client in clients if models and (live := find_live(client))}
     for environment in environments:
         for model in patterns.expand(models, environment):
             if "load" in checks:
                 yield Cell("load", environment, model)
             if "pooling" in checks and model.kind != "generate":
                 yield Cell("pooling", environment, model)
+            check = "load" if model.kind == "generate" else "pooling"
+            for client, live in lives.items() if check in checks else ():
+                yield Cell(check, live.beside(environment), model, client=client, live=live)
         for (chat_model, template), via in itertools.product(
             chats if "template" in checks else (), vias
         ):
             subjects = (chat_model, template, via, None, base, messages, conversations, required)
             yield Cell("template", environment, *subjects)
     for client in clients if "signature" in checks else ():
+        if client in lives and lives[client].is_route:
+            continue
         if is_declared:
             environments = _environments(group, [_declared_range(client)])
         elif not (models or templates or group.texts("vllm")):

@@ -84,6 +84,9 @@ class Table:
                 key, f"{key!r} must be a table of values that JSON can hold"
             ) from None
 
+    def mappings(self, key: str) -> list[dict[str, Any]]:
+        return [Table({key: item}, self.origin).mapping(key) for item in self.items(key)]
+
     def tables(self, key: str, keys: Collection[str]) -> list[Table]:
         if not all(isinstance(item, dict) for item in self.items(key)):
             raise self.refuse(key, f"{key!r} must be written as [[{key}]] tables")

@@ -13,6 +13,7 @@ from ..results import SEVERITIES, STATUSES, CellResult, Finding, Results
 # Past this, releases no longer fit across a page, and each row lists ranges instead.
 MAX_COLUMNS = 8
 MAX_ROWS_PER_FINDING = 4
+CLIENTS = ("ms-swift", "llamafactory", "peft")
 
 
 @dataclass
@@ -87,7 +88,7 @@ def _entry(finding: Finding, cells: list[CellResult], releases: list[str]) -> En
         "run": finding.details.get("confirmation"),
         "expected": "; ".join(dict.fromkeys(reasons)),
         "fix": "\n".join(
-            filter(None, map((finding.fix or {}).get, ("summary", "python", "serve")))
+            filter(None, map((finding.fix or {}).get, ("summary", "install", "python", "serve")))
         ),
     }
     title = f"{finding.severity} {finding.code} (layer: {finding.layer})"
@@ -121,7 +122,7 @@ def remarks(results: Results) -> dict[str, list[str]]:
                 for note in cell.details.get("notes", ())
             )
         ),
-        "The verdicts hold for": [_pins(environment) for environment in results.environments],
+        "The verdicts hold for": list(dict.fromkeys(map(_pins, results.environments))),
     }
     return {heading: lines for heading, lines in sections.items() if lines}
 
@@ -130,7 +131,9 @@ def _pins(environment: dict[str, object]) -> str:
     packages = environment["packages"]
     assert isinstance(packages, dict)
     pins = ", ".join(
-        f"{name} {packages[name]}" for name in ("transformers", "torch") if name in packages
+        f"{name} {packages[name]}"
+        for name in ("transformers", "torch", *CLIENTS)
+        if name in packages
     )
     how = {
         "release": f"resolved as of {str(environment.get('cutoff'))[:10]}",
@@ -158,7 +161,7 @@ def source_findings(results: Results) -> list[tuple[Finding, str, str]]:
     roots = {
         name: cell.details.get("root")
         for cell in results.cells
-        if cell.client
+        if cell.check == "signature"
         for name in cell.findings
     }
     releases = results.releases

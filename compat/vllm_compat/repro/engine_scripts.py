@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import textwrap
+from pathlib import Path
 from typing import Any
 
 from ..crash import Crash
@@ -11,10 +13,22 @@ from .script import Script, ending_in, literal, worker_function
 
 MISMATCH = "AssertionError: vLLM and transformers disagree"
 ASSERTION = repr(MISMATCH.partition(": ")[2])
+WRONG_ANSWER = "AssertionError: the answer is not what the request asks for"
 NEW_FOLDER = "scratch = tempfile.TemporaryDirectory()\nfolder = Path(scratch.name)\n"
 COPY_MODEL = 'shutil.copytree(Path(__file__).with_name("model"), folder, dirs_exist_ok=True)\n'
 POOLER_CODE = {"last": "states[-1]", "cls": "states[0]", "mean": "states.mean(0)"}
 POOLING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
+# The worker's functions that scripts call, and the module that has each.
+HELPERS = {
+    "save_byte_tokenizer": "plain",
+    "save_random_weights": "plain",
+    "adopt_tensor_names": "plain",
+    "forward": "plain",
+    "output_for": "texts",
+    "encode": "releases/engine_api",
+    "score_pairs": "pooling",
+    "encode_with": "pooling",
+}
 
 
 def for_crash(trial: Trial, crash: Crash) -> Script:
@@ -23,7 +37,9 @@ def for_crash(trial: Trial, crash: Crash) -> Script:
             trial.worker.environment, "vllm.LLM, vllm.EngineArgs, vllm.ModelRegistry\n"
         )
     code = _start(trial) + ("" if crash is trial.start_crash else _request(trial))
-    return _script(trial, ending_in(crash, code), crash)
+    if trial.answers and trial.pairs:
+        code += f"score_pairs(llm, {literal(trial.pairs)})\n"
+    return _script(trial, ending_in(crash, code), crash, own_tokenizer=bool(trial.pairs))
 
 
 def for_log_probabilities(trial: Trial, allowed: float) -> Script:
@@ -40,26 +56,72 @@ for prompt, result in zip(prompts, results):
     return _script(trial, code)
 
 
-def for_pooled_values(trial: Trial, modes: list[str], allowed: float) -> Script:
+def for_pooled_values(trial: Trial, modes: list[str], allowed: float, pairs: Any = ()) -> Script:
+    code = f"{_start(trial)}{_request(trial)}"
+    code += 'answers = [{"prompt": p, "values": values} for p, values in zip(prompts, results)]\n'
+    if pairs:
+        code += f"answers += score_pairs(llm, {literal(pairs)})\n"
+    return _script(trial, code + check_answers(trial, modes, allowed), own_tokenizer=bool(pairs))
+
+
+def check_answers(trial: Trial, modes: list[str], allowed: float) -> str:
+    """Code that holds the script's `answers` against transformers."""
     if modes:
         right = f"""\
-    states = forward(model.base_model, prompt, "last_hidden_state")
+    states = output_for(model, tokenizer, answer, True)
     got, *right = (x / x.square().mean().sqrt() for x in (got, {", ".join(POOLER_CODE[m] for m in modes)}))
 """
     else:
         right = """\
-    logits = forward(model, prompt, "logits")
+    logits = output_for(model, tokenizer, answer, False)
     right = [logits, logits.sigmoid()] + ([logits.softmax(-1)] if logits.shape[-1] > 1 else [])
 """
-    code = f"""\
-{_start(trial)}{_request(trial)}{_reference(trial)}\
-for prompt, got in zip(prompts, map(torch.tensor, results)):
+    return f"""\
+{_reference(trial)}\
+tokenizer = transformers.AutoTokenizer.from_pretrained(folder{_trust(trial)})
+for answer in answers:
+    got = torch.tensor(answer["values"])
 {right}\
     print("vLLM:", got, "transformers:", right[0])
     gaps = [(got.flatten() - x.flatten()).abs().max() for x in right if x.numel() == got.numel()]
     assert any(gap <= {allowed} for gap in gaps), {ASSERTION}
 """
-    return _script(trial, code)
+
+
+def for_pooling_request(
+    trial: Trial,
+    task: str | None,
+    params: dict[str, Any] | None,
+    crash: Crash | None,
+    check: str,
+    modes: list[str],
+) -> Script:
+    """`check` sets `right` from `got`, `usual` and `raw`. A clear refusal passes."""
+    kind = crash and crash.type.rpartition(".")[2]
+    code = f"""\
+{_start(trial)}\
+prompt = {literal(trial.prompts[0])}
+usual = torch.tensor(encode(llm, [prompt], {POOLING_TASKS[trial.subject.model.kind]})[0])
+try:
+    got = torch.tensor(encode_with(llm, prompt, {task!r}, {params!r}))
+except Exception as error:
+    if type(error).__name__ == {kind!r}:
+        raise
+    print("Refused clearly:", error)
+else:
+    print("usual:", usual.flatten()[:8], "now:", got.flatten()[:8])
+"""
+    if "raw" in check:
+        states = (
+            'states = forward(model.base_model, prompt, "last_hidden_state")\n' if modes else ""
+        )
+        raw = ", ".join(POOLER_CODE[mode] for mode in modes) or 'forward(model, prompt, "logits")'
+        check = f"{_reference(trial)}{states}raw = [{raw}]\n{check}"
+    if check:
+        code += textwrap.indent(
+            f"{check}assert right, {WRONG_ANSWER.partition(': ')[2]!r}\n", "    "
+        )
+    return _script(trial, ending_in(crash, code), crash)
 
 
 def for_generation_request(trial: Trial, crash: Crash) -> Script:
@@ -80,6 +142,8 @@ while llm.llm_engine.has_unfinished_requests():
 def as_arguments(options: dict[str, Any]) -> str:
     def argument(name: str, value: Any) -> str:
         is_pooler = name.endswith("pooler_config") and isinstance(value, dict)
+        if is_pooler and all(key.isidentifier() for key in value):
+            return f"{name}=vllm.config.PoolerConfig({as_arguments(value)})"
         return f"{name}=vllm.config.PoolerConfig(**{value!r})" if is_pooler else f"{name}={value!r}"
 
     # Option names were checked against the release, so they are identifiers.
@@ -111,9 +175,21 @@ def _trust(trial: Trial) -> str:
     return ", trust_remote_code=True" if is_remote else ""
 
 
-def _script(trial: Trial, code: str, crash: Crash | None = None) -> Script:
+def _script(
+    trial: Trial, code: str, crash: Crash | None = None, own_tokenizer: bool = False
+) -> Script:
+    setup, copies = model_setup(trial, own_tokenizer or bool(crash and crash.involves_tokenizer))
+    script = Script.in_environment(
+        trial.worker.environment, *helpers_for(setup + code), setup, code
+    )
+    script.copies = copies
+    return script
+
+
+def model_setup(trial: Trial, own_tokenizer: bool) -> tuple[str, dict[str, Path]]:
+    """Code that lays the model out in `folder`, and the files that it needs beside the script."""
     subject, model = trial.subject, trial.subject.model
-    needs_own_files = (crash and crash.involves_tokenizer) or (subject.trust and model.has("*.py"))
+    needs_own_files = own_tokenizer or (subject.trust and model.has("*.py"))
     copies = {}
     setup = NEW_FOLDER
     if model.real_weights:
@@ -123,25 +199,19 @@ def _script(trial: Trial, code: str, crash: Crash | None = None) -> Script:
         setup += COPY_MODEL
     else:
         setup += "save_byte_tokenizer(folder)\n" + _write_pooling_files(trial)
+        if own_tokenizer:  # With its chat template.
+            text = (subject.folder / "tokenizer_config.json").read_text()
+            setup += f'(folder / "tokenizer_config.json").write_text({text!r})\n'
     setup += f'(folder / "config.json").write_text(json.dumps({literal(subject.config)}))\n'
     if not (model.real_weights or subject.no_reference):
         setup += f"save_random_weights(folder, {subject.model_class!r}{_trust(trial)})\n"
     if subject.tensor_changes:
         setup += f"adopt_tensor_names(folder, **{literal(subject.tensor_changes)})\n"
-    helpers = [
-        worker_function(module, name)
-        for module, name in (
-            ("plain", "save_byte_tokenizer"),
-            ("plain", "save_random_weights"),
-            ("plain", "adopt_tensor_names"),
-            ("plain", "forward"),
-            ("releases/engine_api", "encode"),
-        )
-        if f"{name}(" in setup + code
-    ]
-    script = Script.in_environment(trial.worker.environment, *helpers, setup, code)
-    script.copies = copies
-    return script
+    return setup, copies
+
+
+def helpers_for(code: str) -> list[str]:
+    return [worker_function(module, name) for name, module in HELPERS.items() if f"{name}(" in code]
 
 
 def _link_real_files(trial: Trial) -> str:

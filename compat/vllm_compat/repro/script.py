@@ -20,7 +20,18 @@ from ..workers import SETTINGS
 
 STAND_INS = "cpu_standins"
 STAND_IN_MODULES = ("hooks", "layers", "attention", "install")
-STANDARD_MODULES = ("inspect", "json", "os", "shutil", "sys", "tempfile", "traceback", "types")
+STANDARD_MODULES = (
+    "functools",
+    "inspect",
+    "json",
+    "os",
+    "runpy",
+    "shutil",
+    "sys",
+    "tempfile",
+    "traceback",
+    "types",
+)
 LIBRARIES = ("huggingface_hub", "tokenizers", "torch", "transformers", "vllm")
 WITHOUT_GPU = f"""\
 if not torch.cuda.is_available():
@@ -45,6 +56,8 @@ class Script:
     wants_abandoned: bool = False
     # Files that it needs beside it, by name: the user's tokenizer or code, when they matter.
     copies: dict[str, Path] = field(default_factory=dict)
+    # Whether it starts vLLM through a client, which must then be the one to import it.
+    starts_vllm: bool = False
 
     @classmethod
     def in_environment(cls, environment: Environment, *parts: str) -> Script:
@@ -58,15 +71,15 @@ class Script:
     def write(self, path: str, title: str, outcome: Outcome) -> str:
         folder = path.rpartition("/")[0]
         outcome.files[path] = self.text(title)
-        if self._uses("vllm"):
+        if self._uses("vllm") or self.starts_vllm:
             outcome.files[f"{folder}/{STAND_INS}.py"] = stand_ins_file()
         outcome.copies.update({f"{folder}/{name}": str(file) for name, file in self.copies.items()})
         return path
 
     def text(self, title: str) -> str:
         libraries = [name for name in LIBRARIES if self._uses(name)]
-        setup = f"os.environ.update({literal(SETTINGS)})\n" if libraries else ""
-        if "vllm" in libraries:
+        setup = f"os.environ.update({literal(SETTINGS)})\n" if libraries or self.starts_vllm else ""
+        if "vllm" in libraries or self.starts_vllm:
             setup += EMPTY_ABANDONED if self.wants_abandoned else ""
             setup += f"import torch\n{WITHOUT_GPU}"
             libraries = [name for name in libraries if name != "torch"]
@@ -147,6 +160,9 @@ def worker_function(module: str, name: str) -> str:
         n for n in ast.parse(source).body if isinstance(n, ast.FunctionDef) and n.name == name
     )
     body = source.splitlines()[node.body[0].lineno - 1 : node.end_lineno]
+    body = [
+        re.sub(r": Any\b| -> [\w.]+(?=:$)", "", line) if "def " in line else line for line in body
+    ]
     for argument in ast.walk(node.args):
         if isinstance(argument, ast.arg):
             argument.annotation = None

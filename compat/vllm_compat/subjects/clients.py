@@ -1,11 +1,13 @@
-"""A client as the user named it. Its source is read, and never built or run."""
+"""A client as the user named it. Its source is read here, and never built or run."""
 
 from __future__ import annotations
 
+import dataclasses
 import email
 import functools
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterable
@@ -19,7 +21,7 @@ from packaging.version import Version
 
 from .. import cache
 from ..errors import HarnessError, UsageError, suggesting
-from ..files import digest, missing_path, write_atomically
+from ..files import building, digest, missing_path, write_atomically
 from ..index import http, projects, selection
 from .trees import LocalTree, SourceTree, pick_wheel, sources_in, unpack_sources
 
@@ -35,6 +37,8 @@ VLLM_REQUIREMENT = re.compile(
     r"""(?m)(?:^[ \t]*|["'])(vllm(?:\[[\w, -]*\])?\s*[<>=!~]=?[\w.*+,<>=!~ ]*)"""
 )
 GIT_SECONDS = 600
+# Named like a client, though it is part of vLLM.
+ASYNC_ENGINE = "async-engine"
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +48,7 @@ class Client:
     declared: SpecifierSet | None
     requirement: str | None = None
     folder: Path | None = None  # Where its files are, if they are the user's own.
+    location: Path | None = None  # The folder, wheel or script that a live run takes it from.
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -55,9 +60,13 @@ class Client:
 def find_client(source: str, relative_to: Path) -> Client:
     if source.startswith("git+"):
         return _from_git(source)
+    if source == ASYNC_ENGINE:
+        return Client(source, LocalTree({}), None)
     path = relative_to / os.path.expanduser(source)
     if os.path.isdir(path):
-        return Client(source, LocalTree(sources_in(path)), _declared_in_folder(path), None, path)
+        return Client(
+            source, LocalTree(sources_in(path)), _declared_in_folder(path), None, path, path
+        )
     if os.path.isfile(path):
         if path.suffix == ".whl":
             return _from_wheel(source, path, None)
@@ -65,7 +74,7 @@ def find_client(source: str, relative_to: Path) -> Client:
             raise UsageError(f"{source!r} is an archive; unpack it and name the folder.")
         name = path.name if path.suffix == ".py" else f"{path.name}.py"
         return Client(
-            source, LocalTree({name: path}), _declared_in_files([path]), None, path.parent
+            source, LocalTree({name: path}), _declared_in_files([path]), None, path.parent, path
         )
     if "/" in source or source.endswith((".py", ".whl")) or source.startswith((".", "~")):
         raise missing_path("client", path)
@@ -81,7 +90,7 @@ def _from_index(source: str) -> Client:
         ) from None
     if not any(release.wheels for release in projects.releases(wanted.name).values()):
         problem = f"The client {source!r} is neither a path nor a project with wheels on the index"
-        raise suggesting(problem, wanted.name, [*WELL_KNOWN, *os.listdir()])
+        raise suggesting(problem, wanted.name, [*WELL_KNOWN, "openai", ASYNC_ENGINE, *os.listdir()])
     exact = re.fullmatch(r"==([^,*=]+)", str(wanted.specifier))
     version = selection.select(
         wanted.name, [exact[1] if exact else str(wanted.specifier) or "latest"]
@@ -107,7 +116,7 @@ def _from_wheel(source: str, path: Path, requirement: str | None) -> Client:
         if name.endswith("/METADATA")
     ]
     lines = [line for message in metadata for line in message.get_all("Requires-Dist", [])]
-    return Client(source, LocalTree(files), _declared(lines), requirement)
+    return Client(source, LocalTree(files), _declared(lines), requirement, location=path)
 
 
 def _from_git(source: str) -> Client:
@@ -146,7 +155,13 @@ def _from_git(source: str) -> Client:
                     f"Cannot fetch {shown!r}: git is missing or did not finish."
                 ) from None
         files = {name: file.read_bytes() for name, file in sources_in(Path(scratch)).items()}
-        return Client(shown, LocalTree(files), _declared_in_folder(Path(scratch)))
+        client = Client(shown, LocalTree(files), _declared_in_folder(Path(scratch)))
+        kept = cache.section("sources") / f"git-{client.fingerprint}"
+        with building(kept) as partial:
+            if partial:
+                no_history = shutil.ignore_patterns(".git")
+                shutil.copytree(scratch, partial, ignore=no_history, dirs_exist_ok=True)
+        return dataclasses.replace(client, location=kept)
 
 
 def _declared_in_folder(folder: Path) -> SpecifierSet | None:

@@ -44,6 +44,8 @@ class Model:
     options: dict[str, Any] = field(default_factory=dict)
     overrides: dict[str, Any] = field(default_factory=dict)
     only_template: bool = False  # Use nothing of its folder but the template.
+    # The `PoolingParams` that the user's own requests carry.
+    requests: tuple[dict[str, Any], ...] = ()
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -98,6 +100,13 @@ class Model:
         return self.has(*TOKENIZER_FILES) and not self.only_template
 
     @property
+    def has_own_code(self) -> bool:
+        names = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+        return any(
+            "auto_map" in config for config in (self.config, *map(self.optional_json, names))
+        )
+
+    @property
     def is_quantized(self) -> bool:
         configs = (self.config, self.config.get("text_config") or {}, self.options)
         named = any(config.get(key) for config in configs for key in QUANTIZATION_KEYS)
@@ -139,6 +148,7 @@ class Model:
             self.only_template,
             self.options,
             self.overrides,
+            self.requests,
             stamps,
         )
 

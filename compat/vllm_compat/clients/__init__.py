@@ -1,0 +1,1 @@
+"""Install a client beside a release, and run it for real."""

@@ -1,0 +1,113 @@
+"""Put a trial's model to a client, and record what came of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..crash import Crash, Frame
+from ..engine.flags import flag_words
+from ..engine.options import POSITION_KEYS
+from ..engine.trial import POOLING_TASKS, Trial
+from ..environments.environment import Environment
+from ..errors import Untested
+from ..subjects.templates import templates_in
+from .installing import MODEL_VARIABLE, Live, copy_package
+
+TEXTS = ["Hello.", "A longer text, about owls."]
+# Clients wrap a text in their own template, which a byte tokenizer spells out.
+CONTEXT = 512
+PASSED_ON = ("dtype", "enforce_eager", "gpu_memory_utilization", "trust_remote_code")
+OPTIONS_VARIABLE = "VLLM_COMPAT_OPTIONS"
+NO_REPORTING = {
+    "GRADIO_ANALYTICS_ENABLED": "False",
+    "SWANLAB_MODE": "disabled",
+    "WANDB_MODE": "disabled",
+}
+# A driver has the whole model on disk.
+NO_DOWNLOADS = {"HF_HUB_OFFLINE": "1"}
+
+
+@dataclass
+class Drive:
+    live: Live
+    trial: Trial
+    environment: Environment
+    model: dict[str, Any]
+    options: dict[str, Any]
+    crash: Crash | None = None
+    answers: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        if self.live.driver:
+            return {**NO_REPORTING, **NO_DOWNLOADS}
+        return {**NO_REPORTING, OPTIONS_VARIABLE: json.dumps(self.options)}
+
+
+def drive(live: Live, trial: Trial, environment: Environment) -> Drive:
+    subject, options = trial.subject, _options(trial)
+    driven = Drive(live, trial, environment, _describe(trial, options), options)
+    worker, driver = trial.worker, live.driver
+    with (
+        tempfile.TemporaryDirectory(dir=worker.scratch) as folder,
+        worker.job(trial.settings.timeout, uses_vllm=False) as job,
+    ):
+        copy_package(live, Path(folder))
+        try:
+            ended = job.call(
+                "live.run",
+                python=environment.python,
+                device=worker.device,
+                folder=folder,
+                program=str(driver.file if driver else live.path),
+                arguments=[str(subject.folder), driven.model, options] if driver else None,
+                variables={**driven.variables, MODEL_VARIABLE: str(subject.folder)},
+                cwd=folder if driver else os.getcwd(),
+            )
+        except Crash as crash:
+            raise Untested(
+                f"The client did not finish ({crash}); try a longer --timeout."
+            ) from None
+    if "answers" in ended or not (driver or ended["status"]):
+        driven.answers = ended.get("answers", [])
+    elif "crash" in ended:
+        driven.crash = Crash.from_json(ended["crash"])
+        driven.crash.frames = [_outside(folder, frame) for frame in driven.crash.frames]
+    else:
+        driven.crash = Crash.from_exit(ended["status"])
+    return driven
+
+
+def _outside(folder: str, frame: Frame) -> Frame:
+    """Our copy of the client's source has a new path in every run."""
+    return dataclasses.replace(frame, file=frame.file.removeprefix(f"{folder}/"))
+
+
+def _options(trial: Trial) -> dict[str, Any]:
+    subject = trial.subject
+    sentences = subject.model.optional_json("sentence_bert_config.json").get("max_seq_length")
+    # Some encoders keep two positions for padding.
+    limits = [CONTEXT, *(n - 2 for n in subject.setting(*POSITION_KEYS)), sentences or CONTEXT]
+    ours = {name: trial.options[name] for name in PASSED_ON if name in trial.options}
+    return {**ours, "max_model_len": min(n for n in limits if n > 0), **subject.model.options}
+
+
+def _describe(trial: Trial, options: dict[str, Any]) -> dict[str, Any]:
+    subject, kind = trial.subject, trial.subject.model.kind
+    return {
+        "kind": kind,
+        "architecture": subject.model.architecture,
+        "type": subject.config.get("model_type"),
+        "labels": len(subject.settings.get("id2label") or ()),
+        "has_template": bool(templates_in(subject.folder)),
+        "tasks": POOLING_TASKS.get(kind, []),
+        "texts": TEXTS,
+        "pairs": [answer["pair"] for answer in trial.scores],
+        "flags": flag_words(options),
+    }

@@ -1,0 +1,84 @@
+"""Find a fix for a failing load or pooling cell, trying the cheapest changes first."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+
+from ..checks import client
+from ..errors import NoVerdict
+from ..lab import Lab
+from ..matrix.cells import Cell
+from ..repro.script import Script
+from ..results import Outcome
+from . import engine, releases
+from .fix import Fix
+
+POOLING_CALLS = {"embed": "embed", "classify": "classify", "token-scores": "encode"}
+
+
+class Fixer:
+    def __init__(self, lab: Lab) -> None:
+        self.lab = lab
+        self._known: dict[object, Fix | None] = {}
+
+    def offer(self, cell: Cell, outcome: Outcome) -> None:
+        assert cell.model is not None
+        # A model's load and pooling cells fail together.
+        key = cell.environment, cell.model.fingerprint, cell.live
+        if key not in self._known:
+            self._known[key] = self._search(cell, outcome)
+        for finding in outcome.findings:
+            if finding.severity == "error" and (fix := self._known[key]):
+                fix.attach(finding, outcome)
+
+    def _search(self, cell: Cell, outcome: Outcome) -> Fix | None:
+        assert cell.model is not None
+        bench = self.lab.engine_bench(cell.environment)
+        trial = bench.trial(cell.model)
+        if cell.live is None:
+            return engine.search(trial, bench) or self._in_other_environments(cell, outcome)
+        without_client = engine.as_it_is(trial, trial.subject.model) or engine.search(trial, bench)
+        is_clients = any(finding.layer == "client" for finding in outcome.findings)
+        if without_client and without_client.model is not trial.subject.model and not is_clients:
+            if script := self._passes(dataclasses.replace(cell, model=without_client.model)):
+                return dataclasses.replace(without_client, script=script)
+        if fix := self._in_other_environments(cell, outcome):
+            return fix
+        if without_client is None or cell.check != "pooling" or cell.client is None:
+            return None
+        summary = f"Get the results from vLLM's offline API, not through {cell.client.source}."
+        summary += f" {without_client.summary}"
+        python = f"{without_client.python}.{POOLING_CALLS[cell.model.kind]}(texts)"
+        serve = None if cell.live.is_route else without_client.serve
+        return dataclasses.replace(without_client, summary=summary, python=python, serve=serve)
+
+    def _in_other_environments(self, cell: Cell, outcome: Outcome) -> Fix | None:
+        if cell.environment.python:
+            return None
+        used = self.lab.environment(cell.environment)
+        return self._first(releases.pins(cell, outcome, used)) or self._first(
+            releases.neighbours(cell, self.lab.settings.try_releases)
+        )
+
+    def _first(self, candidates: Iterable[tuple[Cell, str]]) -> Fix | None:
+        for cell, package in candidates:
+            if script := self._passes(cell):
+                version = self.lab.environment(cell.environment).packages[package]
+                pin = f"{package}=={version}"
+                return Fix(f"Use {package} {version}.", None, None, script, f"pip install {pin}")
+        return None
+
+    def _passes(self, cell: Cell) -> Script | None:
+        assert cell.model is not None
+        try:
+            bench = self.lab.engine_bench(cell.environment)
+            if cell.live:
+                outcome, script = client.attempt(
+                    cell, bench, self.lab.environment(cell.environment)
+                )
+                return script if outcome.status == "pass" else None
+            fix = engine.as_it_is(bench.trial(cell.model), cell.model)
+        except NoVerdict:
+            return None
+        return fix.script if fix else None
