@@ -14,9 +14,9 @@ from typing import Any
 
 import psutil
 
-from . import cache
+from . import cache, exports
 from .bench import Bench
-from .checks import client, load, pooling, signature, template
+from .checks import adapter, client, load, pooling, signature, template
 from .confirm import confirm_errors
 from .devices import choose_device
 from .environments.environment import Environment
@@ -150,6 +150,7 @@ class Session:
 
     def _run(self, cell: Cell) -> Outcome:
         request = cell.environment
+        cell = exports.carry_out(cell, self.lab)
         if cell.check not in ENGINE_CHECKS:
             try:
                 return template.run(cell, self.lab.bench(request))
@@ -158,7 +159,9 @@ class Session:
                     raise
                 return broken
         bench = self.lab.engine_bench(request)
-        if cell.live:
+        if cell.model and cell.model.is_bare_adapter:
+            outcome = adapter.run(cell.model, bench)
+        elif cell.live:
             outcome, _ = client.attempt(cell, bench, self.lab.environment(request))
         else:
             outcome = ENGINE_CHECKS[cell.check](cell, bench)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from ..bench import Bench
 from ..crash import Crash
 from ..engine import numbers
-from ..engine.trial import Trial
+from ..engine.trial import MissingTensor, Trial
 from ..errors import Untested
 from ..matrix.cells import Cell
 from ..repro import engine_scripts
@@ -38,7 +39,19 @@ def _judge(trial: Trial, bench: Bench) -> Outcome:
             trial,
             bench,
         )
-    return compare(trial)[0]
+    try:
+        return compare(trial)[0]
+    except MissingTensor as lack:
+        return runs_without_a_tensor("load.wrong-result", lack, trial)
+
+
+def runs_without_a_tensor(code: str, lack: MissingTensor, trial: Trial) -> Outcome:
+    message = f"{lack} vLLM starts all the same, and answers with values that were never trained."
+    error = engine_scripts.MISSING_TENSOR
+    finding = Finding.of(code, str(lack), "error", "checkpoint", message=message, error=error)
+    outcome = Outcome("fail", message, [finding])
+    engine_scripts.for_missing_tensor(trial).attach(finding, outcome)
+    return outcome
 
 
 def crashed(code: str, what: str, crash: Crash, trial: Trial, bench: Bench) -> Outcome:
@@ -109,18 +122,27 @@ def compare(trial: Trial) -> tuple[Outcome, Script]:
     gap = numbers.largest_gap([answer["values"] for answer in trial.answers], expected)
     allowed = numbers.tolerance(trial, expected, compute)
     script = engine_scripts.for_log_probabilities(trial, allowed)
+    model, source = trial.subject.model, trial.reference_name
     if gap <= allowed:
-        return Outcome("pass", f"Log-probabilities are within {gap:.0e} of transformers'."), script
-    model = trial.subject.model
+        return Outcome("pass", f"Log-probabilities are within {gap:.0e} of {source}."), script
     finding = Finding.of(
         "load.wrong-result",
         model.architecture,
         "error",
-        "vllm",
-        message=f"vLLM's log-probabilities for {model.architecture} differ from transformers' "
+        "client" if _is_the_exporters_doing(trial) else "vllm",
+        message=f"vLLM's log-probabilities for {model.architecture} differ from {source} "
         f"by up to {gap:.2g}, where {allowed:.2g} is allowed.",
         error=engine_scripts.MISMATCH,
     )
     outcome = Outcome("fail", finding.message, [finding])
     script.attach(finding, outcome)
     return outcome, script
+
+
+def _is_the_exporters_doing(trial: Trial) -> bool:
+    """So it is, if vLLM agrees with transformers about the exported files themselves."""
+    model = trial.subject.model
+    if model.variant != "merged" or model.reference is None:
+        return False
+    subject = dataclasses.replace(trial.subject, model=dataclasses.replace(model, reference=None))
+    return compare(dataclasses.replace(trial, subject=subject))[0].status == "pass"

@@ -8,7 +8,7 @@ from typing import Any
 from ..bench import Bench
 from ..crash import Crash
 from ..engine import blame, numbers, pooled
-from ..engine.trial import Trial
+from ..engine.trial import MissingTensor, Trial
 from ..errors import Unsupported, Untested
 from ..matrix.cells import Cell
 from ..repro import engine_scripts
@@ -29,7 +29,10 @@ def run(cell: Cell, bench: Bench) -> Outcome:
         return load.crashed(
             "pooling.crash", "A pooling request crashes the engine", crash, trial, bench
         )
-    outcome, _ = compare(trial)
+    try:
+        outcome, _ = compare(trial)
+    except MissingTensor as lack:
+        return load.runs_without_a_tensor("pooling.wrong-result", lack, trial)
     requests.send_the_users(trial, outcome)
     requests.explore(trial, outcome)
     _send_generation_request(trial, outcome)
@@ -73,7 +76,7 @@ def compare_inputs(trial: Trial, answers: list[dict[str, Any]]) -> tuple[Outcome
     )
     allowed = numbers.tolerance(trial, forms[form], lambda dtype: compute(dtype)[form])
     if gap <= allowed:
-        reason = f"The results are within {gap:.0e} of transformers' ({form})."
+        reason = f"The results are within {gap:.0e} of {trial.reference_name} ({form})."
         return Outcome("pass", reason), modes, allowed
     cause, message = _describe_mismatch(trial, raw, next(iter(forms.values())), gap)
     finding = Finding.of(

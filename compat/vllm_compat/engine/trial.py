@@ -29,6 +29,10 @@ POOLING_TASKS = {
 PAIRS = [["Who hunts at night?", "Owls do."], ["Who hunts at night?", "Rain is wet."]]
 
 
+class MissingTensor(Untested):
+    """The engine starts without a tensor that the model needs."""
+
+
 @dataclass
 class Trial:
     worker: Worker
@@ -49,12 +53,18 @@ class Trial:
     def crash(self) -> Crash | None:
         return self.start_crash or self.request_crash
 
+    @property
+    def reference_name(self) -> str:
+        return "PEFT's" if self.subject.model.reference else "transformers'"
+
     @contextlib.contextmanager
     def engine(self) -> Iterator[Job]:
         """A started engine in a process of its own."""
         with self.worker.job(self.settings.timeout) as job:
             arguments = {"architecture": self.subject.model.architecture, "options": self.options}
             job.call("engine.start", folder=str(self.subject.folder), **arguments)
+            if adapter := self.subject.model.adapter:
+                job.call("adapters.attach", path=str(adapter))
             yield job
 
     @contextlib.contextmanager
@@ -68,8 +78,10 @@ class Trial:
             )
         with self.worker.job(self.settings.timeout) as job:
             try:
-                if missing := self.load_reference(job, dtype)["missing"]:
-                    raise Untested(
+                report = self.load_reference(job, dtype)
+                if missing := report["missing"]:
+                    # With tensors to spare, vLLM may know it under another name.
+                    raise (Untested if report["unexpected"] else MissingTensor)(
                         f"The checkpoint lacks {missing[0]}, so there is no right answer."
                     )
                 yield job
@@ -93,9 +105,13 @@ class Trial:
         """Return the tensors that transformers finds "missing" and "unexpected"."""
         subject = self.subject
         arguments = {"model_class": subject.model_class, "dtype": dtype, "trust": subject.trust}
-        report = job.call("reference.load", folder=str(subject.folder), **arguments)
+        folder = subject.model.reference or subject.folder
+        report = job.call("reference.load", folder=str(folder), **arguments)
         # Encoders come with and without a pooler, whether or not their task uses one.
-        return {kind: [n for n in names if "pooler" not in n] for kind, names in report.items()}
+        unused = re.compile(
+            r"pooler|^(lm_head|cls)\." if subject.model.kind == "embed" else "pooler"
+        )
+        return {kind: [n for n in names if not unused.search(n)] for kind, names in report.items()}
 
     def rule_out_others(self, crash: Crash) -> None:
         """Raise, unless the crash is a real failure of this model on this release."""

@@ -1,4 +1,4 @@
-"""A change that was rerun and passed."""
+"""A change that mends a finding. It is verified only if it was rerun and passed."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ class Fix:
     summary: str
     python: str | None
     serve: str | None
-    script: Script
+    script: Script | None  # None for advice that could not be tried.
     install: str | None = None
     # The model with the fix applied, where the fix is a change to it.
     model: Model | None = None
 
     def attach(self, finding: Finding, outcome: Outcome) -> None:
-        path = self.script.write(f"repro/{finding.id}/fix.py", f"Fix: {self.summary}", outcome)
+        title = f"Fix: {self.summary}"
+        path = self.script and self.script.write(f"repro/{finding.id}/fix.py", title, outcome)
         texts = {"summary": self.summary, "python": self.python, "serve": self.serve}
         texts.update({"install": self.install} if self.install else {})
-        finding.fix = {**texts, "verified": True, "script": path}
+        finding.fix = {**texts, "verified": path is not None, "script": path}

@@ -11,7 +11,7 @@ from ..lab import Lab
 from ..matrix.cells import Cell
 from ..repro.script import Script
 from ..results import Outcome
-from . import engine, releases
+from . import adapter, engine, releases
 from .fix import Fix
 
 POOLING_CALLS = {"embed": "embed", "classify": "classify", "token-scores": "encode"}
@@ -34,6 +34,8 @@ class Fixer:
 
     def _search(self, cell: Cell, outcome: Outcome) -> Fix | None:
         assert cell.model is not None
+        if cell.model.is_bare_adapter:
+            return adapter.search(cell, self.lab)
         bench = self.lab.engine_bench(cell.environment)
         trial = bench.trial(cell.model)
         if cell.live is None:

@@ -64,7 +64,12 @@ class Cell:
     def fingerprint(self) -> str:
         """Changes with the contents of the inputs, where `id` has only their names."""
         templates = [
-            template and (template.variants, template.model and template.model.fingerprint)
+            template
+            and (
+                template.variants,
+                template.exporter,
+                template.model and template.model.fingerprint,
+            )
             for template in (self.template, self.base)
         ]
         subjects = [subject and subject.fingerprint for subject in (self.model, self.client)]

@@ -12,6 +12,7 @@ from ..index import selection
 from ..settings import CHECKS, VIAS, Settings
 from ..subjects.clients import Client, find_client
 from ..subjects.conversations import read_conversations
+from ..subjects.exporters import Exporter, find_exporter
 from ..subjects.models import Model, find_model
 from ..subjects.templates import Template, find_template
 from ..templates.shapes import CAPABILITIES
@@ -50,7 +51,7 @@ class Group:
         return allowed
 
     def vias(self) -> list[str]:
-        default = list(VIAS) if self.texts("base") else ["vllm"]
+        default = list(VIAS) if self.texts("base") or self.texts("exports") else ["vllm"]
         return self.choices("via", "path", VIAS) or default
 
     def required(self) -> tuple[str, ...]:
@@ -65,6 +66,9 @@ class Group:
 
     def base(self) -> Template | None:
         return self.templates("base")[0] if self.table("base").text("base") else None
+
+    def exporters(self) -> list[Exporter]:
+        return [find_exporter(text) for text in self.texts("exports")]
 
     def clients(self) -> list[Client]:
         return [

@@ -16,6 +16,7 @@ from ..index import selection
 from ..results import CODES
 from ..settings import Settings
 from ..subjects.clients import Client
+from ..subjects.exporters import PEFT, Exporter
 from ..subjects.models import Model
 from ..subjects.templates import Template
 from . import patterns
@@ -72,6 +73,9 @@ def _product(group: Group) -> Iterator[Cell]:
         group.clients(),
         group.base(),
     )
+    if (exporters := group.exporters()) and not models:
+        raise UsageError("An export needs a model to start from; name one.")
+    models = [variant for model in models for variant in _variants(model, exporters)]
     is_declared = [spec.lower() for spec in group.texts("vllm")] == ["declared"]
     if is_declared and (models or templates or not clients):
         raise UsageError("vllm 'declared' is a client's own range, so it goes with clients alone.")
@@ -87,7 +91,9 @@ def _product(group: Group) -> Iterator[Cell]:
             if "pooling" in checks and model.kind != "generate":
                 yield Cell("pooling", environment, model)
             check = "load" if model.kind == "generate" else "pooling"
-            for client, live in lives.items() if check in checks else ():
+            for client, live in (
+                lives.items() if check in checks and model.variant != "adapter" else ()
+            ):
                 yield Cell(check, live.beside(environment), model, client=client, live=live)
         for (chat_model, template), via in itertools.product(
             chats if "template" in checks else (), vias
@@ -105,9 +111,27 @@ def _product(group: Group) -> Iterator[Cell]:
             yield Cell("signature", request, client=client)
 
 
+def _variants(model: Model, exporters: list[Exporter]) -> list[Model]:
+    """The base, each merge of an adapter into it, and the base with that adapter."""
+    if not exporters:
+        return [model]
+    names = {exporter: f"{model.name} merged by {exporter.source}" for exporter in exporters}
+    merges = [
+        dataclasses.replace(model, name=name, exporter=exporter, variant="merged")
+        for exporter, name in names.items()
+    ]
+    adapted = dataclasses.replace(
+        model, name=f"{model.name} with lora_request", exporter=PEFT, variant="adapter"
+    )
+    return [model, *merges, adapted]
+
+
 def _chats(
     models: list[Model], templates: list[Template]
 ) -> list[tuple[Model | None, Template | None]]:
+    models = [
+        model for model in models if model.variant != "adapter"
+    ]  # Its template is the base's.
     if not templates:
         return [(model, None) for model in models if model.kind == "generate"]
     if not models:

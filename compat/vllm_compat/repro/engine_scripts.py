@@ -14,6 +14,7 @@ from .script import Script, ending_in, literal, worker_function
 MISMATCH = "AssertionError: vLLM and transformers disagree"
 ASSERTION = repr(MISMATCH.partition(": ")[2])
 WRONG_ANSWER = "AssertionError: the answer is not what the request asks for"
+MISSING_TENSOR = "AssertionError: vLLM starts without a tensor that the model needs"
 NEW_FOLDER = "scratch = tempfile.TemporaryDirectory()\nfolder = Path(scratch.name)\n"
 COPY_MODEL = 'shutil.copytree(Path(__file__).with_name("model"), folder, dirs_exist_ok=True)\n'
 POOLER_CODE = {"last": "states[-1]", "cls": "states[0]", "mean": "states.mean(0)"}
@@ -28,6 +29,7 @@ HELPERS = {
     "encode": "releases/engine_api",
     "score_pairs": "pooling",
     "encode_with": "pooling",
+    "with_adapter": "adapters",
 }
 
 
@@ -124,6 +126,17 @@ else:
     return _script(trial, ending_in(crash, code), crash)
 
 
+def for_missing_tensor(trial: Trial) -> Script:
+    code = f"""\
+{_start(trial)}\
+loader = getattr(transformers, {trial.subject.model_class!r})
+_, report = loader.from_pretrained(folder, output_loading_info=True{_trust(trial)})
+print("missing:", report["missing_keys"])
+assert not report["missing_keys"], {MISSING_TENSOR.partition(": ")[2]!r}
+"""
+    return _script(trial, code)
+
+
 def for_generation_request(trial: Trial, crash: Crash) -> Script:
     code = f"""\
 {_start(trial)}\
@@ -151,7 +164,10 @@ def as_arguments(options: dict[str, Any]) -> str:
 
 
 def _start(trial: Trial) -> str:
-    return f"llm = vllm.LLM(str(folder), {as_arguments(trial.options)})\n"
+    code = f"llm = vllm.LLM(str(folder), {as_arguments(trial.options)})\n"
+    if trial.subject.model.adapter:
+        code += 'with_adapter(llm, str(Path(__file__).with_name("adapter")))\n'
+    return code
 
 
 def _request(trial: Trial) -> str:
@@ -167,7 +183,8 @@ def _request(trial: Trial) -> str:
 def _reference(trial: Trial) -> str:
     options = f'torch_dtype=torch.float32, attn_implementation="eager"{_trust(trial)}'
     loader = f"getattr(transformers, {trial.subject.model_class!r})"
-    return f"model = {loader}.from_pretrained(folder, {options})\n"
+    folder = 'Path(__file__).with_name("reference")' if trial.subject.model.reference else "folder"
+    return f"model = {loader}.from_pretrained({folder}, {options})\n"
 
 
 def _trust(trial: Trial) -> str:
@@ -192,7 +209,16 @@ def model_setup(trial: Trial, own_tokenizer: bool) -> tuple[str, dict[str, Path]
     needs_own_files = own_tokenizer or (subject.trust and model.has("*.py"))
     copies = {}
     setup = NEW_FOLDER
-    if model.real_weights:
+    if model.reference:  # An export's files exist only in our cache.
+        folders = {"model": model.folder, "adapter": model.adapter, "reference": model.reference}
+        copies = {
+            f"{name}/{path.relative_to(folder)}": path
+            for name, folder in folders.items()
+            for path in (folder.rglob("*") if folder else ())
+            if folder and path.is_file()
+        }
+        setup += COPY_MODEL
+    elif model.real_weights:
         setup += _link_real_files(trial)
     elif needs_own_files and not subject.has_generated_tokenizer:
         copies = {f"model/{name}": path for name, path in model.small_files.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import os
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any
 from ..errors import UsageError
 from ..files import digest, missing_path, read_json_object
 from . import architectures, hub
+from .exporters import Exporter
 
 ARCH_PREFIX = "arch:"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -46,6 +48,22 @@ class Model:
     only_template: bool = False  # Use nothing of its folder but the template.
     # The `PoolingParams` that the user's own requests carry.
     requests: tuple[dict[str, Any], ...] = ()
+    # A variant has a LoRA adapter with these settings: "merged" in, or sent as an "adapter".
+    exporter: Exporter | None = None
+    variant: str | None = None
+    lora: dict[str, Any] = field(default_factory=dict)
+    # Once the export has run: the adapter to send, and the model that gives the right answers.
+    adapter: Path | None = None
+    reference: Path | None = None
+
+    @property
+    def original(self) -> Model:
+        """The model that a variant is made from."""
+        return dataclasses.replace(self, name=self.source, exporter=None, variant=None, options={})
+
+    @property
+    def is_bare_adapter(self) -> bool:
+        return self.has("adapter_config.json") and not self.has("config.json")
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -149,6 +167,7 @@ class Model:
             self.options,
             self.overrides,
             self.requests,
+            (self.exporter, self.variant, self.lora),
             stamps,
         )
 
@@ -178,7 +197,7 @@ def find_model(
         raise UsageError(
             f"The config.json of {source!r} needs an 'architectures' list to be served."
         )
-    if real_weights and not model.has_weights:
+    if real_weights and not (model.has_weights or model.is_bare_adapter):
         raise UsageError(f"The model {source!r} has no weights, so it can only run as a miniature.")
     return model
 
@@ -196,12 +215,8 @@ def locate(source: str, relative_to: Path, what: str) -> tuple[Path, bool]:
 
 
 def _require_config(source: str, folder: Path) -> None:
-    if (folder / "config.json").exists():
+    if (folder / "config.json").exists() or (folder / "adapter_config.json").exists():
         return
-    if (folder / "adapter_config.json").exists():
-        raise UsageError(
-            f"{source!r} holds a LoRA adapter and no config.json; merge it into its base."
-        )
     inner = [f"{source.rstrip('/')}/{p.parent.name}" for p in sorted(folder.glob("*/config.json"))]
     ending = f"; did you mean {inner[-1]!r}?" if inner else "."
     raise UsageError(f"The model {source!r} has no config.json{ending}")

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..files import missing_path, read_json_object, read_text
+from .exporters import Exporter, find_exporter, names_exporter
 from .models import TEMPLATE_FILES, Model, locate
 
 FILE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt", ".tmpl")
@@ -22,6 +23,8 @@ class Template:
     variants: dict[str, str]
     # The model that it came with, whose tokenizer allows further checks.
     model: Model | None = None
+    # The tool that writes it, in which case it has no text until that has run.
+    exporter: Exporter | None = None
 
     def text_for(self, request: dict[str, Any]) -> str | None:
         return choose_variant(self.variants, request)
@@ -34,6 +37,8 @@ def choose_variant(variants: dict[str, str], request: dict[str, Any]) -> str | N
 
 
 def find_template(source: str, relative_to: Path) -> Template:
+    if names_exporter(source):
+        return Template(source, {}, exporter=find_exporter(source))
     path = relative_to / os.path.expanduser(source)
     if os.path.isfile(path):
         return Template(source, read_variants(path))

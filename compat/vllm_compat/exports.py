@@ -1,0 +1,154 @@
+"""Run the exports that a cell names, and give back the cell with their files in their place."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from datetime import datetime
+from pathlib import Path
+
+from packaging.version import Version
+
+from . import cache
+from .crash import Crash
+from .engine import blame
+from .engine.subject import add_weights, lay_out
+from .environments.environment import Request
+from .errors import Unsupported, Untested
+from .files import building, digest
+from .index import projects, selection
+from .lab import Lab
+from .matrix.cells import Cell
+from .subjects.clients import find_client
+from .subjects.exporters import Exporter
+from .subjects.models import Model
+from .subjects.templates import Template, templates_in
+from .templates.renderer import PLAIN_MODEL
+from .workers import Job
+
+# The ranks that vLLM takes as a maximum.
+RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def carry_out(cell: Cell, lab: Lab) -> Cell:
+    model = cell.model
+    for role in ("template", "base"):
+        template: Template | None = getattr(cell, role)
+        if template and template.exporter:
+            original = (model and model.original) or (cell.base and cell.base.model) or PLAIN_MODEL
+            own = cell.base.variants.get("default") if cell.base and role == "template" else None
+            folder = _export(original, template.exporter, cell.environment, lab, own)
+            written = Template(template.source, _template_in(folder / "merged"))
+            cell = dataclasses.replace(cell, **{role: written})  # type: ignore[arg-type]
+            if role == "template" and model and not cell.base:
+                cell = _with_base(cell, model, folder)
+    if model is None or model.exporter is None:
+        return cell
+    folder = _export(model.original, model.exporter, cell.environment, lab, None)
+    if cell.check != "template":
+        return dataclasses.replace(cell, model=_as_files(model, folder))
+    cell = cell if cell.base else _with_base(cell, model, folder)
+    if model.has_tokenizer:
+        return dataclasses.replace(cell, model=_as_files(model, folder))
+    # A generated tokenizer says nothing about the real one's special tokens.
+    written = Template(model.name, _template_in(folder / "merged"))
+    return dataclasses.replace(cell, model=model.original, template=written)
+
+
+def _with_base(cell: Cell, model: Model, folder: Path) -> Cell:
+    """What the model could do before the export, it must still do."""
+    variants = _template_in(folder / "base")
+    return dataclasses.replace(cell, base=Template(model.source, variants)) if variants else cell
+
+
+def _template_in(folder: Path) -> dict[str, str]:
+    return next(iter(templates_in(folder).values()), {})
+
+
+def _as_files(model: Model, folder: Path) -> Model:
+    files = dataclasses.replace(
+        model, on_hub=False, real_weights=True, overrides={}, reference=folder / "reference"
+    )
+    if model.variant == "merged":
+        return dataclasses.replace(files, folder=folder / "merged")
+    rank = next((rank for rank in RANKS if rank >= model.lora.get("r", 0)), RANKS[-1])
+    options = {"enable_lora": True, "max_lora_rank": rank, **model.options}
+    return dataclasses.replace(
+        files, folder=folder / "base", adapter=folder / "adapter", options=options
+    )
+
+
+def _export(
+    model: Model, exporter: Exporter, release: Request, lab: Lab, template: str | None
+) -> Path:
+    """A folder with the `base`, its `adapter`, the `merged` export and PEFT's `reference`."""
+    trust = lab.settings.trust_remote_code
+    if exporter.template and model.kind != "generate":
+        raise Unsupported("LLaMA-Factory exports generative models; merge this one with peft.")
+    if model.has_own_code and not trust:
+        raise Untested("The model brings its own code, which runs only with --trust-remote-code.")
+    request = _environment_for(exporter, release, lab)
+    inputs = model.fingerprint, exporter, template, lab.environment(request), trust
+    folder = cache.section("sources") / f"export-{digest(inputs, cache.harness_digest())}"
+    with building(folder) as partial:
+        if partial:
+            lab.say(f"{model.name}: exporting with {exporter.source}")
+            with lab.bench(request).worker.job(lab.settings.timeout, uses_vllm=False) as job:
+                try:
+                    _run(job, model, exporter, partial, trust, template)
+                except Crash as crash:
+                    blame.rule_out_exhaustion(crash)
+                    raise Untested(
+                        f"{exporter.source} cannot export this model ({crash})."
+                    ) from None
+    return folder
+
+
+def _run(
+    job: Job, model: Model, exporter: Exporter, folder: Path, trust: bool, template: str | None
+) -> None:
+    (folder / "base").mkdir()
+    subject = lay_out(job, model, folder / "base", trust, "full" if model.real_weights else "small")
+    add_weights(job, subject)
+    if subject.no_reference:
+        raise Untested(f"No adapter can be made: {subject.no_reference}.")
+    if template and not model.has_tokenizer:
+        path = folder / "base/tokenizer_config.json"
+        path.write_text(json.dumps({**json.loads(path.read_bytes()), "chat_template": template}))
+    place = {"folder": str(folder), "trust": trust}
+    job.call(
+        "exporting.make_adapter", model_class=subject.model_class, settings=model.lora, **place
+    )
+    if exporter.template:
+        job.call("exporting.merge_with_llamafactory", template=exporter.template, **place)
+    else:
+        (folder / "merged").symlink_to("reference")
+
+
+def _environment_for(exporter: Exporter, release: Request, lab: Lab) -> Request:
+    """Beside the release, or else beside one of its own time: an old export meets any release."""
+    if release.python:
+        name, _, version = exporter.requirement.partition("==")
+        installed = lab.environment(release).packages.get(name)
+        if installed is None or version not in ("", installed):
+            raise Untested(
+                f"--python installs nothing, and that interpreter lacks {exporter.requirement}."
+            )
+        return release
+    tool = {"extras": (exporter.requirement,), "extras_date": exporter.published}
+    beside = dataclasses.replace(release, **tool)  # type: ignore[arg-type]
+    try:
+        lab.environment(beside)
+    except Unsupported:
+        if exporter.published is None:
+            raise
+        return Request(_release_of_its_time(exporter), **tool)  # type: ignore[arg-type]
+    return beside
+
+
+def _release_of_its_time(exporter: Exporter) -> str:
+    declared = find_client(exporter.requirement, Path()).declared
+    allowed = selection.select("vllm", [f"{declared or ''},>=0.5.3".lstrip(",")])
+    dates = {version: projects.releases("vllm")[Version(version)].uploaded for version in allowed}
+    published = datetime.fromisoformat(str(exporter.published))
+    return next((v for v in reversed(allowed) if (dates[v] or published) <= published), allowed[0])

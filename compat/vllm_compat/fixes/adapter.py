@@ -1,0 +1,69 @@
+"""Fixes for an adapter that was never merged: serve it on its base, or merge it."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+
+from .. import exports
+from ..engine.flags import as_flags
+from ..errors import NoVerdict, UsageError
+from ..lab import Lab
+from ..matrix.cells import Cell
+from ..repro.engine_scripts import as_arguments
+from ..subjects.exporters import PEFT
+from ..subjects.models import find_model
+from . import engine
+from .fix import Fix
+
+# What decides whether a release can serve an adapter.
+SETTINGS = (
+    "r",
+    "lora_alpha",
+    "target_modules",
+    "modules_to_save",
+    "use_dora",
+    "use_rslora",
+    "bias",
+)
+
+
+def search(cell: Cell, lab: Lab) -> Fix:
+    """Tried on a miniature of the base, with a random adapter that has the same settings."""
+    assert cell.model is not None
+    assert cell.model.folder is not None
+    adapter, config = cell.model.source, cell.model.optional_json("adapter_config.json")
+    source = str(config.get("base_model_name_or_path") or "")
+    merge = f"peft.AutoPeftModelForCausalLM.from_pretrained({adapter!r}).merge_and_unload().save_pretrained('merged')"
+    advice = "Merge the adapter into its base, and serve the result with the base's tokenizer."
+    try:
+        base = find_model(source, cell.model.folder.parent) if source else None
+    except (UsageError, NoVerdict):
+        base = None
+    if (
+        base is None
+        or base.kind != "generate"
+        or config.get("task_type") not in (None, "CAUSAL_LM")
+    ):
+        return Fix(f"{advice} This was not tried, for want of a generative base.", None, None, None)
+    settings = {name: config[name] for name in SETTINGS if config.get(name)}
+    for variant in ("adapter", "merged"):
+        model = dataclasses.replace(base, exporter=PEFT, variant=variant, lora=settings)
+        try:
+            tried = exports.carry_out(dataclasses.replace(cell, model=model), lab).model
+            assert tried is not None
+            fix = engine.as_it_is(lab.engine_bench(cell.environment).trial(tried), tried)
+        except NoVerdict:
+            continue
+        if fix and variant == "merged":
+            return Fix(f"{advice} {fix.summary}", merge, "vllm serve merged", fix.script)
+        if fix:
+            request = f"vllm.lora.request.LoRARequest('adapter', 1, {adapter!r})"
+            flags = as_flags({**tried.options, "lora_modules": f"adapter={adapter}"})
+            return Fix(
+                f"Serve its base, and pass the adapter with each request. {fix.summary}",
+                f"vllm.LLM({source!r}, {as_arguments(tried.options)}).generate(prompts, lora_request={request})",
+                f"vllm serve {shlex.quote(source)} {flags}",
+                fix.script,
+            )
+    return Fix(f"{advice} This could not be shown to work here.", merge, None, None)
