@@ -9,11 +9,12 @@ from ..bench import Bench
 from ..crash import Crash
 from ..engine import numbers
 from ..engine.trial import MissingTensor, Trial
-from ..errors import Untested
+from ..errors import Untested, UsageError
 from ..matrix.cells import Cell
 from ..repro import engine_scripts
 from ..repro.script import Script
 from ..results import Finding, Outcome
+from ..subjects.models import Model
 
 
 def run(cell: Cell, bench: Bench) -> Outcome:
@@ -58,11 +59,19 @@ def crashed(code: str, what: str, crash: Crash, trial: Trial, bench: Bench) -> O
     trial.rule_out_others(crash)
     layer, why = _layer(crash, trial, bench)
     finding = crash.as_finding(code, "error", layer, f"{what}{why}.")
-    if layer == "checkpoint" and crash.involves_tokenizer:
-        finding.details["tokenizer"] = "unreadable"
+    if layer == "checkpoint" and crash.involves_tokenizer and not _is_damaged(trial.subject.model):
+        finding.details["tokenizer"] = "possibly too new"
     outcome = Outcome("fail", f"{what}: {crash}", [finding])
     engine_scripts.for_crash(trial, crash).attach(finding, outcome)
     return outcome
+
+
+def _is_damaged(model: Model) -> bool:
+    """Whether no version of transformers could read its tokenizer."""
+    try:
+        return not isinstance(model.optional_json("tokenizer.json").get("model", {}), dict)
+    except UsageError:
+        return True
 
 
 def _layer(crash: Crash, trial: Trial, bench: Bench) -> tuple[str, str]:

@@ -74,7 +74,8 @@ class Fixer:
     def _passes(self, cell: Cell) -> Script | None:
         assert cell.model is not None
         try:
-            bench = self.lab.engine_bench(cell.environment)
+            # A pass proves its environment too, so this skips the self-test.
+            bench = self.lab.bench(self.lab.engine_request(cell.environment))
             if cell.live:
                 outcome, script = client.attempt(
                     cell, bench, self.lab.environment(cell.environment)
