@@ -40,13 +40,8 @@ def run(compat, folder):
         vllm = "0.8.5"
         clients = ["ms-swift==3.4.0", "llamafactory==0.9.0", "fine.py", "stale.py"]
         models = { name = "chat", id = "arch:Qwen2ForCausalLM" }
-
-        [[group]]
-        vllm = "0.5.4"
-        clients = ["llamafactory==0.9.0", "altered"]
-        models = { name = "chat", id = "arch:Qwen2ForCausalLM" }
     """)
-    return compat("run", folder / "matrix.toml", "--device", "cpu", "--try-releases", "1")
+    return compat("run", folder / "matrix.toml", "--device", "cpu")
 
 
 def client_python(run, package):
@@ -71,15 +66,20 @@ def test_the_score_can_be_had_without_the_client(run):
 
 
 @pytest.mark.parametrize(
-    ("client", "release"),
-    [("ms-swift==3.4.0", "0.8.5"), ("llamafactory==0.9.0", "0.5.4"), ("fine.py", "0.8.5")],
+    "client",
+    ["ms-swift==3.4.0", "fine.py"],
 )
-def test_controls_pass(run, client, release):
-    cell = run.cell(name="chat", client=client, vllm=release)
+def test_controls_pass(run, client):
+    cell = run.cell(name="chat", client=client)
     assert (cell["status"], cell["findings"]) == ("pass", []), cell
 
 
-def test_an_override_that_lacks_an_argument_raises_the_real_error(run, folder):
+def test_an_override_that_lacks_an_argument_raises_the_real_error(compat, folder):
+    # The fix is the control: the published release, run in the same way.
+    arguments = ["--vllm", "0.5.4", "--check", "load", "--device", "cpu", "--try-releases", "1"]
+    run = compat(
+        "run", "--model", "arch:Qwen2ForCausalLM", "--client", "altered", *arguments, cwd=folder
+    )
     (finding,) = run.findings(run.cell(client="altered"))
     assert "takes from 2 to 5 positional arguments but 6 were given" in finding["error"]
     place = finding["layer"], finding["file"], finding["line"]

@@ -62,7 +62,7 @@ def explore(trial: Trial, outcome: Outcome) -> None:
 
 def _choices(sender: Sender) -> dict[str, list[Any]]:
     choices: dict[str, list[Any]] = {name: [False, True] for name in SWITCHES}
-    width = numbers.shape(sender.usual)[-1]
+    width = (1, *numbers.shape(sender.usual))[-1]  # A lone score may come bare.
     choices["dimensions"] = sorted({0, max(width // 2, 1), width + 1})
     choices["task"] = [task for task in TASKS if task != sender.task]
     return {name: values for name, values in choices.items() if name in sender.fields}
