@@ -60,6 +60,8 @@ def observe(folder: str, device: str) -> None:
         partial.unlink()
         sys.__excepthook__(kind, error, trace)
 
+    if "multiprocessing.resource_tracker" in " ".join(getattr(sys, "orig_argv", ())):
+        return  # It runs none of the engine, and importing torch takes seconds.
     supply_empty_modules()
     if device == "cpu":
         from .standins.install import install

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 
@@ -9,9 +10,13 @@ OLD, NEW = "llamafactory==0.9.0:glm4", "llamafactory==0.9.2:glm4"
 def run(compat, checkpoint, root, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
     (folder / "adapter").mkdir()
+    (folder / "chat").mkdir()
+    shutil.copy(checkpoint(vocab_size=512) / "config.json", folder / "chat")
+    template = (root / "matrices/templates/base.jinja").read_text()
+    (folder / "chat/tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     config = {
         "peft_type": "LORA",
-        "base_model_name_or_path": str(checkpoint(vocab_size=49152)),
+        "base_model_name_or_path": "chat",
         "task_type": "CAUSAL_LM",
         "r": 16,
         "target_modules": ["q_proj", "v_proj"],
@@ -20,14 +25,14 @@ def run(compat, checkpoint, root, tmp_path_factory):
     (folder / "matrix.toml").write_text(f"""
         [[group]]
         vllm = "0.5.4"
-        models = {{ name = "chat", id = "arch:Qwen2ForCausalLM" }}
+        models = "chat"
         exports = ["{OLD}", "{NEW}"]
         messages = {json.dumps(str(root / "matrices/templates/tools-in-system-turn.json"))}
         via = "transformers"
 
         [[group]]
         vllm = "0.8.5"
-        models = {{ name = "chat", id = "arch:Qwen2ForCausalLM" }}
+        models = "chat"
         exports = "peft"
         checks = "load"
 

@@ -183,12 +183,9 @@ def test_pytest_gives_the_commands_verdicts(compat, pytester, monkeypatch, root)
     assert [(c["id"], c["status"]) for c in cells] == [(c["id"], c["status"]) for c in expected]
 
 
-def test_a_miniature_keeps_a_score_head_under_a_causal_config(compat, checkpoint):
-    shapes = {
-        "model.embed_tokens.weight": [152064, 3584],
-        "model.norm.weight": [3584],
-        "score.weight": [1, 3584],
-    }
+def write_header(folder, head):
+    """The tensor names of a 7B Qwen2 checkpoint, without their values."""
+    shapes = {"model.embed_tokens.weight": [152064, 3584], "model.norm.weight": [3584], **head}
     parts = [f"self_attn.{p}_proj.{kind}" for p in "qkv" for kind in ("weight", "bias")]
     parts += [
         f"{p}.weight" for p in ("self_attn.o_proj", "input_layernorm", "post_attention_layernorm")
@@ -196,8 +193,33 @@ def test_a_miniature_keeps_a_score_head_under_a_causal_config(compat, checkpoint
     parts += [f"mlp.{p}_proj.weight" for p in ("gate", "up", "down")]
     shapes.update({f"model.layers.{n}.{part}": [3584] for n in range(28) for part in parts})
     header = json.dumps({name: {"shape": shape} for name, shape in shapes.items()}).encode()
-    folder = checkpoint(tie_word_embeddings=True)
     (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    return folder
+
+
+def test_a_missing_head_fails_whether_or_not_the_release_notices(compat, checkpoint):
+    folder = write_header(checkpoint(tie_word_embeddings=False), {})
+    releases = ["--vllm", "0.5.3", "--vllm", "0.8.5"]
+    run = compat("run", "--model", folder, *releases, "--check", "load", "--device", "cpu")
+    findings = [run.findings(cell)[0] for cell in run.results["cells"]]
+    assert [finding["code"] for finding in findings] == ["load.wrong-result", "load.crash"]
+    assert all(f["layer"] == "checkpoint" and "lm_head.weight" in f["message"] for f in findings)
+
+
+def test_a_tokenizer_that_is_too_new_is_mended_by_a_pin(compat, checkpoint):
+    folder = checkpoint(vocab_size=49152)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    # As tokenizers writes them from 0.20 on.
+    tokenizer["model"]["merges"] = [merge.split(" ") for merge in tokenizer["model"]["merges"]]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    run = compat("run", "--model", folder, "--vllm", "0.5.3", "--check", "load", "--device", "cpu")
+    (finding,) = run.results["findings"]
+    assert (finding["layer"], finding["fix"]["verified"]) == ("checkpoint", True)
+    assert finding["fix"]["install"].startswith("pip install transformers==4.45")
+
+
+def test_a_miniature_keeps_a_score_head_under_a_causal_config(compat, checkpoint):
+    folder = write_header(checkpoint(tie_word_embeddings=True), {"score.weight": [1, 3584]})
     others = [f"--model=arch:{name}ForCausalLM" for name in ("Mixtral", "Falcon")]
     run = compat(
         "run", "--model", folder, *others, "--vllm", "0.8.5", "--check", "load", "--device", "cpu"

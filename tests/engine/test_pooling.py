@@ -26,6 +26,15 @@ def run(compat, checkpoint, tmp_path_factory):
             {{ name = "twin", id = {qwen3} }},
             {{ name = "states", id = {qwen3}, options = {{ task = "reward" }} }},
             {{ name = "embedder", id = "sentence-transformers/all-MiniLM-L6-v2" }},
+            {{ name = "refused", id = "arch:BertModel", pooling_params = {{ dimensions = 32 }} }},
+        ]
+
+        [[group]]
+        vllm = "0.8.5"
+        config = {{ is_matryoshka = true }}
+        models = [
+            {{ name = "nested", id = "arch:BertModel", pooling_params = {{ dimensions = 32 }} }},
+            {{ name = "too wide", id = "arch:BertModel", pooling_params = {{ dimensions = 9999 }} }},
         ]
     """)
     return compat("run", matrix, "--device", "cpu")
@@ -99,3 +108,25 @@ def test_the_search_finds_a_fix_that_gives_the_logit(run, name, flags):
     assert "(logits)" in finding["fix"]["summary"]
     if name == "twin":
         run.assert_fix_works(finding)
+
+
+def test_explored_requests_that_are_refused_or_right_give_no_finding(run):
+    cell = pooling(run, "one", "0.11.0")
+    assert cell["details"]["requests"] > 10
+    assert not [finding for finding in run.findings(cell) if "request" in finding["details"]]
+
+
+def test_a_width_that_cannot_be_given_is_a_warning_until_the_matrix_asks_for_it(run):
+    (explored,) = run.findings(pooling(run, "nested"), code="pooling.wrong-result")
+    assert (explored["severity"], list(explored["details"]["request"])) == (
+        "warning",
+        ["dimensions"],
+    )
+    run.assert_reproduces(explored)
+    (asked,) = run.findings(pooling(run, "too wide"), severity="error")
+    assert asked["details"]["request"] == {"dimensions": 9999}
+
+
+def test_a_request_of_the_matrix_that_is_refused_is_unsupported(run):
+    assert pooling(run, "nested")["status"] == "pass"
+    assert pooling(run, "refused")["status"] == "unsupported"

@@ -71,6 +71,8 @@ def ask(url: str, name: str, model: dict[str, Any]) -> list[dict[str, Any]]:
             kind == "classify" and "/classify" in direct.get(f"{url}/openapi.json").json()["paths"]
         ):
             values = [entry["probs"] for entry in post("/classify", input=texts)]
+        elif pairs:  # A cross-encoder's own route is the one below.
+            values = []
         else:
             values = [entry["data"] for entry in post("/pooling", input=texts)]
         scores = [post("/score", text_1=first, text_2=second)[0] for first, second in pairs]
