@@ -14,7 +14,8 @@ def cells(index, model):
     model("chat")
     model("reward", "Qwen2ForSequenceClassification")
     for version in ("3.3.0", "3.4.0", "3.5.0", "3.6.0"):
-        index.publish("ms-swift", version, SWIFT)
+        index.publish("ms_swift", version, SWIFT)
+    index.listings["ms-swift"] = index.listings.pop("ms_swift")
     index.publish("other", "1.0", {"other/__init__.py": "import vllm"})
     table = {"llamafactory/data/template.py": 'register(name="glm4")'}
     index.publish("llamafactory", "0.9.0", table)
