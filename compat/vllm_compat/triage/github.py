@@ -1,0 +1,117 @@
+"""Read an issue and its comments. Only GET requests go out, and only to that issue's API."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from typing import Any
+from urllib.parse import urljoin, urlsplit
+
+import requests
+
+from ..errors import HarnessError, UsageError
+
+PUBLIC_API = "https://api.github.com"
+ISSUE_PATH = re.compile(r"(?:/api/v3)?(?:/repos)?/([\w.-]+/[\w.-]+)/(?:issues|pull)/(\d+)/?")
+TIMEOUT = (10, 60)
+MAX_PAGES = 50
+MAX_REDIRECTS = 3
+# An answer has far more about users and links than it has text.
+ANSWER_FACTOR = 2
+
+
+def issue_text(address: str, limit: int) -> str:
+    """The title, the body and the comments, the author's first. It stops soon after `limit`."""
+    api, issue = _find(address, limit * ANSWER_FACTOR)
+    comments: list[Any] = []
+    following: str | None = f"{api}/comments?per_page=100" if issue.get("comments", 1) else None
+    for _ in range(MAX_PAGES):
+        if following is None or sum(len(_body(comment)) for comment in comments) > limit:
+            break
+        page, following = _get(following, limit * ANSWER_FACTOR)
+        if not isinstance(page, list) or not all(isinstance(entry, dict) for entry in page):
+            raise HarnessError(f"{urlsplit(api).netloc} did not send the issue's comments.")
+        comments += page
+    comments.sort(key=lambda comment: _author(comment) != _author(issue))
+    text = "\n\n".join([str(issue["title"]), *map(_body, [issue, *comments])])
+    return text.encode(errors="replace").decode()
+
+
+def _body(entry: dict[str, Any]) -> str:
+    return str(entry.get("body") or "")
+
+
+def _author(entry: dict[str, Any]) -> object:
+    return entry["user"].get("login") if isinstance(entry.get("user"), dict) else None
+
+
+def _find(address: str, limit: int) -> tuple[str, dict[str, Any]]:
+    try:
+        parts = urlsplit(address)
+    except ValueError:
+        parts = urlsplit("")
+    host, path = parts.netloc.rpartition("@")[2], ISSUE_PATH.fullmatch(parts.path)
+    if not (host and path):
+        raise UsageError("An issue's address has the form https://github.com/OWNER/NAME/issues/1.")
+    if host.lower() in ("github.com", "www.github.com", "api.github.com"):
+        roots = [_own_api()]
+    else:  # GitHub Enterprise has its API under the site, or on a host of its own.
+        roots = [f"{parts.scheme}://{host}/api/v3", f"{parts.scheme}://{host}"]
+    for root in roots:
+        api = f"{root}/repos/{path[1]}/issues/{path[2]}"
+        issue, _ = _get(api, limit)
+        if isinstance(issue, dict) and "title" in issue:
+            return api, issue
+    raise UsageError(f"{host} has no issue {path[2]} in {path[1]}; a private one needs GITHUB_TOKEN.")
+
+
+def _own_api() -> str:
+    return (os.environ.get("GITHUB_API_URL") or PUBLIC_API).rstrip("/")
+
+
+def _origin(url: str) -> tuple[str, str]:
+    return urlsplit(url)[:2]
+
+
+def _get(url: str, limit: int, redirects: int = MAX_REDIRECTS) -> tuple[Any, str | None]:
+    """The JSON, or None where there is none, and the address of the next page."""
+    headers, host = {"Accept": "application/vnd.github+json"}, urlsplit(url).netloc
+    token = os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN")
+    if token and _origin(url) == _origin(_own_api()):
+        headers["Authorization"] = f"Bearer {token}"
+    try:
+        with requests.get(
+            url, headers=headers, timeout=TIMEOUT, stream=True, allow_redirects=False
+        ) as response:
+            if response.is_redirect and redirects:  # The repository was renamed.
+                return _get(_beside(url, response.headers["Location"]), limit, redirects - 1)
+            if response.status_code in (404, 410):
+                return None, None
+            if response.status_code != 200:
+                is_refusal = response.status_code in (401, 403, 429)
+                advice = "; set a valid GITHUB_TOKEN, or wait" if is_refusal else ""
+                raise HarnessError(f"{host} answered HTTP {response.status_code}{advice}.")
+            following = response.links.get("next", {}).get("url")
+            return _json(response, limit), following and _beside(url, following)
+    except requests.RequestException as error:
+        raise HarnessError(f"Cannot read the issue from {host} ({type(error).__name__}).") from None
+
+
+def _beside(url: str, link: str) -> str:
+    target = urljoin(url, link)
+    if _origin(target) != _origin(url):
+        raise HarnessError(f"{urlsplit(url).netloc} points to another host, which is not followed.")
+    return target
+
+
+def _json(response: requests.Response, limit: int) -> Any:
+    data = bytearray()
+    for chunk in response.iter_content(2**16):
+        data += chunk
+        if len(data) > limit:
+            raise UsageError("The issue is over 5 MB; save the part that matters to a file.")
+    try:
+        return json.loads(data)
+    except (ValueError, RecursionError):
+        return None

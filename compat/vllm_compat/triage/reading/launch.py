@@ -1,0 +1,100 @@
+"""Models, options and templates, from launch commands, YAML, Python and prose."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+MAX_FOUND = 8
+MAX_LOOKED_AT = 2000
+FLAGS = re.IGNORECASE | re.ASCII
+ARCHITECTURE = re.compile(
+    r"(?<![\w.])(?!Auto|Peft|Transformers)[A-Z]\w{1,40}?(?:For(?:CausalLM|ConditionalGeneration"
+    r"|(?:Sequence|Token)Classification|(?:Process)?RewardModel|MaskedLM)|LMHeadModel)\b",
+    re.ASCII,
+)
+DECLARED = re.compile(r"""architectures['"]?[\s:=]{0,20}\[\s{0,20}['"]([A-Z]\w{2,60})""", re.ASCII)
+# Refusals go on to list everything that would have been accepted.
+LISTING = re.compile(r"""(?:['"]\w{3,60}['"], {0,2}){3,}['"]\w{0,60}""", re.ASCII)
+VALUE = r"""['"]?(?P<value>[\w~./\\:@+-]{1,300})"""
+MODEL = re.compile(
+    r"(?:(?<![\w-])(?:--)?(?:model(?:[_-](?:name[_-]or[_-]path|path|id|name|dir))?|pretrain(?:ed)?"
+    r"""|ckpt_dir|模型)['"]? {0,3}[=:] {0,3}|--(?:model(?:[_-]name[_-]or[_-]path|[_-]path)?|pretrain) {1,3}"""
+    rf"|vllm serve {{1,3}}(?!-)|(?:LLM|from_pretrained)\((?=['\"])|huggingface\.co/){VALUE}",
+    FLAGS,
+)
+# A size in billions of parameters marks a word in prose as a model's name.
+SIZED_NAME = re.compile(
+    r"(?<![\w./-])(?:[A-Za-z][\w-]{0,40}/)?[A-Za-z][\w.-]{1,40}?[-_]\d{1,3}(?:\.\d)?[BbMm]\b"
+    r"(?:[.-]?\w){0,40}",
+    re.ASCII,
+)
+MODEL_TYPE = re.compile(r"""model[_ ]type['"]?[ :=]{1,4}[`'"]?([a-z][\w-]{1,40})""", FLAGS)
+# Only options that name no code, file or address, with the values that each may have.
+ENGINE_OPTIONS = {
+    "task": ("generate", "embed", "embedding", "classify", "score", "reward"),
+    "runner": ("generate", "pooling"),
+    "convert": ("embed", "classify", "reward"),
+    "model_impl": ("vllm", "transformers"),
+}
+# What a miniature on one device does not have.
+NOT_REBUILT = {
+    "several GPUs": r"(?:(?:tensor|pipeline|data)[_-]parallel[_-]size|-tp)[ =:]{1,3}(?:[2-9]|1\d)",
+    "quantization": r"quantization[ =:]{1,3}(?!none|null)\w|\b(?:awq|gptq|fp8|gguf|bitsandbytes)\b",
+    "LoRA adapters": r"--enable[_-]lora|enable_lora ?[=:] ?true|lora[_-]modules|LoRARequest",
+    "speculative decoding": r"speculative[_-](?:model|config)[ =:]{1,3}(?!none|null)\S",
+}
+SCORES = re.compile(r"reward|(?<![a-z])rm(?![a-z ])|\bscor(?:e|er|ing)\b|rerank|打分|奖励|评分", FLAGS)
+EXPORTED = re.compile(r"\bexport(?:ed|_dir)?\b(?! [A-Z_]+=)|\bmerg(?:e|ed|ing)\b|导出|合并", FLAGS)
+
+
+def _distinct(values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(itertools.islice(values, MAX_LOOKED_AT)))[:MAX_FOUND]
+
+
+def setting(text: str, name: str) -> list[str]:
+    """The values of `--name x`, `name: x` and `name=x`."""
+    key = name.replace("_", "[_-]")
+    pattern = rf"""(?:--{key}[ =]{{1,3}}|(?<![\w-]){key}['"]? {{0,3}}[=:] {{0,3}}){VALUE}"""
+    return _distinct(found["value"].rstrip(".:") for found in re.finditer(pattern, text, FLAGS))
+
+
+def find_architectures(text: str) -> list[str]:
+    declared = (found[1] for found in DECLARED.finditer(text))
+    named = (found[0] for found in ARCHITECTURE.finditer(LISTING.sub("", text)))
+    return _distinct(itertools.chain(_distinct(declared), named))
+
+
+def find_models(text: str) -> list[str]:
+    """Hub ids, paths and bare names, those that a command names first."""
+    given = _distinct(found["value"].rstrip(".:") for found in MODEL.finditer(text))
+    named = (found[0] for found in SIZED_NAME.finditer(text))
+    return _distinct(name for name in itertools.chain(given, named) if len(name) > 2)
+
+
+def find_model_types(text: str) -> list[str]:
+    return _distinct(found[1].lower() for found in MODEL_TYPE.finditer(text))
+
+
+def find_options(text: str) -> dict[str, Any]:
+    given = {name: setting(text, name) for name in ENGINE_OPTIONS}
+    valid = {name: [v for v in given[name] if v in ENGINE_OPTIONS[name]] for name in given}
+    return {name: values[0] for name, values in valid.items() if values}
+
+
+def find_labels(text: str) -> int | None:
+    counts = (int(v) for v in setting(text, "num_labels") if re.fullmatch(r"[1-9]\d{0,2}", v))
+    return next(counts, None)
+
+
+def find_template(text: str) -> str | None:
+    """The name by which a training tool knows a template."""
+    named = re.findall(r"模板 ?[:=是为] ?(\w{1,40})", text, re.ASCII)
+    values = (*setting(text, "template"), *named[:MAX_FOUND])
+    return next((value for value in values if re.fullmatch(r"[a-z][a-z0-9_]{1,40}", value)), None)
+
+
+def find_not_rebuilt(text: str) -> list[str]:
+    return [what for what, pattern in NOT_REBUILT.items() if re.search(pattern, text, FLAGS)]

@@ -1,0 +1,61 @@
+"""The conversations that a report quotes, or the kinds of conversation that it speaks of."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import json
+import re
+import warnings
+from typing import Any
+
+from .privacy import redact
+
+MAX_TRIES = 6
+MAX_CHARACTERS = 50_000
+OPENING = re.compile(r"""\[\s{0,200}\{\s{0,200}['"](?:role|content)['"] ?:""")
+TOOLS_OPENING = re.compile(r"""tools['"]? {0,2}[:=] {0,2}(?=\[\s{0,200}\{)""")
+STRING_OR_BRACKET = re.compile(r"""(["'])(?:\\.|(?!\1)[^\\\n])*\1?|[\[\]]""")
+TOOLS = r"\btools?\b|\btool[_ -]?call|function[_ -]?call|工具|函数调用"
+SYSTEM = r"\bsystem (?:message|turn|prompt|role)|(?:系统|system ?)(?:消息|提示)"
+PARTS = r"content parts|list of parts|content (?:is|as) a list|列表"
+
+
+def find_conversations(text: str) -> list[dict[str, Any]]:
+    """Only literals count, and they are parsed, never evaluated."""
+    lists = [_literal(text, found.start()) for found in _first(OPENING, text)]
+    tools = next(filter(None, (_literal(text, m.end()) for m in _first(TOOLS_OPENING, text))), None)
+    more = {"tools": tools} if tools else {}
+    return [{"messages": messages, **more} for messages in lists if messages]
+
+
+def _first(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
+    return list(itertools.islice(pattern.finditer(text), MAX_TRIES))
+
+
+def _literal(text: str, start: int) -> Any:
+    part, depth = text[start : start + MAX_CHARACTERS], 0
+    for found in STRING_OR_BRACKET.finditer(part):
+        depth += {"[": 1, "]": -1}.get(found[0], 0)
+        if depth == 0:
+            return _parsed(redact(part[: found.end()]))
+    return None
+
+
+def _parsed(source: str) -> Any:
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return json.loads(json.dumps(parse(source), allow_nan=False))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return None
+
+
+def find_capabilities(text: str) -> list[str]:
+    """As `templates.shapes` names them, likeliest first."""
+    tools, system, parts = (re.search(words, text, re.I | re.A) for words in (TOOLS, SYSTEM, PARTS))
+    ordinary, vendor = ["tools", "tool-call", "tool-result"], ["tools-in-system"]
+    with_tools = (vendor + ordinary if system else ordinary + vendor) if tools else []
+    return with_tools + ["system"] * bool(system) + ["text-parts"] * bool(parts)

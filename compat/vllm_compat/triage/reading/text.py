@@ -1,0 +1,53 @@
+"""Undo what editors, terminals, loggers and web pages do to text."""
+
+from __future__ import annotations
+
+import re
+
+PLAIN_CHARACTERS = {
+    **{code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)},  # The full-width forms of ASCII.
+    **str.maketrans("\u3000\xa0\t“”‘’。、【】\r", "   \"\"''.,[]\n"),
+    **dict.fromkeys(map(ord, "\0\ufeff\u200b\u2060")),
+}
+ENTITIES = {"quot": '"', "#34": '"', "#39": "'", "#x27": "'", "lt": "<", "gt": ">", "nbsp": " "}
+ENTITY = re.compile(f"&({'|'.join(ENTITIES)});")
+COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\ufffd|␛)\[[0-9;]{0,30}[mK]")
+# A traceback inside a JSON log record, or the repr of a string.
+ESCAPED_FRAME = re.compile(r'\\n {0,8}File \\?"')
+LEVEL = r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
+CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?Z?"
+# These are known wherever they stand, so also in a log that was flattened into one line.
+LOG_PREFIX = re.compile(
+    r"(?:\([\w:. -]{0,60}pid=\d{1,9}(?:, ip=[\w.:]{1,45})?\)"
+    r"|\[rank\d{1,5}\]:"
+    rf"|(?P<level>{LEVEL}) (?:\d{{4}}-)?\d\d-\d\d {CLOCK}(?: \[?[\w./]{{1,120}}:\d{{1,6}}\])?(?: \|)?"
+    rf"|\[?\d{{4}}-\d\d-\d\d[ T]{CLOCK}\]?(?: \| {LEVEL} {{1,8}}\| \w{{1,40}} \|)?) ?"
+)
+# Left where a logger played a traceback down, since the program then went on.
+HARMLESS = "\x01"
+MARGIN = re.compile(r"(?m)^(?: {0,12}[>|](?: |$)){1,5}")
+
+
+def plain(text: str) -> str:
+    text = text.replace("\r\n", "\n").replace(HARMLESS, "").translate(PLAIN_CHARACTERS)
+    text = COLOUR.sub("", ENTITY.sub(lambda found: ENTITIES[found[1]], text))
+    if ESCAPED_FRAME.search(text):
+        text = "\n".join(map(_unescaped, text.split("\n")))
+    return MARGIN.sub("", LOG_PREFIX.sub(_instead_of_prefix, text))
+
+
+def _unescaped(line: str) -> str:
+    if not ESCAPED_FRAME.search(line):
+        return line
+    return re.sub(r"""\\([n"'\\])""", lambda found: found[1].replace("n", "\n"), line)
+
+
+def _instead_of_prefix(found: re.Match[str]) -> str:
+    is_harmless = found["level"] in ("DEBUG", "INFO", "WARNING")
+    return HARMLESS if is_harmless and found.string.startswith("Traceback", found.end()) else ""
+
+
+def without_prefix(line: str, prefix: str) -> str:
+    """For a logger that we do not know: `prefix` stood before a frame, with other digits."""
+    shape, start = (re.sub(r"\d", "0", part) for part in (prefix, line[: len(prefix)]))
+    return line[len(prefix) :] if shape == start else line
