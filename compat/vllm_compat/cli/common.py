@@ -17,7 +17,10 @@ from typing import TYPE_CHECKING, Any
 from ..settings import DEFAULT_OUT, DEVICES, RESOLVE_MODES, VIAS, Settings
 
 if TYPE_CHECKING:
+    from ..matrix.cells import Cell
+    from ..output import Output
     from ..results import Results
+    from ..session import Judged
 
 SPEC_HELP = (
     "a release, a range such as '>=0.8,<0.12', latest, minors, all, or what a client declared"
@@ -91,30 +94,50 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
+def settings_of(arguments: argparse.Namespace) -> Settings:
+    given = vars(arguments)
+    return Settings(
+        **{f.name: given[f.name] for f in dataclasses.fields(Settings) if f.name in given}
+    )
+
+
 def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> Results:
     """Plan, run, save and print. The imports are here so that `--help` is quick."""
-    from ..matrix.cells import Cell
     from ..matrix.plan import plan
     from ..output import Output
     from ..reports import annotations as github
     from ..reports import terminal
-    from ..session import Judged, Session
 
-    given = vars(arguments)
-    settings = Settings(
-        **{f.name: given[f.name] for f in dataclasses.fields(Settings) if f.name in given}
-    )
+    settings = settings_of(arguments)
     shared = {
-        key: given.get(key)
+        key: vars(arguments).get(key)
         for key in ("vllm", "transformers", "messages", "via", "base", "require")
     }
     cells = plan(matrices, {**shared, **axes}, settings)
     output = Output(Path(arguments.out))
-    positions = {cell.id: position for position, cell in enumerate(cells)}
+    try:
+        judge_cells(settings, output, cells)
+    finally:
+        results = output.save()
+    print(terminal.render(results, output.folder))
+    if os.environ.get("GITHUB_ACTIONS") == "true" and (commands := github.render(results)):
+        print(commands)
+    return results
+
+
+def judge_cells(
+    settings: Settings, output: Output, cells: list[Cell], first: int = 0
+) -> list[Judged]:
+    """Show progress, and add the cells to `output` from position `first` on."""
+    from ..session import Session
+
+    positions = {cell.id: position for position, cell in enumerate(cells, first)}
     finished = itertools.count(1)
+    done: list[Judged] = []
 
     def report(cell: Cell, judged: Judged) -> None:
         output.add(positions[cell.id], judged)
+        done.append(judged)
         number, result = next(finished), judged.result
         if not cell.reads_source:
             took = "reused" if result.reused else f"{result.seconds:.0f} s"
@@ -123,11 +146,5 @@ def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> Re
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.closing(Session(settings, say)) as session:
-        try:
-            session.judge_all(cells, report)
-        finally:
-            results = output.save()
-    print(terminal.render(results, output.folder))
-    if os.environ.get("GITHUB_ACTIONS") == "true" and (commands := github.render(results)):
-        print(commands)
-    return results
+        session.judge_all(cells, report)
+    return done

@@ -1,0 +1,51 @@
+"""Turn a pasted bug report into a reproduction and a reply."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import os
+from pathlib import Path
+
+from ..errors import NoVerdict
+from ..settings import DEFAULT_OUT, DEVICES, Settings
+from . import common
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("report", metavar="FILE|-|URL", help="a file, standard input, or a GitHub issue")
+    add("--client", metavar="C", help="the client's real source, in place of a published release")
+    add("--no-run", action="store_true", help="stop at what the sources show; install nothing")
+    add("--out", metavar="DIR", default=DEFAULT_OUT, help="where results go (default: %(default)s)")
+    add("--fresh", action="store_true", help="reuse no earlier verdict")
+    add("--device", choices=DEVICES, default="auto")
+    limit = "limit for each step"
+    add("--timeout", type=common.positive, default=Settings.timeout, metavar="SECONDS", help=limit)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from ..output import Output
+    from ..reports.outline import printable
+    from ..subjects.clients import find_client
+    from ..triage import intake, record
+    from ..triage.case import Case
+    from ..triage.folder import REPLY_FILE, Folder
+    from ..triage.investigation import investigate
+    from ..triage.reading.report import read
+
+    report, client = read(intake.fetch(arguments.report)), arguments.client
+    if client:
+        find_client(client, Path())
+        # The matrix lies elsewhere, and its paths are relative to it.
+        client = os.path.abspath(client) if os.path.exists(client) else client
+    settings, folder = common.settings_of(arguments), Folder(Path(arguments.out))
+    output = Output(folder.path)
+    judge = functools.partial(common.judge_cells, settings, output)
+    case = Case(report, client, not arguments.no_run, settings, folder, output, judge, common.say)
+    answer = investigate(case)
+    results, reply = record.save(case, answer)
+    print(f"{reply}Reply: {printable(str(folder.path / REPLY_FILE))}")
+    if isinstance(case.trouble, NoVerdict):
+        return 3
+    return 0 if answer.verdict == "out-of-scope" else results.exit_status

@@ -1,0 +1,74 @@
+"""The client behind a failure, and what may be done with it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..subjects.trees import pick_wheel
+from . import sources
+from .case import Case
+from .matching import CARRIERS
+from .reading.names import LIBRARIES, distribution_of
+from .reading.tracebacks import Failure
+
+MAX_PROJECTS = 2
+MAX_WHEEL_BYTES = 200 * 2**20
+# Ray carries other packages' calls, and also has a vLLM engine of its own.
+NOT_CALLERS = {*LIBRARIES, "jinja2", *CARRIERS} - {"ray"}
+
+
+def installable() -> list[str]:
+    """A report can have no other client installed."""
+    return ["ms-swift", "llamafactory"]
+
+
+@dataclass(frozen=True)
+class Caller:
+    source: str  # As a matrix names it.
+    project: str | None = None
+    version: str | None = None
+    has_frames: bool = False
+    is_probe: bool = False
+
+    @property
+    def name(self) -> str:
+        if self.project:
+            return f"{self.project} {self.version}"
+        return "the failing line" if self.is_probe else os.path.basename(self.source.rstrip("/"))
+
+    @property
+    def can_be_driven(self) -> bool:
+        return self.project in installable()
+
+
+def projects_in(failure: Failure) -> list[str]:
+    """Innermost first."""
+    packages = (
+        frame.package
+        for frame in reversed(failure.frames)
+        if frame.package and frame.package not in NOT_CALLERS
+        if frame.package != "ray" or "vllm" in frame.file
+    )
+    return list(dict.fromkeys(map(distribution_of, packages)))
+
+
+def callers(case: Case, failure: Failure) -> Iterator[Caller]:
+    """The user's `--client`, or the likeliest releases of the packages that the report shows."""
+    if case.client:
+        yield Caller(case.client)
+        return
+    framed = projects_in(failure)
+    for project in (framed or case.report.clients)[:MAX_PROJECTS]:
+        for version in case.releases.of(project).versions:
+            if _is_the_package(project, version, failure, bool(framed)):
+                yield Caller(f"{project}=={version}", project, version, bool(framed))
+
+
+def _is_the_package(project: str, version: str, failure: Failure, has_frames: bool) -> bool:
+    """A project on the index may share no more than its name with the one in the traceback."""
+    if (pick_wheel(sources.published(project)[version]).size or 0) > MAX_WHEEL_BYTES:
+        return False
+    names = sources.tree(project, version).names
+    return not has_frames or any(frame.file in names for frame in failure.frames)

@@ -1,0 +1,66 @@
+"""One report under investigation, and the means to try things on its behalf."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ..matrix.cells import Cell
+from ..matrix.plan import plan
+from ..output import Output
+from ..results import CellResult, Finding, Outcome
+from ..session import Judged
+from ..settings import Settings
+from .account import Account, Group
+from .candidates import Releases
+from .folder import Folder, matrix_text
+from .reading.report import Report
+
+# Judges these cells, and files them in the output from this position on.
+Judge = Callable[[list[Cell], int], list[Judged]]
+
+
+@dataclass
+class Case:
+    report: Report
+    client: str | None  # The user's own choice, which unlike the report is trusted.
+    may_run: bool
+    settings: Settings
+    folder: Folder
+    output: Output
+    judge: Judge
+    say: Callable[[str], None]
+    account: Account = field(default_factory=Account)
+    groups: list[Group] = field(default_factory=list)
+    judged: dict[str, Judged] = field(default_factory=dict)
+    trouble: Exception | None = None  # What ended the investigation early.
+
+    def __post_init__(self) -> None:
+        self.releases = Releases(self.report, self.account)
+
+    def plan(self, group: Group) -> list[Cell]:
+        """From a file beside the matrix, so that the cells are those that a rerun will have."""
+        with tempfile.NamedTemporaryFile(dir=self.folder.path, prefix=".", suffix=".toml") as file:
+            file.write(matrix_text([group], "").encode())
+            file.flush()
+            return plan([file.name], {}, self.settings)
+
+    def attempt(self, group: Group, keep: bool = True) -> list[Judged]:
+        """With --no-run, only what can be read is judged, and the rest is left to the matrix."""
+        cells = [cell for cell in self.plan(group) if self.may_run or cell.reads_source]
+        if keep and group not in self.groups:
+            self.groups.append(group)
+        if new := [cell for cell in cells if cell.id not in self.judged]:
+            self.judged.update({j.result.id: j for j in self.judge(new, len(self.judged))})
+        return [self.judged[cell.id] for cell in cells if cell.id in self.judged]
+
+    def record(self, finding: Finding, check: str, vllm: str, row: str, status: str) -> None:
+        """A cell for what the report and the sources show together, which no check could run."""
+        result = CellResult(
+            f"{check}[{row}, vllm {vllm}]", check, status, finding.message, vllm, "source", row=row
+        )
+        result.findings = [finding.id]
+        judged = Judged(result, Outcome(status, finding.message, [finding]), None)
+        self.output.add(len(self.judged), judged)
+        self.judged[result.id] = judged

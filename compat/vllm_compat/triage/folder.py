@@ -1,0 +1,72 @@
+"""Triage's own files in the output folder.
+
+They are meant to be edited, so each ends with a digest of itself. A file without the right one is
+somebody's work, and is never written over.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ..errors import UsageError
+from ..files import digest, write_atomically
+from .account import Group
+
+REPLY_FILE = "reply.md"
+MATRIX_FILE = "matrix.toml"
+COMMENTS = {".md": "<!-- {} -->\n", ".toml": "# {}\n"}
+HEADER = "# {}\n# Edit it, then: vllm-compat run matrix.toml\n"
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        for name in (REPLY_FILE, MATRIX_FILE):
+            self._claim(path / name)
+
+    def _claim(self, path: Path) -> None:
+        if not os.path.lexists(path):
+            return
+        text = path.read_text("utf-8", "replace") if os.path.isfile(path) else ""
+        body = "".join(text.splitlines(keepends=True)[:-1])
+        if text != _sealed(body, path.suffix):
+            raise UsageError(
+                f"{str(path)!r} was edited, or not written by vllm-compat; choose another --out."
+            )
+
+    def write(self, name: str, text: str) -> None:
+        self._claim(self.path / name)
+        write_atomically(self.path / name, _sealed(text, Path(name).suffix))
+
+    def write_input(self, stem: str, suffix: str, text: str) -> str:
+        """A file for the matrix to name, under a name that no other content has."""
+        name, data = f"{stem}-{digest(text)[:8]}{suffix}", text.encode()
+        while os.path.lexists(path := self.path / name):
+            if os.path.isfile(path) and path.read_bytes() == data:
+                return name
+            name = f"{stem}-{digest(name)[:8]}{suffix}"
+        write_atomically(path, data)
+        return name
+
+
+def _sealed(body: str, suffix: str) -> str:
+    return body + COMMENTS[suffix].format(f"vllm-compat triage {digest(body)[:8]}")
+
+
+def matrix_text(groups: list[Group], remark: str) -> str:
+    tables = (
+        "\n[[group]]\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in group.items())
+        for group in groups
+    )
+    return HEADER.format(remark) + "".join(tables)
+
+
+def _toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {_toml(inner)}" for key, inner in value.items()) + " }"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,124 @@
+"""Take a report through the routes, cheapest first, to one answer."""
+
+from __future__ import annotations
+
+from ..errors import NoVerdict, UsageError
+from . import models, scope, sources
+from .account import Answer, Group, advice
+from .callers import projects_in
+from .case import Case
+from .reading.tracebacks import Failure
+from .routes import engine, own_call, runs, signature, template, unknown_model
+
+READING = (signature, own_call, unknown_model)
+RUNNING = (template, engine)
+# Where a log has many errors, the later ones follow from the first.
+MAX_FAILURES = 3
+ASK_VERSIONS = "Which versions are installed? Please paste the output of `pip list`."
+ASK_TRACEBACK = "What is the whole traceback, from its first line to the error, on the server's side?"
+ASK_SETUP = "Which model is it, and which command or script starts it?"
+
+
+def investigate(case: Case) -> Answer:
+    report = case.report
+    case.account.packages.update({name: found[0] for name, found in report.versions.items()})
+    if stated := ", ".join(f"{name} {found[0]}" for name, found in report.versions.items()):
+        case.account.note("read", f"Versions: {stated}.")
+    if outside := _out_of_scope(case):
+        return outside
+    try:
+        result = _answer(case)
+    except (NoVerdict, UsageError) as stop:
+        result = Answer("needs-info", f"The report could not be followed up here. {stop}")
+        case.trouble = stop
+    if not result.is_settled:
+        troubles = filter(None, map(scope.machine_trouble, report.failures))
+        if trouble := next(troubles, None):
+            result.remarks.append(f"The report has another error too. {trouble}")
+        _ask_what_is_missing(case, result)
+    return result
+
+
+def _out_of_scope(case: Case) -> Answer | None:
+    report = case.report
+    failure = report.failures[0] if report.failures else None
+    trouble = scope.machine_trouble(failure) if failure else None
+    # A server's last words, that its engine died, may stand before the reason.
+    if failure is None or (not trouble and not failure.frames):
+        troubles = filter(None, map(scope.machine_trouble, report.failures))
+        trouble = next(troubles, scope.MEMORY if report.speaks_of_memory and not failure else None)
+    if trouble:
+        fix = advice(scope.MEMORY_ADVICE) if trouble == scope.MEMORY else None
+        return Answer("out-of-scope", trouble, failure=failure, fix=fix)
+    if report.failures and all(scope.is_unrelated(one, report) for one in report.failures):
+        return Answer("out-of-scope", scope.UNRELATED, failure=failure)
+    return None
+
+
+def _answer(case: Case) -> Answer:
+    failures = [
+        failure
+        for failure in case.report.failures
+        if not (scope.machine_trouble(failure) or scope.is_unrelated(failure, case.report))
+    ][:MAX_FAILURES]
+    if not _has_versions(case, failures):
+        return Answer("needs-info", "The report names no version, and none follows from it.")
+    if not failures:
+        return _without_error(case)
+    open_answer = None
+    for routes in (READING, RUNNING):
+        for failure in failures:
+            result = next(filter(None, (route.answer(case, failure) for route in routes)), None)
+            if result and result.is_settled:
+                return result
+            open_answer = open_answer or result
+        if open_answer:
+            return open_answer
+    return Answer("needs-info", "The report does not have enough to rebuild its set-up.")
+
+
+def _has_versions(case: Case, failures: list[Failure]) -> bool:
+    if case.report.versions or case.client:
+        return True
+    projects = ["vllm", *(projects_in(failures[0])[:1] if failures else ())]
+    return bool(failures) and any(case.releases.of(project).versions for project in projects)
+
+
+def _without_error(case: Case) -> Answer:
+    """Wrong results have no traceback. What the checks find is offered, but is no match."""
+    report = case.report
+    if "vllm" in report.versions and (report.architectures or report.models) and runs.releases(case):
+        if not (model := models.choose(case, None)).is_stand_in:
+            group = engine.group_for(case, runs.releases(case)[0], model, None)
+            return runs.unmatched(case, None, case.attempt(group), is_faithful=True)
+    return Answer("needs-info", "The report has no error to compare a run with.")
+
+
+def _ask_what_is_missing(case: Case, result: Answer) -> None:
+    report, ask = case.report, case.account.ask
+    result.failure = failure = result.failure or next(iter(report.failures), None)
+    if "vllm" not in report.versions:
+        ask(ASK_VERSIONS)
+    if failure is None:
+        ask("What happens, and what did you expect? If there is a traceback, please paste it whole.")
+    elif failure.error is None or not failure.starts_at_top:
+        ask(ASK_TRACEBACK)
+    if not (report.architectures or report.models):
+        ask(ASK_SETUP)
+    if not case.account.questions:
+        ask("Which short script, on a public model, shows the error?")
+
+
+def groups_to_keep(case: Case, result: Answer) -> tuple[list[Group], str]:
+    """The matrix, and a line about it."""
+    if result.groups:
+        return result.groups, "The smallest matrix that shows the reported failure."
+    if case.groups:
+        return case.groups, "The set-up of the report, as far as it is known."
+    named = case.report.architectures if result.is_settled else []
+    release = case.account.packages.get("vllm", "") if result.is_settled else ""
+    start = {
+        "vllm": release if release and release in sources.published("vllm") else "latest",
+        "models": f"arch:{next(filter(models.exists, named), 'LlamaForCausalLM')}",
+    }
+    return [start], "The report gave nothing to run. This is a starting point."

@@ -1,0 +1,108 @@
+"""The model to try: the reporter's if the hub has it, or else the nearest miniature."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import NoVerdict, UsageError
+from ..subjects import architectures
+from ..subjects.models import Model, find_model
+from . import families
+from .case import Case
+from .reading.tracebacks import Failure
+
+HUB_ID = re.compile(r"[A-Za-z0-9][\w-]{1,60}/[A-Za-z0-9][\w.-]{1,90}", re.ASCII)
+# Relative paths look like hub ids.
+LOCAL = re.compile(r"(?i)^(?:models?|outputs?|saves|data|ckpts?|checkpoints?|weights|path)/|checkpoint-")
+MAX_LOOKUPS = 2
+MODEL_FILE = re.compile(r"vllm/model_executor/models/(\w+)\.py")
+STAND_INS = {"generate": "llama", "classify": "qwen2", "embed": "qwen2"}
+
+
+@dataclass(frozen=True)
+class Choice:
+    entry: dict[str, Any]  # As a matrix names a model.
+    is_stand_in: bool = False
+
+    @property
+    def is_on_hub(self) -> bool:
+        return not self.entry["id"].startswith("arch:")
+
+
+def choose(case: Case, failure: Failure | None) -> Choice:
+    report, note = case.report, case.account.note
+    options = {"options": report.options} if report.options else {}
+    if model := from_hub(case):
+        note("read", f"The model is {model.source}; its config was used, with random weights.")
+        return Choice({"id": model.source, **options})
+    kind = _kind(case, failure)
+    name, is_stand_in = next(filter(exists, report.architectures), None), False
+    if name:
+        note("read", f"The architecture is {name}.")
+    elif found := _by_family(case, failure, kind):
+        name = found[0]
+        note("inferred", f"The architecture is {name}, from {found[1]}.")
+    else:
+        name, is_stand_in = families.architecture(STAND_INS[kind], kind), True
+        note("assumed", f"The report does not say what the model is, so {name} stood in for it.")
+    note("assumed", "A miniature with transformers' default config behaves as the model does.")
+    entry: dict[str, Any] = {"id": f"arch:{name}", **options}
+    if str(name).endswith("ForSequenceClassification"):
+        if labels := report.labels or (1 if report.speaks_of_scores or is_stand_in else None):
+            entry["config"] = {"num_labels": labels}
+        if labels and not report.labels:
+            note("assumed", "It has one label, as models that give a score do.")
+    return Choice(entry, is_stand_in)
+
+
+def from_hub(case: Case) -> Model | None:
+    """A path in a report is on another machine, and is never opened on this one."""
+    ids = [name for name in case.report.models if HUB_ID.fullmatch(name) and not LOCAL.search(name)]
+    for name in ids[:MAX_LOOKUPS]:
+        if os.path.lexists(case.folder.path / name):
+            continue
+        try:
+            model = find_model(name, case.folder.path)
+        except (UsageError, NoVerdict):
+            case.account.note("assumed", f"The hub did not give us {name}.")
+            continue
+        named = case.report.architectures
+        # A fine-tuned model's base is often the only one that the hub has.
+        is_other = named and model.architecture not in named
+        if not (is_other or model.is_quantized or model.config.get("auto_map")):
+            return model
+    return None
+
+
+def exists(name: str) -> bool:
+    try:
+        architectures.check_name(name)
+    except UsageError:
+        return False
+    return True
+
+
+def _kind(case: Case, failure: Failure | None) -> str:
+    frames = failure.within("vllm") if failure else []
+    pools = any(re.search("pooler|pooling", frame.file) for frame in frames)
+    if pools and re.search("embed|bge|gte|e5", " ".join(case.report.models), re.IGNORECASE):
+        return "embed"
+    is_scorer = re.search(r"(?i)reward|rerank|[-_/]rm\b", " ".join(case.report.models))
+    return "classify" if pools or is_scorer or case.report.labels else "generate"
+
+
+def _by_family(case: Case, failure: Failure | None, kind: str) -> tuple[str, str] | None:
+    files = (MODEL_FILE.fullmatch(frame.file) for frame in (failure.frames if failure else ()))
+    hints = [
+        *((name, "the model type") for name in case.report.model_types),
+        *((found[1], "the traceback") for found in files if found),
+        *((name, "the model's name") for name in case.report.models),
+    ]
+    for hint, origin in hints:
+        model_type = families.type_in(hint)
+        if model_type and (name := families.architecture(model_type, kind)):
+            return name, origin
+    return None

@@ -1,0 +1,92 @@
+"""Restate a failing use of vLLM as a client of a few lines, for the signature check to read.
+
+Only identifiers get from the report into a probe, and only names that vLLM's source defines are
+called. This serves where the caller is the reporter's own script, or is not published.
+"""
+
+from __future__ import annotations
+
+import keyword
+import re
+from dataclasses import dataclass
+
+from . import sources
+from .matching import CARRIERS
+from .reading.frames import Frame
+from .reading.tracebacks import Failure
+from .wording import Misfit, misfit_of
+
+HEADER = "# The use of vLLM that fails in the report.\n"
+CALLED = re.compile(r"\b([A-Z]\w*)\(", re.ASCII)
+# A constructor may hand its keywords to another.
+MAX_FORWARDING = 2
+
+
+@dataclass(frozen=True)
+class Probe:
+    source: str
+    is_exact: bool  # The error names vLLM, and not just a class that vLLM also has.
+
+
+def for_failure(failure: Failure, release: str) -> Probe | None:
+    misfit = misfit_of(failure.error)
+    if misfit is None or not all(map(_is_name, [*misfit.owner.split("."), misfit.name])):
+        return None
+    frames = [frame for frame in failure.frames if frame.package not in CARRIERS]
+    outside = [i for i, frame in enumerate(frames) if frame.package != "vllm"]
+    inside = frames[outside[-1] + 1 :] if outside else frames
+    if inside and not _only_pass_on(inside, misfit):
+        return None  # vLLM's own use of itself.
+    owner, name = misfit.owner, misfit.name
+    if misfit.is_in_vllm and misfit.kind in ("import", "module", "attribute"):
+        lines = {
+            "import": f"from {owner} import {name}",
+            "module": f"import {owner}",
+            "attribute": f"import {owner}\n\n{owner}.{name}",
+        }
+        is_about_part = misfit.kind != "module" or "." in owner
+        return Probe(f"{HEADER}{lines[misfit.kind]}\n", True) if is_about_part else None
+    code = frames[outside[-1]].code if outside else ""
+    return _for_class(misfit, code, release, is_forwarded=bool(inside))
+
+
+def _is_name(word: str) -> bool:
+    return not word or (word.isidentifier() and not keyword.iskeyword(word))
+
+
+def _only_pass_on(frames: list[Frame], misfit: Misfit) -> bool:
+    if misfit.kind == "keyword":
+        is_spelt = any(misfit.name in frame.code for frame in frames)
+        are_constructors = all(frame.function.strip("_") == "init" for frame in frames)
+        return len(frames) <= MAX_FORWARDING and are_constructors and not is_spelt
+    return all(frame.function == "__getattr__" for frame in frames)
+
+
+def _for_class(misfit: Misfit, code: str, release: str, is_forwarded: bool) -> Probe | None:
+    cls, _, method = misfit.owner.partition(".")
+    is_constructor = (method or cls).strip("_") in ("init", "")
+    if misfit.kind == "keyword" and is_constructor:
+        called = CALLED.findall(code)[-1:]
+        cls = (called if called and (is_forwarded or not method) else [cls])[0]
+    if not cls or "." in method or not (module := _home(cls, release)):
+        return None
+    if misfit.kind == "keyword" and is_constructor:
+        use = f"\n\ndef use(more):\n    {cls}({misfit.name}=None, **more)"
+    elif misfit.kind == "keyword" and method:
+        use = f"\n\ndef use(given: {cls}, more):\n    given.{method}({misfit.name}=None, **more)"
+    elif misfit.kind == "field":
+        use = f"\n\ndef use(given: {cls}):\n    return given.{misfit.name}"
+    elif misfit.kind == "attribute":
+        use = f"\n{cls}.{misfit.name}"
+    else:
+        return None
+    return Probe(f"{HEADER}from {module} import {cls}\n{use}\n", False)
+
+
+def _home(cls: str, release: str) -> str | None:
+    if re.search(rf'"{cls}"', sources.text("vllm", release, "vllm/__init__.py") or ""):
+        return "vllm"
+    files = sources.files_defining("vllm", release, cls)
+    if len(files) != 1:
+        return None
+    return files[0].removesuffix(".py").removesuffix("/__init__").replace("/", ".")

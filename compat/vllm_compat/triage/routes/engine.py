@@ -1,0 +1,136 @@
+"""A crash in a running engine: the load and pooling checks, with the client if we can drive it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...results import SEVERITIES, Finding
+from ...session import Judged
+from .. import matching, models, sources
+from ..account import Answer, Group
+from ..callers import Caller, callers
+from ..case import Case
+from ..reading.tracebacks import Error, Failure
+from . import runs
+
+CHECKS = ["load", "pooling"]
+
+
+def answer(case: Case, failure: Failure) -> Answer | None:
+    clients = [caller for caller in callers(case, failure) if caller.can_be_driven][:1]
+    is_in_engine = failure.within("vllm", "transformers") or not failure.frames
+    if not runs.releases(case) or not (is_in_engine or clients or _is_bare(failure)):
+        return None
+    model = models.choose(case, failure)
+    if model.is_stand_in and not _has_something_to_match(failure):
+        return None
+    tried: list[Judged] = []
+    for group in _groups(case, failure, model, clients):
+        cells = case.attempt(group)
+        if result := _reproduced(case, failure, group, cells):
+            _look_for_other_pins(case, group, result)
+            return result
+        tried += cells
+    if model.is_stand_in or not model.is_on_hub:
+        case.account.ask("What is in the model's config.json?")
+    return runs.unmatched(case, failure, tried, is_faithful=not model.is_stand_in)
+
+
+def drive(case: Case, failure: Failure, caller: Caller, release: str) -> Answer | None:
+    group = group_for(case, release, models.choose(case, failure), caller.source)
+    return _reproduced(case, failure, group, case.attempt(group))
+
+
+def _is_bare(failure: Failure) -> bool:
+    return not matching.library_frames(failure.frames)
+
+
+def _has_something_to_match(failure: Failure) -> bool:
+    """Gigabytes are not installed on a guess that nothing could confirm."""
+    if failure.error is None:
+        return len(matching.library_frames(failure.frames)) > 1
+    return bool(failure.within("vllm", "transformers")) or matching.is_telling(failure.error)
+
+
+def group_for(case: Case, release: str, model: models.Choice, client: str | None) -> Group:
+    clients = {"clients": client} if client else {}
+    return {**runs.environment(case, release), "models": [model.entry], **clients, "checks": CHECKS}
+
+
+def _groups(
+    case: Case, failure: Failure, model: models.Choice, clients: list[Caller]
+) -> Iterator[Group]:
+    in_server = any("entrypoints/openai" in frame.file for frame in failure.frames)
+    for release in runs.releases(case):
+        yield group_for(case, release, model, clients[0].source if clients else None)
+        if not clients and (in_server or case.report.uses_server):
+            yield group_for(case, release, model, "openai")
+
+
+def _reproduced(case: Case, failure: Failure, group: Group, cells: list[Judged]) -> Answer | None:
+    matches = [
+        (judged, finding)
+        for judged in cells
+        for finding in judged.outcome.findings
+        if matching.is_same_crash(failure, finding)
+    ]
+    if not matches:
+        return _refused(case, failure, group, cells)
+    # A plain engine may show the same crash as a warning; the client's cell says whose it is.
+    judged, finding = min(
+        matches, key=lambda m: (SEVERITIES.index(m[1].severity), m[0].result.client is not None)
+    )
+    result = runs.reproduced(case, failure, group, judged, finding)
+    result.fix = result.fix or _fix_of_model(cells)
+    return result
+
+
+def _fix_of_model(cells: list[Judged]) -> dict[str, Any] | None:
+    """How to get right results from this model, where the crash came from asking it wrongly."""
+    findings = (f for judged in cells for f in judged.outcome.findings)
+    return next((f.fix for f in findings if f.fix and f.code == "pooling.wrong-result"), None)
+
+
+def _refused(case: Case, failure: Failure, group: Group, cells: list[Judged]) -> Answer | None:
+    """A clear refusal has no finding, but its cell has the error."""
+    error = failure.error
+    for judged in cells if error and matching.is_telling(error) else ():
+        assert error is not None
+        cell = judged.result
+        if cell.status == "unsupported" and matching.is_same_error(error, Error.from_line(cell.reason)):
+            message = f"vLLM {cell.vllm} refuses this model, with these options, on purpose."
+            finding = Finding("", "load.crash", "note", "vllm", message, cell.reason)
+            result = runs.reproduced(case, failure, group, judged, finding)
+            result.finding = None
+            return result
+    return None
+
+
+def _look_for_other_pins(case: Case, group: Group, result: Answer) -> None:
+    """The checks try options. Which other versions to try depends on whose fault it is."""
+    if result.fix:
+        return
+    newest = sources.current("vllm")[-1]
+    unpinned = {key: value for key, value in group.items() if key != "transformers"}
+    if result.layer == "transformers" and "transformers" in group:
+        other = unpinned
+    elif result.layer in ("vllm", "transformers") and group["vllm"] != newest:
+        other = {key: v for key, v in {**unpinned, "vllm": newest}.items() if key != "clients"}
+        if group.get("clients") not in (None, "openai") and not _shows_without_client(case, result):
+            return
+        other.update({"clients": "openai"} if group.get("clients") == "openai" else {})
+    else:
+        return
+    cells = case.attempt(other)
+    if cells and all(judged.result.status == "pass" for judged in cells):
+        cell = cells[0].result
+        pins = f"vllm=={cell.vllm} transformers=={cell.transformers}"
+        summary = f"Install {pins}. The same checks pass with these."
+        result.fix = {"summary": summary, "verified": True}
+        result.groups.append(other)
+
+
+def _shows_without_client(case: Case, result: Answer) -> bool:
+    wanted = result.finding.id if result.finding else None
+    return any(wanted in j.result.findings for j in case.judged.values() if not j.result.client)

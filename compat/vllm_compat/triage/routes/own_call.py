@@ -1,0 +1,142 @@
+"""A call from one part of a client to another, in a copy of it that we do not have."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from packaging.version import Version
+
+from ...index.selection import as_ranges
+from ...results import Finding
+from ...signatures.outlines import FunctionNode, last_name
+from ...signatures.parameters import Arguments, mismatches, signature_of
+from ...signatures.values import UNKNOWN
+from .. import sources
+from ..account import Answer, advice
+from ..case import Case
+from ..reading.frames import Frame
+from ..reading.names import distribution_of
+from ..reading.tracebacks import Error, Failure
+from ..wording import CALLS, Misfit, misfit_of
+
+MISMATCHED, FITS, OPEN, ABSENT = "mismatched", "fits", "open", "absent"
+
+
+def answer(case: Case, failure: Failure) -> Answer | None:
+    misfit, frame = misfit_of(failure.error), failure.frames[-1] if failure.frames else None
+    if not (misfit and misfit.kind in CALLS and frame and frame.package):
+        return None
+    project, (cls, _, method) = distribution_of(frame.package), misfit.owner.partition(".")
+    if project not in case.report.clients or not method.isidentifier() or failure.lacks_inner_frames:
+        return None
+    nearest = case.releases.of(project).versions
+    homes = sources.files_defining(project, nearest[0], cls) if nearest else []
+    vllm = case.releases.of("vllm")
+    release = (vllm.versions or sources.current("vllm")[-1:])[0]
+    if len(homes) != 1 or sources.files_defining("vllm", release, cls):
+        return None
+    current = sources.current(project)
+    states = sources.each(current, lambda v: _state(project, v, homes[0], frame, misfit))
+    if states.get(nearest[0]) == ABSENT:
+        return None  # It may be inherited from another package.
+    by_state = {s: [v for v in current if states[v] == s] for s in (MISMATCHED, FITS, OPEN)}
+    message = (
+        f"{misfit.owner} cannot take the call that {frame.function or 'its caller'} makes to it. "
+        f"Both are {project}'s own code, so the mismatch is inside the client, and changing vLLM "
+        "will not mend it."
+    )
+    finding = Finding.of(
+        "signature.override",
+        (project, misfit.owner, frame.file),
+        "error",
+        "client",
+        message=message,
+        error=str(failure.error),
+        name=method,
+        file=frame.file,
+        line=frame.line,
+    )
+    case.record(finding, "signature", release, f"the reporter's copy of {project}", "fail")
+    result = Answer("explained", message, "client", failure, finding)
+    result.evidence = f"The method and its caller were read in {len(current)} releases of {project}."
+    _describe_releases(result, project, by_state, current, nearest[0])
+    if not by_state[MISMATCHED]:
+        if project not in case.report.versions:
+            case.account.packages.pop(project, None)
+        result.remarks.append("To reproduce it, rerun triage with `--client` on that source.")
+    return result
+
+
+def _describe_releases(
+    result: Answer, project: str, by_state: dict[str, list[str]], current: list[str], nearest: str
+) -> None:
+    if by_state[MISMATCHED]:
+        result.affected = f"{project} {as_ranges(by_state[MISMATCHED], current)}"
+    elif by_state[OPEN]:
+        result.affected = (
+            f"unknown: in {project} {as_ranges(by_state[OPEN], current)} it depends on the "
+            "arguments that are passed through"
+        )
+    else:
+        result.affected = f"no published release of {project}"
+        result.cause += (
+            f" No published release of {project} has it, so it comes from an unreleased commit or "
+            "a local change."
+        )
+    later = [version for version in by_state[FITS] if Version(version) >= Version(nearest)]
+    install = f"Install {project}=={later[0]}, where the two agree, or make" if later else "Make"
+    result.fix = advice(f"{install} the method take what its caller passes.")
+
+
+def _state(project: str, version: str, home: str, frame: Frame, misfit: Misfit) -> str:
+    cls, _, name = misfit.owner.partition(".")
+    method = _find(project, version, home, [cls, name])
+    if not isinstance(method, FunctionNode):
+        return ABSENT
+    caller = _find(project, version, frame.file, [])
+    calls = [
+        node
+        for node in (ast.walk(caller) if caller else ())
+        if isinstance(node, ast.Call) and last_name(node) == (cls if name == "__init__" else name)
+    ]
+    bound = "staticmethod" not in map(last_name, method.decorator_list)
+    signature, is_open = signature_of(method.args), not calls
+    for call in calls:
+        arguments = _arguments(call)
+        for mismatch in mismatches(signature, misfit.owner, arguments, bound):
+            found = misfit_of(Error("TypeError", mismatch.text))
+            if found and found.agrees_with(misfit):
+                return MISMATCHED
+        is_open |= arguments.more_positional
+        is_open |= arguments.more_keywords and _could_be_passed(misfit, method)
+    return OPEN if is_open else FITS
+
+
+def _could_be_passed(misfit: Misfit, method: FunctionNode) -> bool:
+    signature = signature_of(method.args)
+    if misfit.kind == "keyword":
+        return not signature.double_star and misfit.name not in signature.keywords
+    return misfit.kind != "count"
+
+
+def _arguments(call: ast.Call) -> Arguments:
+    plain = [given for given in call.args if not isinstance(given, ast.Starred)]
+    return Arguments(
+        [UNKNOWN for _ in plain],
+        {given.arg: UNKNOWN for given in call.keywords if given.arg},
+        len(plain) < len(call.args),
+        any(given.arg is None for given in call.keywords),
+    )
+
+
+def _find(project: str, version: str, file: str, path: list[str]) -> ast.AST | None:
+    """A file that has moved is known by its name."""
+    names = sources.tree(project, version).names
+    moved = [name for name in names if name.endswith(re.sub(".*/", "/", file))]
+    text = sources.text(project, version, moved[0] if len(moved) == 1 else file)
+    node: ast.AST | None = sources.syntax(text) if text else None
+    for name in path:
+        inner = ast.iter_child_nodes(node) if node else ()
+        node = next((child for child in inner if getattr(child, "name", None) == name), None)
+    return node

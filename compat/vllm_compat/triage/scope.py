@@ -1,0 +1,66 @@
+"""Failures that no choice of model, template, client or release would explain."""
+
+from __future__ import annotations
+
+import builtins
+import re
+
+from .matching import CARRIERS
+from .reading.report import Report
+from .reading.tracebacks import Failure
+from .wording import misfit_of
+
+MEMORY = (
+    "The machine ran out of memory. That depends on the hardware and on the sizes asked for, "
+    "not on whether the versions fit together."
+)
+MEMORY_ADVICE = (
+    "A smaller or quantized model, a lower `--max-model-len` or `--max-num-seqs`, or more GPUs "
+    "with `--tensor-parallel-size` need less memory on each card."
+)
+MACHINE = (
+    "The error comes from the machine (its GPU, driver, network or files), which a check of "
+    "versions cannot judge."
+)
+UNRELATED = "The traceback does not pass through vLLM, a chat template, or code that calls vLLM."
+LACKS_MEMORY = re.compile(
+    r"(?i)out of memory|\b(?:free|available|enough|insufficient|allocate)\b[\w ]{0,20}\bmemory"
+    r"|gpu_memory_utilization"
+)
+GPU_STACK = re.compile(r"\b(?:CUDA|NCCL|HIP|cuDNN)\b.{0,20}\b(?:error|driver)|\blibcu\w+\.so|NVIDIA driver")
+MACHINE_TYPES = re.compile(r"(?:requests|urllib3|httpx|socket|huggingface_hub|torch\.distributed)\.")
+
+
+def machine_trouble(failure: Failure) -> str | None:
+    if (error := failure.error) is None:
+        return None
+    if error.type.endswith("MemoryError") or LACKS_MEMORY.search(error.message):
+        return MEMORY
+    builtin = getattr(builtins, error.type, None)
+    is_from_system = isinstance(builtin, type) and issubclass(builtin, OSError)
+    # Libraries raise a plain OSError for their own reasons; the system's has a number.
+    is_from_system &= builtin is not OSError or error.message.startswith("[Errno")
+    # An engine that hangs or dies shows as one of these in its client.
+    is_from_system &= builtin not in (TimeoutError, BrokenPipeError, ConnectionResetError)
+    innermost = failure.frames[-1].file if failure.frames else ""
+    is_gpu = GPU_STACK.search(error.message) or innermost.startswith("torch/cuda/")
+    is_remote = MACHINE_TYPES.match(error.type) and "Validation" not in error.type
+    return MACHINE if is_from_system or is_gpu or is_remote else None
+
+
+def is_unrelated(failure: Failure, report: Report) -> bool:
+    if failure.error is None or failure.within("vllm", "jinja2") or misfit_in_vllm(failure):
+        return False
+    texts = [str(failure.error), *(f"{f.file} {f.function} {f.code}" for f in failure.frames)]
+    if any(re.search("vllm|chat_template", text, re.IGNORECASE) for text in texts):
+        return False
+    packages = [f.package for f in failure.frames if f.package not in (None, *CARRIERS)]
+    if not report.names_vllm:
+        return bool(packages or report.versions) and not misfit_of(failure.error)
+    # Part of a traceback does not show who called, and a server's error has its cause elsewhere.
+    return failure.starts_at_top and bool(packages) and packages[-1] not in ("openai", "aiohttp")
+
+
+def misfit_in_vllm(failure: Failure) -> bool:
+    misfit = misfit_of(failure.error)
+    return bool(misfit and misfit.is_in_vllm)

@@ -1,0 +1,70 @@
+"""Published sources, read file by file from their wheels."""
+
+from __future__ import annotations
+
+import ast
+import concurrent.futures
+import functools
+import re
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from packaging.version import Version
+
+from ..index import projects
+from ..signatures import outlines
+from ..subjects.trees import IndexTree, pick_wheel
+
+T = TypeVar("T")
+DOWNLOADS = 8
+# Older releases of vLLM cannot be read or run.
+OLDEST = {"vllm": Version("0.4.2"), "transformers": Version("4.36")}
+
+
+def published(project: str) -> dict[str, projects.Release]:
+    """The releases that have wheels, oldest first."""
+    return {
+        str(version): release
+        for version, release in projects.releases(project).items()
+        if release.wheels and version >= OLDEST.get(project, version)
+    }
+
+
+def current(project: str) -> list[str]:
+    releases = published(project).items()
+    return [name for name, r in releases if not (r.yanked or r.version.is_prerelease)]
+
+
+def tree(project: str, version: str) -> IndexTree:
+    return _tree(pick_wheel(projects.releases(project)[Version(version)]))
+
+
+# A tree keeps what it has downloaded.
+_tree = functools.lru_cache(maxsize=2 * DOWNLOADS)(IndexTree)
+
+
+def text(project: str, version: str, file: str) -> str | None:
+    files = tree(project, version)
+    return files.read(file).decode(errors="replace") if file in files.names else None
+
+
+@functools.lru_cache(maxsize=32)
+def syntax(source: str) -> ast.Module | None:
+    try:
+        return outlines.parse(source)
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
+def each(versions: Iterable[str], look: Callable[[str], T]) -> dict[str, T]:
+    wanted = list(dict.fromkeys(versions))
+    with concurrent.futures.ThreadPoolExecutor(DOWNLOADS) as pool:
+        return dict(zip(wanted, pool.map(look, wanted), strict=True))
+
+
+def files_defining(project: str, version: str, name: str) -> list[str]:
+    """The files with a top-level class or function of this name."""
+    files = tree(project, version)
+    definition = re.compile(rf"(?m)^(?:class|def|async def) {re.escape(name)}\b".encode())
+    contents = ((file, files.read(file)) for file in files.names if file.endswith(".py"))
+    return [file for file, data in contents if name.encode() in data and definition.search(data)]

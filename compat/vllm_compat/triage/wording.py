@@ -1,0 +1,60 @@
+"""Python's own words for a name or a call that does not fit, whichever version wrote them."""
+
+from __future__ import annotations
+
+import builtins
+import re
+from dataclasses import dataclass
+
+from .reading.tracebacks import Error
+
+NAME = r"'?(?P<name>[A-Za-z_]\w*)'?"
+OWNER = r"'?(?P<owner>[A-Za-z_][\w.<>]*)'?"
+FORMS = (
+    ("import", "ImportError", rf"cannot import name {NAME} from (?!partially){OWNER}"),
+    ("module", "ModuleNotFoundError ImportError", rf"No module named {OWNER}"),
+    ("attribute", "AttributeError", rf"(?:module|type object) {OWNER} has no attribute {NAME}"),
+    ("field", "AttributeError", rf"{OWNER}(?: object)? has no attribute {NAME}"),
+    ("keyword", "TypeError", rf"{OWNER}\(\) got an unexpected keyword argument {NAME}"),
+    ("keyword", "TypeError", rf"Unexpected keyword argument {NAME}"),
+    ("keyword", "ValidationError", rf"\d+ validation errors? for {OWNER} {NAME} Unexpected keyword"),
+    ("twice", "TypeError", rf"{OWNER}\(\) got multiple values for argument {NAME}"),
+    ("missing", "TypeError", rf"{OWNER}\(\) missing \d+ required [\w-]+ arguments?: {NAME}"),
+    ("missing", "TypeError", rf"Missing required argument {NAME}"),
+    ("count", "TypeError", rf"{OWNER}\(\) takes (?P<name>[\w ]+ but \d+) (?:was|were) given"),
+)
+CALLS = ("keyword", "twice", "missing", "count")
+
+
+@dataclass(frozen=True)
+class Misfit:
+    kind: str
+    owner: str  # The module, class or function; empty where the error does not say.
+    name: str
+
+    @property
+    def is_in_vllm(self) -> bool:
+        return self.owner.partition(".")[0] == "vllm"
+
+    @property
+    def is_about_builtin(self) -> bool:
+        return self.owner == "NoneType" or hasattr(builtins, self.owner)
+
+    def agrees_with(self, other: Misfit) -> bool:
+        if (self.kind, self.name) != (other.kind, other.name):
+            return False
+        if self.kind not in CALLS:
+            return self.owner == other.owner
+        # Python 3.9 leaves out the class, and Markdown the underscores of `__init__`.
+        ours, theirs = ([p.strip("_") for p in m.owner.split(".") if p] for m in (self, other))
+        return all(a == b for a, b in zip(ours[::-1], theirs[::-1], strict=False))
+
+
+def misfit_of(error: Error | None) -> Misfit | None:
+    for kind, types, pattern in FORMS if error else ():
+        assert error is not None
+        found = re.match(pattern, error.message, re.ASCII)
+        if found and error.short_type in types.split():
+            parts = found.groupdict()
+            return Misfit(kind, parts.get("owner", "").rstrip("."), parts.get("name", ""))
+    return None
