@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import NoVerdict, UsageError, nearest
-from . import api, cache, run, template
+from . import api, cache, run, template, triage
 
-COMMANDS = {"run": run, "api": api, "template": template, "cache": cache}
+COMMANDS = {"run": run, "api": api, "template": template, "triage": triage, "cache": cache}
 
 
 class Parser(argparse.ArgumentParser):

@@ -23,7 +23,9 @@ def template_name(case: Case, version: str) -> str | None:
     templates = _by_model(version)
     for model in case.report.models:
         if found := _nearest(model, templates):
-            case.account.note("inferred", f"The template is {found[1]}, which {PROJECT} gives {found[0]}.")
+            case.account.note(
+                "inferred", f"The template is {found[1]}, which {PROJECT} gives {found[0]}."
+            )
             return found[1]
     return None
 

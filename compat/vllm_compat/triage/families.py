@@ -36,7 +36,9 @@ def newest() -> str:
 def type_in(name: str) -> str | None:
     """The model type that a name such as Meta-Llama-3-8B or qwen2.5-vl-7b has in it."""
     known = {
-        squeezed(kind): kind for tail in TABLES["generate"] for kind in tables(newest()).get(tail, ())
+        squeezed(kind): kind
+        for tail in TABLES["generate"]
+        for kind in tables(newest()).get(tail, ())
     }
     for part in reversed(name.lower().replace("\\", "/").split("/")):
         words = re.findall("[a-z0-9]+", part)[:12]

@@ -63,7 +63,9 @@ def _find(address: str, limit: int) -> tuple[str, dict[str, Any]]:
         issue, _ = _get(api, limit)
         if isinstance(issue, dict) and "title" in issue:
             return api, issue
-    raise UsageError(f"{host} has no issue {path[2]} in {path[1]}; a private one needs GITHUB_TOKEN.")
+    raise UsageError(
+        f"{host} has no issue {path[2]} in {path[1]}; a private one needs GITHUB_TOKEN."
+    )
 
 
 def _own_api() -> str:

@@ -10,12 +10,14 @@ from .case import Case
 from .reading.tracebacks import Failure
 from .routes import engine, own_call, runs, signature, template, unknown_model
 
-READING = (signature, own_call, unknown_model)
-RUNNING = (template, engine)
+READING = (signature.answer, own_call.answer, unknown_model.answer)
+RUNNING = (template.answer, engine.answer)
 # Where a log has many errors, the later ones follow from the first.
 MAX_FAILURES = 3
 ASK_VERSIONS = "Which versions are installed? Please paste the output of `pip list`."
-ASK_TRACEBACK = "What is the whole traceback, from its first line to the error, on the server's side?"
+ASK_TRACEBACK = (
+    "What is the whole traceback, from its first line to the error, on the server's side?"
+)
 ASK_SETUP = "Which model is it, and which command or script starts it?"
 
 
@@ -68,7 +70,7 @@ def _answer(case: Case) -> Answer:
     open_answer = None
     for routes in (READING, RUNNING):
         for failure in failures:
-            result = next(filter(None, (route.answer(case, failure) for route in routes)), None)
+            result = next(filter(None, (route(case, failure) for route in routes)), None)
             if result and result.is_settled:
                 return result
             open_answer = open_answer or result
@@ -87,7 +89,11 @@ def _has_versions(case: Case, failures: list[Failure]) -> bool:
 def _without_error(case: Case) -> Answer:
     """Wrong results have no traceback. What the checks find is offered, but is no match."""
     report = case.report
-    if "vllm" in report.versions and (report.architectures or report.models) and runs.releases(case):
+    if (
+        "vllm" in report.versions
+        and (report.architectures or report.models)
+        and runs.releases(case)
+    ):
         if not (model := models.choose(case, None)).is_stand_in:
             group = engine.group_for(case, runs.releases(case)[0], model, None)
             return runs.unmatched(case, None, case.attempt(group), is_faithful=True)
@@ -100,7 +106,9 @@ def _ask_what_is_missing(case: Case, result: Answer) -> None:
     if "vllm" not in report.versions:
         ask(ASK_VERSIONS)
     if failure is None:
-        ask("What happens, and what did you expect? If there is a traceback, please paste it whole.")
+        ask(
+            "What happens, and what did you expect? If there is a traceback, please paste it whole."
+        )
     elif failure.error is None or not failure.starts_at_top:
         ask(ASK_TRACEBACK)
     if not (report.architectures or report.models):

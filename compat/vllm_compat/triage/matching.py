@@ -65,7 +65,10 @@ def is_same_crash(failure: Failure, finding: Finding) -> bool:
         )
     if not (ours and _is_same_place(theirs[-1], ours[-1])):
         return False
-    if not failure.error.message and abs((theirs[-1].line or 0) - (ours[-1].line or 0)) > LINE_SLACK:
+    if (
+        not failure.error.message
+        and abs((theirs[-1].line or 0) - (ours[-1].line or 0)) > LINE_SLACK
+    ):
         return False  # One function may have several bare assertions.
     # Another client may have led to the same place, but not another part of the same library.
     callers = [frame for frame in theirs[-2:-1] if frame.package == theirs[-1].package]

@@ -16,7 +16,9 @@ from .reading.tracebacks import Failure
 
 HUB_ID = re.compile(r"[A-Za-z0-9][\w-]{1,60}/[A-Za-z0-9][\w.-]{1,90}", re.ASCII)
 # Relative paths look like hub ids.
-LOCAL = re.compile(r"(?i)^(?:models?|outputs?|saves|data|ckpts?|checkpoints?|weights|path)/|checkpoint-")
+LOCAL = re.compile(
+    r"(?i)^(?:models?|outputs?|saves|data|ckpts?|checkpoints?|weights|path)/|checkpoint-"
+)
 MAX_LOOKUPS = 2
 MODEL_FILE = re.compile(r"vllm/model_executor/models/(\w+)\.py")
 STAND_INS = {"generate": "llama", "classify": "qwen2", "embed": "qwen2"}

@@ -28,7 +28,9 @@ def render(answer: Answer, account: Account) -> str:
     blocks = [f"**Verdict: {answer.verdict}** ({MEANINGS[answer.verdict]})."]
     blocks.append(f"**Cause.** {_prose(answer.cause)}")
     facts = {"Layer": answer.layer, "Affected": answer.affected, "Evidence": answer.evidence}
-    blocks.append("\n".join(f"- **{name}:** {_prose(text)}" for name, text in facts.items() if text))
+    blocks.append(
+        "\n".join(f"- **{name}:** {_prose(text)}" for name, text in facts.items() if text)
+    )
     blocks += _failure(answer)
     blocks += map(_prose, answer.remarks)
     blocks += _fix(answer) + _reproduction(answer)
@@ -72,9 +74,14 @@ def _fix(answer: Answer) -> list[str]:
         return ["No fix was found."] if answer.is_settled else []
     blocks = ["### Verified fix" if fix["verified"] else "### What to try (not run)"]
     blocks.append(_prose(fix["summary"]))
-    blocks += [_block(fix[key].split("\n"), kind) for key, kind in LANGUAGES.items() if fix.get(key)]
+    blocks += [
+        _block(fix[key].split("\n"), kind) for key, kind in LANGUAGES.items() if fix.get(key)
+    ]
     if fix.get("script"):
-        blocks += ["This script applies it:", _block([f"uv run {shlex.quote(fix['script'])}"], "sh")]
+        blocks += [
+            "This script applies it:",
+            _block([f"uv run {shlex.quote(fix['script'])}"], "sh"),
+        ]
     return blocks
 
 

@@ -27,8 +27,12 @@ LACKS_MEMORY = re.compile(
     r"(?i)out of memory|\b(?:free|available|enough|insufficient|allocate)\b[\w ]{0,20}\bmemory"
     r"|gpu_memory_utilization"
 )
-GPU_STACK = re.compile(r"\b(?:CUDA|NCCL|HIP|cuDNN)\b.{0,20}\b(?:error|driver)|\blibcu\w+\.so|NVIDIA driver")
-MACHINE_TYPES = re.compile(r"(?:requests|urllib3|httpx|socket|huggingface_hub|torch\.distributed)\.")
+GPU_STACK = re.compile(
+    r"\b(?:CUDA|NCCL|HIP|cuDNN)\b.{0,20}\b(?:error|driver)|\blibcu\w+\.so|NVIDIA driver"
+)
+MACHINE_TYPES = re.compile(
+    r"(?:requests|urllib3|httpx|socket|huggingface_hub|torch\.distributed)\."
+)
 
 
 def machine_trouble(failure: Failure) -> str | None:

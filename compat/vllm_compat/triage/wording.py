@@ -17,7 +17,11 @@ FORMS = (
     ("field", "AttributeError", rf"{OWNER}(?: object)? has no attribute {NAME}"),
     ("keyword", "TypeError", rf"{OWNER}\(\) got an unexpected keyword argument {NAME}"),
     ("keyword", "TypeError", rf"Unexpected keyword argument {NAME}"),
-    ("keyword", "ValidationError", rf"\d+ validation errors? for {OWNER} {NAME} Unexpected keyword"),
+    (
+        "keyword",
+        "ValidationError",
+        rf"\d+ validation errors? for {OWNER} {NAME} Unexpected keyword",
+    ),
     ("twice", "TypeError", rf"{OWNER}\(\) got multiple values for argument {NAME}"),
     ("missing", "TypeError", rf"{OWNER}\(\) missing \d+ required [\w-]+ arguments?: {NAME}"),
     ("missing", "TypeError", rf"Missing required argument {NAME}"),

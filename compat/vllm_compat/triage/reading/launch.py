@@ -46,7 +46,9 @@ NOT_REBUILT = {
     "LoRA adapters": r"--enable[_-]lora|enable_lora ?[=:] ?true|lora[_-]modules|LoRARequest",
     "speculative decoding": r"speculative[_-](?:model|config)[ =:]{1,3}(?!none|null)\S",
 }
-SCORES = re.compile(r"reward|(?<![a-z])rm(?![a-z ])|\bscor(?:e|er|ing)\b|rerank|打分|奖励|评分", FLAGS)
+SCORES = re.compile(
+    r"reward|(?<![a-z])rm(?![a-z ])|\bscor(?:e|er|ing)\b|rerank|打分|奖励|评分", FLAGS
+)
 EXPORTED = re.compile(r"\bexport(?:ed|_dir)?\b(?! [A-Z_]+=)|\bmerg(?:e|ed|ing)\b|导出|合并", FLAGS)
 
 

@@ -12,7 +12,9 @@ from .tracebacks import Failure, find_failures
 from .versions import find_clients, find_versions
 
 MAX_PACKAGES = 12
-OUT_OF_MEMORY = re.compile(r"out[ -]of[ -]memory|\boom\b|[显内]存(?:不足|不够|溢出)|爆显存", re.I | re.A)
+OUT_OF_MEMORY = re.compile(
+    r"out[ -]of[ -]memory|\boom\b|[显内]存(?:不足|不够|溢出)|爆显存", re.I | re.A
+)
 SERVER = re.compile(r"vllm serve|vllm\.entrypoints\.openai|vllm-openai")
 
 
@@ -41,7 +43,9 @@ def read(pasted: str) -> Report:
     text = plain(pasted)
     failures = find_failures(text)
     innermost_first = (frame for failure in failures for frame in reversed(failure.frames))
-    packages = dict.fromkeys(f.package for f in innermost_first if f.package not in (None, "python"))
+    packages = dict.fromkeys(
+        f.package for f in innermost_first if f.package not in (None, "python")
+    )
     return Report(
         versions=find_versions(text, [str(package) for package in packages][:MAX_PACKAGES]),
         failures=failures,

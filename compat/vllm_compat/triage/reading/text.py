@@ -13,7 +13,7 @@ ENTITIES = {"quot": '"', "#34": '"', "#39": "'", "#x27": "'", "lt": "<", "gt": "
 ENTITY = re.compile(f"&({'|'.join(ENTITIES)});")
 COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\ufffd|␛)\[[0-9;]{0,30}[mK]")
 # A traceback inside a JSON log record, or the repr of a string.
-ESCAPED_FRAME = re.compile(r'\\n {0,8}File \\?"')
+ESCAPED_FRAME = re.compile(r'File \\"|\\n {0,8}File "')
 LEVEL = r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
 CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?Z?"
 # These are known wherever they stand, so also in a log that was flattened into one line.

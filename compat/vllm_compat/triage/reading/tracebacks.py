@@ -35,7 +35,8 @@ TOKEN = re.compile(
     r"(?:\(\w{1,60}\)(?=: ray::))?(?:(?P<colon>:)|(?= {0,80}(?:\n|$|During h|The above)))",
     re.ASCII,
 )
-IN_CODE = re.compile(r"""(?:\b(?:raise|except|from|import|class) |[(\['"=]|\w, )$""")
+AFTER_KEYWORD = re.compile(r"\b(?:except|class) $")
+IN_STATEMENT = re.compile(r"""(?:\b(?:raise|except|from|import) |[(\['"=]|[\w=], |= )$""")
 END_OF_MESSAGE = re.compile(
     r'\n|`{3}|Traceback \(most|During handling of|The above exception|File "|(?<=[^`]{80})`$'
 )
@@ -154,8 +155,8 @@ def _tracebacks(text: str) -> Iterator[_Traceback]:
 
 def _is_code(token: re.Match[str]) -> bool:
     before = token.string[max(token.start() - 8, 0) : token.start()]
-    found = IN_CODE.search(before) if token["type"] else None
-    return bool(found and (found[0][0].isalpha() and "," not in found[0] or not token["colon"]))
+    pattern = AFTER_KEYWORD if token["colon"] else IN_STATEMENT
+    return bool(token["type"] and pattern.search(before))
 
 
 def _is_apart(text: str, start: int, end: int) -> bool:

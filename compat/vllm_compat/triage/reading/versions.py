@@ -86,7 +86,9 @@ def _weigh(found: re.Match[str]) -> list[tuple[int, str]]:
         )
         others = [(STATED, failing["version"])] if failing and is_same_project else []
         return [(DOUBTED, version), *others]
-    return [(STATED if re.search(r"[^\W\d]", re.sub(r"\[pip3?\]", "", clause)) else LISTED, version)]
+    return [
+        (STATED if re.search(r"[^\W\d]", re.sub(r"\[pip3?\]", "", clause)) else LISTED, version)
+    ]
 
 
 def _normal(spelling: str) -> str | None:

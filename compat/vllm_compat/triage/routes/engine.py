@@ -98,7 +98,9 @@ def _refused(case: Case, failure: Failure, group: Group, cells: list[Judged]) ->
     for judged in cells if error and matching.is_telling(error) else ():
         assert error is not None
         cell = judged.result
-        if cell.status == "unsupported" and matching.is_same_error(error, Error.from_line(cell.reason)):
+        if cell.status == "unsupported" and matching.is_same_error(
+            error, Error.from_line(cell.reason)
+        ):
             message = f"vLLM {cell.vllm} refuses this model, with these options, on purpose."
             finding = Finding("", "load.crash", "note", "vllm", message, cell.reason)
             result = runs.reproduced(case, failure, group, judged, finding)

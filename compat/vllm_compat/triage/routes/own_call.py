@@ -28,7 +28,11 @@ def answer(case: Case, failure: Failure) -> Answer | None:
     if not (misfit and misfit.kind in CALLS and frame and frame.package):
         return None
     project, (cls, _, method) = distribution_of(frame.package), misfit.owner.partition(".")
-    if project not in case.report.clients or not method.isidentifier() or failure.lacks_inner_frames:
+    if (
+        project not in case.report.clients
+        or not method.isidentifier()
+        or failure.lacks_inner_frames
+    ):
         return None
     nearest = case.releases.of(project).versions
     homes = sources.files_defining(project, nearest[0], cls) if nearest else []
@@ -59,7 +63,9 @@ def answer(case: Case, failure: Failure) -> Answer | None:
     )
     case.record(finding, "signature", release, f"the reporter's copy of {project}", "fail")
     result = Answer("explained", message, "client", failure, finding)
-    result.evidence = f"The method and its caller were read in {len(current)} releases of {project}."
+    result.evidence = (
+        f"The method and its caller were read in {len(current)} releases of {project}."
+    )
     _describe_releases(result, project, by_state, current, nearest[0])
     if not by_state[MISMATCHED]:
         if project not in case.report.versions:

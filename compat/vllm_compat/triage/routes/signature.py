@@ -50,7 +50,9 @@ def _reported_releases(case: Case) -> list[str]:
 def _matches(case: Case, failure: Failure, caller: Caller) -> Iterator[Match]:
     releases = _reported_releases(case)
     cells = case.attempt(_group(caller.source, releases or READABLE_RELEASES))
-    ordered = sorted(cells, key=lambda j: releases.index(j.result.vllm)) if releases else cells[::-1]
+    ordered = (
+        sorted(cells, key=lambda j: releases.index(j.result.vllm)) if releases else cells[::-1]
+    )
     for judged in ordered:
         alike = [f for f in judged.outcome.findings if matching.is_same_misfit(failure, f)]
         placed = [(gap, f) for f in alike if (gap := matching.distance(failure, f)) is not None]
@@ -114,7 +116,9 @@ def _explained(
     result.evidence = f"The sources of {caller.name} and vLLM {release} were read."
     if not fitting and _needs_no_vllm(judged, finding):
         result.affected = "every vLLM release, since both sides of the call are the client's"
-        result.fix = advice("Make the method take what its caller passes. Changing vLLM will not mend it.")
+        result.fix = advice(
+            "Make the method take what its caller passes. Changing vLLM will not mend it."
+        )
     else:
         result.affected = f"vLLM {as_ranges(failing, _versions(cells))}"
         result.fix = advice(" ".join(_changes(case, caller, finding, judged, fitting)))
@@ -172,7 +176,10 @@ def _newer_client(case: Case, caller: Caller, release: str) -> str | None:
     """The client's first release after this vLLM came out, or else its newest."""
     if not (caller.project and caller.version):
         return None
-    published, since = sources.published(caller.project), sources.published("vllm")[release].uploaded
+    published, since = (
+        sources.published(caller.project),
+        sources.published("vllm")[release].uploaded,
+    )
     later = [v for v in sources.current(caller.project) if Version(v) > Version(caller.version)]
     aware = [v for v in later if since and (date := published[v].uploaded) and date > since]
     for version in dict.fromkeys(aware[:1] + later[-1:]):
@@ -188,7 +195,11 @@ def _run(case: Case, failure: Failure, caller: Caller, judged: Judged, result: A
     assert finding is not None
     try:
         if caller.can_be_driven and (live := engine.drive(case, failure, caller, release)):
-            result.verdict, result.evidence, result.groups = live.verdict, live.evidence, live.groups
+            result.verdict, result.evidence, result.groups = (
+                live.verdict,
+                live.evidence,
+                live.groups,
+            )
             return
         with store.use(Request(release), case.say) as environment:
             confirm(finding, judged.outcome, environment, case.settings.timeout)
@@ -198,9 +209,16 @@ def _run(case: Case, failure: Failure, caller: Caller, judged: Judged, result: A
     outcome = finding.details["confirmation"]
     if outcome.startswith("confirmed"):
         result.verdict = "reproduced"
-        result.evidence = f"The failing line was tried on its own in vLLM {release}, and gave this error."
+        result.evidence = (
+            f"The failing line was tried on its own in vLLM {release}, and gave this error."
+        )
     elif outcome.startswith("refuted"):
-        result.verdict, result.layer, result.affected, result.fix = "not-reproduced", None, None, None
+        result.verdict, result.layer, result.affected, result.fix = (
+            "not-reproduced",
+            None,
+            None,
+            None,
+        )
         result.cause, result.finding = f"The failing line works in the real vLLM {release}.", None
     else:
         result.remarks.append(f"Its reproduction was {outcome}.")

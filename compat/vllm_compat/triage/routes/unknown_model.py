@@ -17,7 +17,9 @@ from ..reading.tracebacks import Failure
 
 QUOTED = re.compile(r"""[`'"]([a-z][\w-]{1,40})[`'"]""", re.ASCII)
 # Where a release looks for a model's class or config, as opposed to using it.
-FINDS_CLASS = re.compile(r"vllm/(?:.*/)?(?:registry|model_loader/utils|models/__init__|config.*)\.py")
+FINDS_CLASS = re.compile(
+    r"vllm/(?:.*/)?(?:registry|model_loader/utils|models/__init__|config.*)\.py"
+)
 FINDS_CONFIG = re.compile(r"transformers/models/auto/configuration_auto\.py")
 
 
