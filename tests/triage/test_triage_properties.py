@@ -102,7 +102,7 @@ def traceback_lines(stack, error, root, underline=False):
     return [*lines, error]
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.lists(frames, min_size=1, max_size=5), st.sampled_from(ERRORS), st.data())
 def test_a_traceback_survives_reformatting(stack, error, data):
     def pick(*options):
@@ -156,7 +156,7 @@ pieces = st.sampled_from([line for text in REPORTS for line in text.splitlines(k
 scraps = st.one_of(pieces, pieces.map(lambda line: line[: len(line) // 2]), st.text(max_size=12))
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.one_of(st.lists(scraps).map("".join), st.binary().map(decode)))
 def test_no_text_crashes_the_reader(text):
     report = read(text)

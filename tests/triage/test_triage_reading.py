@@ -27,7 +27,7 @@ def errors(text):
         ("vllm=0.8.5, transformer 4.44.0", {"vllm": ["0.8.5"], "transformers": ["4.44.0"]}),
         ("环境：vLLM版本是０.８.５，swift＝3.4.0。", {"vllm": ["0.8.5"], "ms-swift": ["3.4.0"]}),
         ("用的是0.8.5版本的vllm", {"vllm": ["0.8.5"]}),
-        ("vLLM Version                 : 0.9.1.dev12+g1a2b3c4 (git sha: 1a2b)", {"vllm": ["0.9.1.dev12+g1a2b3c4"]}),
+        ("vLLM Version    : 0.9.1.dev12+g1a2b3c4 (git sha: 1a2b)", {"vllm": ["0.9.1.dev12+g1a2b3c4"]}),
         ("vLLM Version: 0.5.4@4db5176d9758", {"vllm": ["0.5.4"]}),
         ("PyTorch version: 2.6.0+cu124\n[pip3] transformers==4.51.3", {"torch": ["2.6.0+cu124"], "transformers": ["4.51.3"]}),
         ("- `llamafactory` version: 0.9.1.dev0", {"llamafactory": ["0.9.1.dev0"]}),

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..clients.registry import drivers
 from ..subjects.trees import pick_wheel
 from . import sources
 from .case import Case
@@ -17,11 +18,6 @@ MAX_PROJECTS = 2
 MAX_WHEEL_BYTES = 200 * 2**20
 # Ray carries other packages' calls, and also has a vLLM engine of its own.
 NOT_CALLERS = {*LIBRARIES, "jinja2", *CARRIERS} - {"ray"}
-
-
-def installable() -> list[str]:
-    """A report can have no other client installed."""
-    return ["ms-swift", "llamafactory"]
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,8 @@ class Caller:
 
     @property
     def can_be_driven(self) -> bool:
-        return self.project in installable()
+        driver = drivers().get(self.project or "")
+        return driver is not None and not driver.is_route
 
 
 def projects_in(failure: Failure) -> list[str]:

@@ -35,8 +35,8 @@ TOKEN = re.compile(
     r"(?:\(\w{1,60}\)(?=: ray::))?(?:(?P<colon>:)|(?= {0,80}(?:\n|$|During h|The above)))",
     re.ASCII,
 )
-AFTER_KEYWORD = re.compile(r"\b(?:except|class) $")
-IN_STATEMENT = re.compile(r"""(?:\b(?:raise|except|from|import) |[(\['"=]|[\w=], |= )$""")
+AFTER_KEYWORD = re.compile(r"\b(?:except|class) \Z")
+IN_STATEMENT = re.compile(r"""(?:\b(?:raise|except|from|import) |[(\['"=]|[\w=], |= )\Z""")
 END_OF_MESSAGE = re.compile(
     r'\n|`{3}|Traceback \(most|During handling of|The above exception|File "|(?<=[^`]{80})`$'
 )
