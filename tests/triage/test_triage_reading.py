@@ -29,7 +29,7 @@ def errors(text):
         ("用的是0.8.5版本的vllm", {"vllm": ["0.8.5"]}),
         ("vLLM Version    : 0.9.1.dev12+g1a2b3c4 (git sha: 1a2b)", {"vllm": ["0.9.1.dev12+g1a2b3c4"]}),
         ("vLLM Version: 0.5.4@4db5176d9758", {"vllm": ["0.5.4"]}),
-        ("PyTorch version: 2.6.0+cu124\n[pip3] transformers==4.51.3", {"torch": ["2.6.0+cu124"], "transformers": ["4.51.3"]}),
+        ("PyTorch version: 2.6.0+cpu\n[pip3] transformers==4.51.3", {"torch": ["2.6.0+cpu"], "transformers": ["4.51.3"]}),
         ("- `llamafactory` version: 0.9.1.dev0", {"llamafactory": ["0.9.1.dev0"]}),
         ("LLaMA Factory v0.8.3", {"llamafactory": ["0.8.3"]}),
         ("Name: vllm\nVersion: 0.6.3.post1", {"vllm": ["0.6.3.post1"]}),

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...results import SEVERITIES, Finding
 from ...session import Judged
-from .. import matching, models, sources
+from .. import matching, models
 from ..account import Answer, Group
 from ..callers import Caller, callers
 from ..case import Case
@@ -29,7 +29,6 @@ def answer(case: Case, failure: Failure) -> Answer | None:
     for group in _groups(case, failure, model, clients):
         cells = case.attempt(group)
         if result := _reproduced(case, failure, group, cells):
-            _look_for_other_pins(case, group, result)
             return result
         tried += cells
     if model.is_stand_in or not model.is_on_hub:
@@ -107,32 +106,3 @@ def _refused(case: Case, failure: Failure, group: Group, cells: list[Judged]) ->
             result.finding = None
             return result
     return None
-
-
-def _look_for_other_pins(case: Case, group: Group, result: Answer) -> None:
-    """The checks try options. Which other versions to try depends on whose fault it is."""
-    if result.fix:
-        return
-    newest = sources.current("vllm")[-1]
-    unpinned = {key: value for key, value in group.items() if key != "transformers"}
-    if result.layer == "transformers" and "transformers" in group:
-        other = unpinned
-    elif result.layer in ("vllm", "transformers") and group["vllm"] != newest:
-        other = {key: v for key, v in {**unpinned, "vllm": newest}.items() if key != "clients"}
-        if group.get("clients") not in (None, "openai") and not _shows_without_client(case, result):
-            return
-        other.update({"clients": "openai"} if group.get("clients") == "openai" else {})
-    else:
-        return
-    cells = case.attempt(other)
-    if cells and all(judged.result.status == "pass" for judged in cells):
-        cell = cells[0].result
-        pins = f"vllm=={cell.vllm} transformers=={cell.transformers}"
-        summary = f"Install {pins}. The same checks pass with these."
-        result.fix = {"summary": summary, "verified": True}
-        result.groups.append(other)
-
-
-def _shows_without_client(case: Case, result: Answer) -> bool:
-    wanted = result.finding.id if result.finding else None
-    return any(wanted in j.result.findings for j in case.judged.values() if not j.result.client)
