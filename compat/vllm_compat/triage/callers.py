@@ -5,8 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
+from ..clients.installing import find_live
 from ..clients.registry import drivers
+from ..subjects.clients import find_client
 from ..subjects.trees import pick_wheel
 from . import sources
 from .case import Case
@@ -17,7 +20,7 @@ from .reading.tracebacks import Failure
 MAX_PROJECTS = 2
 MAX_WHEEL_BYTES = 200 * 2**20
 # Ray carries other packages' calls, and also has a vLLM engine of its own.
-NOT_CALLERS = {*LIBRARIES, "jinja2", *CARRIERS} - {"ray"}
+NOT_CALLERS = {*LIBRARIES, "jinja2", "openai", *CARRIERS} - {"ray"}
 
 
 @dataclass(frozen=True)
@@ -27,17 +30,13 @@ class Caller:
     version: str | None = None
     has_frames: bool = False
     is_probe: bool = False
+    is_live: bool = False  # We can install it and drive it.
 
     @property
     def name(self) -> str:
         if self.project:
             return f"{self.project} {self.version}"
         return "the failing line" if self.is_probe else os.path.basename(self.source.rstrip("/"))
-
-    @property
-    def can_be_driven(self) -> bool:
-        driver = drivers().get(self.project or "")
-        return driver is not None and not driver.is_route
 
 
 def projects_in(failure: Failure) -> list[str]:
@@ -54,13 +53,23 @@ def projects_in(failure: Failure) -> list[str]:
 def callers(case: Case, failure: Failure) -> Iterator[Caller]:
     """The user's `--client`, or the likeliest releases of the packages that the report shows."""
     if case.client:
-        yield Caller(case.client)
+        yield Caller(case.client, is_live=find_live(find_client(case.client, Path())) is not None)
         return
     framed = projects_in(failure)
-    for project in (framed or case.report.clients)[:MAX_PROJECTS]:
+    for project in (framed or _named(case, failure))[:MAX_PROJECTS]:
         for version in case.releases.of(project).versions:
             if _is_the_package(project, version, failure, bool(framed)):
-                yield Caller(f"{project}=={version}", project, version, bool(framed))
+                is_live = project in drivers() and not drivers()[project].is_route
+                yield Caller(
+                    f"{project}=={version}", project, version, bool(framed), False, is_live
+                )
+
+
+def _named(case: Case, failure: Failure) -> list[str]:
+    """A client may have sent what the engine failed on, unless somebody else is seen to."""
+    packages = [frame.package for frame in failure.frames if frame.package not in CARRIERS]
+    is_own_script = failure.is_raised_by_reporter or packages[:2] == [None, "vllm"]
+    return [] if is_own_script or case.report.uses_server else case.report.clients
 
 
 def _is_the_package(project: str, version: str, failure: Failure, has_frames: bool) -> bool:

@@ -93,7 +93,11 @@ class Releases:
         fit = placing.fitting(placing.scores(project, current, frames))
         if not fit:
             return None
-        versions = self._by_date(project, fit)[:MAX_CANDIDATES]
+        # A post-release that fits as well as its release differs from it elsewhere.
+        distinct = [
+            v for v in fit if v == Version(v).base_version or Version(v).base_version not in fit
+        ]
+        versions = self._by_date(project, distinct)[:MAX_CANDIDATES]
         self.account.note(
             "inferred",
             f"{project} {versions[0]}: the traceback's files, lines and functions fit "

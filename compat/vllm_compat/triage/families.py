@@ -50,9 +50,9 @@ def type_in(name: str) -> str | None:
         # The last family named is the one that a distilled model is built on.
         runs = runs[::-1] if "distill" in words else runs
         for run in (*runs, *(word.rstrip("0123456789") for word in words)):
-            if len(run) > 3 or (run in known and words[0] == run):
-                if run in known:
-                    return known[run]
+            # /opt is a folder, and opt-125m a model.
+            if run in known and (len(run) > 3 or words[1:]):
+                return known[run]
     return None
 
 

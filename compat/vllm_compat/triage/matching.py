@@ -52,7 +52,7 @@ def frames_of(finding: Finding) -> list[Frame]:
 
 
 def is_same_crash(failure: Failure, finding: Finding) -> bool:
-    if not finding.error or "frames" not in finding.details:
+    if not finding.error or "frames" not in finding.details or failure.is_raised_by_reporter:
         return False
     error, ours = Error.from_line(finding.error), library_frames(frames_of(finding))
     theirs = library_frames(failure.frames)

@@ -19,9 +19,10 @@ MEANINGS = {
     "needs-info": "this is not settled yet",
     "out-of-scope": "this is no question of compatibility",
 }
+STAND_IN = re.compile(r"\barch:\w+")
 QUOTED_FRAMES = 3
 MAX_QUESTIONS = 4
-LANGUAGES = {"python": "python", "serve": "sh"}
+LANGUAGES = {"install": "sh", "python": "python", "serve": "sh"}
 
 
 def render(answer: Answer, account: Account) -> str:
@@ -75,7 +76,9 @@ def _fix(answer: Answer) -> list[str]:
     blocks = ["### Verified fix" if fix["verified"] else "### What to try (not run)"]
     blocks.append(_prose(fix["summary"]))
     blocks += [
-        _block(fix[key].split("\n"), kind) for key, kind in LANGUAGES.items() if fix.get(key)
+        _block(STAND_IN.sub("YOUR_MODEL", fix[key]).split("\n"), kind)
+        for key, kind in LANGUAGES.items()
+        if fix.get(key)
     ]
     if fix.get("script"):
         blocks += [

@@ -72,6 +72,10 @@ class Failure:
     lacks_inner_frames: bool = False
     starts_at_top: bool = False
 
+    @property
+    def is_raised_by_reporter(self) -> bool:
+        return bool(self.frames) and self.frames[-1].package is None and not self.lacks_inner_frames
+
     def within(self, *packages: str) -> list[Frame]:
         return [frame for frame in self.frames if frame.package in packages]
 

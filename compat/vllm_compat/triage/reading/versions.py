@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterable
 
 from packaging.version import InvalidVersion, Version
@@ -99,7 +100,8 @@ def _normal(spelling: str) -> str | None:
 
 
 def find_clients(text: str) -> list[str]:
-    """The known clients that the text names, with or without a version, in its order."""
+    """The known clients that the text names, with or without a version, most often first."""
     spellings = {key: name for key, name in names.KNOWN.items() if name not in names.LIBRARIES}
     pattern = re.compile(names.pattern_for(list(spellings)), re.IGNORECASE | re.ASCII)
-    return list(dict.fromkeys(spellings[names.squeezed(m["name"])] for m in _some(pattern, text)))
+    counts = Counter(spellings[names.squeezed(found["name"])] for found in _some(pattern, text))
+    return [name for name, _ in counts.most_common()]

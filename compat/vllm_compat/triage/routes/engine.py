@@ -18,9 +18,9 @@ CHECKS = ["load", "pooling"]
 
 
 def answer(case: Case, failure: Failure) -> Answer | None:
-    clients = [caller for caller in callers(case, failure) if caller.can_be_driven][:1]
-    is_in_engine = failure.within("vllm", "transformers") or not failure.frames
-    if not runs.releases(case) or not (is_in_engine or clients or _is_bare(failure)):
+    clients = [caller for caller in callers(case, failure) if caller.is_live][:1]
+    is_in_engine = failure.within("vllm", "transformers") or _is_bare(failure)
+    if not (is_in_engine or clients) or not runs.releases(case):
         return None
     model = models.choose(case, failure)
     if model.is_stand_in and not _has_something_to_match(failure):
@@ -42,7 +42,7 @@ def drive(case: Case, failure: Failure, caller: Caller, release: str) -> Answer 
 
 
 def _is_bare(failure: Failure) -> bool:
-    return not matching.library_frames(failure.frames)
+    return not (matching.library_frames(failure.frames) or failure.is_raised_by_reporter)
 
 
 def _has_something_to_match(failure: Failure) -> bool:

@@ -1,0 +1,72 @@
+import pytest
+
+from vllm_compat.results import Finding
+from vllm_compat.triage.matching import is_same_crash
+from vllm_compat.triage.reading.report import read
+
+ERROR = "ValueError: size 64 does not fit the tensor in /tmp/model-1"
+OURS = [
+    ("vllm/engine/llm_engine.py", 10, "step"),
+    ("vllm/worker/cpu_model_runner.py", 20, "execute_model"),
+    ("vllm/models/a.py", 30, "pool"),
+    ("torch/nn/modules/module.py", 40, "_call_impl"),
+    ("vllm/layers/b.py", 50, "forward"),
+]
+ON_GPU = ("vllm/worker/model_runner.py", 25, "execute_model")
+SERVER = ("starlette/routing.py", 5, "app")
+COMPREHENSION = ("vllm/layers/b.py", 51, "<listcomp>")
+
+
+def matches(frames, error, ours=ERROR):
+    lines = [f'File "/v/site-packages/{f}", line {n}, in {name}' for f, n, name in frames]
+    (failure,) = read("\n".join([*lines, error])).failures
+    details = {"frames": [dict(zip(("file", "line", "function"), f, strict=True)) for f in OURS]}
+    return is_same_crash(failure, Finding("", "", "error", "", "", ours, details=details))
+
+
+@pytest.mark.parametrize(
+    ("frames", "error"),
+    [
+        (OURS, ERROR),
+        ([SERVER, OURS[0], ON_GPU, *OURS[2:], COMPREHENSION], ERROR),
+        ([COMPREHENSION], ERROR),
+        ([], ERROR),
+        (OURS, "ValueError: size 4096 does not fit the tensor in /data/qwen"),
+        (OURS, "ValueError: size 64 does not fit the ten"),
+        (OURS, f"{ERROR} and I do not know why"),
+        (OURS[:1], f"...\n{ERROR}"),
+        ([SERVER, OURS[0], ON_GPU, OURS[2]], ""),
+    ],
+)
+def test_the_same_failure(frames, error):
+    assert matches(frames, error)
+
+
+@pytest.mark.parametrize(
+    ("frames", "error"),
+    [
+        (OURS, ERROR.replace("Value", "Type")),
+        (OURS, "ValueError: size 64 does not fit the cache in /tmp/model-1"),
+        (OURS, "ValueError"),
+        (OURS[:3], ERROR),
+        ([*OURS[:4], ("vllm/layers/b.py", 90, "load")], ERROR),
+        ([("vllm/models/other.py", 30, "pool"), OURS[4]], ERROR),
+        (OURS[:1], ""),
+        ([SERVER, ON_GPU], ""),
+        ([OURS[0], ("vllm/models/a.py", 70, "sample")], ""),
+    ],
+)
+def test_another_failure(frames, error):
+    assert not matches(frames, error)
+
+
+def test_errors_without_words_are_told_apart_by_their_line():
+    assert matches(OURS, "AssertionError", "AssertionError")
+    assert not matches([("vllm/layers/b.py", 60, "forward")], "AssertionError", "AssertionError")
+
+
+def test_the_class_that_lacks_an_attribute_may_differ_but_not_the_attribute():
+    ours = "AttributeError: TokenizersBackend has no attribute special"
+    assert matches(OURS, "AttributeError: Qwen2Tokenizer has no attribute special. Did you", ours)
+    assert not matches(OURS, "AttributeError: TokenizersBackend has no attribute spec", ours)
+    assert not matches(OURS, "AttributeError: 'NoneType' object has no attribute 'special'", ours)
