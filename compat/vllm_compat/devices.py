@@ -1,10 +1,12 @@
-"""Find out whether there is a GPU, without starting CUDA."""
+"""Find the GPUs that this process may use, without starting CUDA."""
 
 from __future__ import annotations
 
 import functools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+GIB = 2**30
 
 
 @dataclass(frozen=True)
@@ -13,35 +15,72 @@ class Gpu:
     driver: str
     capability: tuple[int, int]
     memory: int
+    # The newest major version of CUDA that the driver runs.
+    cuda: int = 0
+    # Left out of the repr, so that a verdict from one card serves its twin.
+    uuid: str = field(default="", repr=False)
+    index: int = field(default=0, repr=False)
+
+    def __str__(self) -> str:
+        capability = ".".join(map(str, self.capability))
+        return f"{self.name} ({self.memory / GIB:.0f} GiB, capability {capability}, driver {self.driver})"
 
 
 @functools.cache
-def find_gpu() -> Gpu | str:
-    """The first visible card, or why there is none."""
+def find_gpus() -> list[Gpu] | str:
+    """The visible cards, or why there is none."""
     import pynvml
 
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
-    if not first or first.startswith("-"):
+    wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if wanted is not None and wanted.strip()[:1] in ("", "-"):
         return "CUDA_VISIBLE_DEVICES hides every GPU"
     try:
         pynvml.nvmlInit()
-        find = (
-            pynvml.nvmlDeviceGetHandleByIndex
-            if first.isdigit()
-            else pynvml.nvmlDeviceGetHandleByUUID
-        )
-        card = find(int(first) if first.isdigit() else first)
-        return Gpu(
-            pynvml.nvmlDeviceGetName(card),
-            pynvml.nvmlSystemGetDriverVersion(),
-            tuple(pynvml.nvmlDeviceGetCudaComputeCapability(card)),
-            pynvml.nvmlDeviceGetMemoryInfo(card).total,
-        )
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        cards = [
+            Gpu(
+                pynvml.nvmlDeviceGetName(handle),
+                pynvml.nvmlSystemGetDriverVersion(),
+                tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
+                pynvml.nvmlDeviceGetMemoryInfo(handle).total,
+                pynvml.nvmlSystemGetCudaDriverVersion() // 1000,
+                pynvml.nvmlDeviceGetUUID(handle),
+                index,
+            )
+            for index, handle in enumerate(handles)
+        ]
     except pynvml.NVMLError as error:
         return f"no NVIDIA GPU was found ({error})"
+    if wanted is None:
+        return cards or "no NVIDIA GPU was found"
+    return (
+        _visible(cards, wanted)
+        or f"CUDA_VISIBLE_DEVICES={wanted} names no whole GPU of this machine"
+    )
 
 
-def choose_device(asked: str) -> str:
+def _visible(cards: list[Gpu], wanted: str) -> list[Gpu]:
+    """As CUDA reads the list: numbers or the start of a UUID, up to the first that is neither."""
+    visible: list[Gpu] = []
+    for entry in map(str.strip, wanted.split(",")):
+        named = [
+            c
+            for c in cards
+            if entry == str(c.index) or (entry.startswith("GPU-") and c.uuid.startswith(entry))
+        ]
+        if len(named) != 1 or named[0] in visible:
+            break
+        visible += named
+    return visible
+
+
+def free_memory(gpu: Gpu) -> int:
+    import pynvml
+
+    return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(gpu.index)).free)
+
+
+def choose_device(asked: str, is_required: bool = False) -> str:
     if asked != "auto":
         return asked
-    return "cuda" if isinstance(find_gpu(), Gpu) else "cpu"
+    return "cuda" if is_required or isinstance(find_gpus(), list) else "cpu"

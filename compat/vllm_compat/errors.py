@@ -28,6 +28,10 @@ class Untested(NoVerdict):
     status = "untested"
 
 
+class NoUsableGpu(Untested):
+    """With `--require-gpu` this is an error."""
+
+
 class Unsupported(NoVerdict):
     """The release says clearly that it does not do this."""
 

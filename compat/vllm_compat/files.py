@@ -23,11 +23,11 @@ def missing_path(what: str, path: Path) -> UsageError:
     return suggesting(f"The {what} {str(path)!r} does not exist", path.name, siblings)
 
 
-def read_text(path: Path, what: str) -> str:
+def read_text(path: Path, what: str, limit: int = MAX_TEXT_BYTES) -> str:
     """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise UsageError(f"The {what} {str(path)!r} is over {MAX_TEXT_BYTES >> 20} MiB.")
+        if path.stat().st_size > limit:
+            raise UsageError(f"The {what} {str(path)!r} is over {limit >> 20} MiB.")
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except FileNotFoundError:

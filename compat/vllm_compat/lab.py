@@ -6,17 +6,18 @@ import contextlib
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from . import cache
+from . import cache, cards, devices
 from .bench import Bench
+from .cards import GpuWorker
 from .checks import load
-from .devices import Gpu, find_gpu
+from .devices import Gpu
 from .environments import store
 from .environments.environment import Environment, Request
-from .errors import HarnessError, NoVerdict, Untested
+from .errors import HarnessError, NoUsableGpu, NoVerdict
 from .files import digest
 from .matrix.cells import Cell
 from .results import Outcome
@@ -44,15 +45,31 @@ class Lab:
         self.settings, self.device, self.say = settings, device, say
         self._held = contextlib.ExitStack()
         self._benches: dict[int, Bench] = {}
+        self._cards: dict[int, Gpu] = {}
         self._locks: dict[Hashable, threading.Lock] = {}
         self._done: dict[Hashable, Any] = {}
         self.is_stopped = False
 
-    def gpu(self) -> Gpu | None:
-        found = find_gpu() if self.device == "cuda" else None
+    def gpus(self) -> list[Gpu]:
+        found = devices.find_gpus() if self.device == "cuda" else []
         if isinstance(found, str):
-            raise Untested(f"This cell needs a GPU, and {found}.")
+            raise NoUsableGpu(f"This cell needs a GPU, and {found}.")
         return found
+
+    def gpu(self) -> Gpu | None:
+        """The card that this thread holds."""
+        return self._cards.get(threading.get_ident())
+
+    @contextlib.contextmanager
+    def holding_gpu(self) -> Iterator[Gpu | None]:
+        """The thread's last card comes first, since its worker is bound to that."""
+        if not (found := self.gpus()):
+            yield None
+            return
+        found = sorted(found, key=lambda card: card != self.gpu())
+        with cards.claim(found, lambda: self.is_stopped) as card:
+            self._cards[threading.get_ident()] = card
+            yield card
 
     def environment(self, request: Request) -> Environment:
         return self._once(request, lambda: self._held.enter_context(store.use(request, self.say)))
@@ -61,11 +78,14 @@ class Lab:
         if self.is_stopped:
             raise HarnessError("The run was interrupted.")
         environment, thread = self.environment(request), threading.get_ident()
-        bench = self._benches.get(thread)
-        if bench is None or bench.environment != environment or not bench.worker.is_alive:
+        bench, gpu = self._benches.get(thread), self.gpu()
+        if not (
+            bench and (bench.environment, bench.gpu) == (environment, gpu) and bench.worker.is_alive
+        ):
             if bench is not None:
                 bench.worker.close()
-            bench = Bench(Worker(environment, self.device), self.settings, self.gpu())
+            worker = GpuWorker(environment, gpu) if gpu else Worker(environment, self.device)
+            bench = Bench(worker, self.settings, gpu)
             self._benches[thread] = bench
         return bench
 
@@ -85,11 +105,11 @@ class Lab:
 
     def proof(self, request: Request) -> Proof:
         """Raises where the environment cannot run a known-good model and the pins are ours."""
-        return self._once(("proof", request), lambda: self._prove(request))
+        return self._once(("proof", request, repr(self.gpu())), lambda: self._prove(request))
 
     def _prove(self, request: Request) -> Proof:
         environment = self.environment(request)
-        key = f"proof-{digest(environment, self.device, self.gpu(), cache.harness_digest())}"
+        key = f"proof-{digest(environment, self.device, repr(self.gpu()), cache.harness_digest())}"
         if not self.settings.fresh and (seconds := cache.load("verdicts", key)):
             return Proof(seconds)
         bench = self.bench(request)
@@ -97,12 +117,17 @@ class Lab:
         patient = dataclasses.replace(
             self.settings, timeout=max(self.settings.timeout, Settings.timeout)
         )
+        if bench.gpu:
+            with bench.worker.job(patient.timeout, uses_vllm=False) as job:
+                cards.require_fit(bench.gpu, **job.call("cuda.describe_build"))
         bench.worker.start_job(patient.timeout, uses_vllm=True).end()  # Imports are not timed.
         started = time.monotonic()
         try:
             outcome = load.run(
                 Cell("load", request, KNOWN_GOOD), Bench(bench.worker, patient, bench.gpu)
             )
+        except NoUsableGpu:
+            raise
         except NoVerdict as stop:
             outcome = Outcome(stop.status, str(stop))
         seconds = time.monotonic() - started

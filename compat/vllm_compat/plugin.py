@@ -51,6 +51,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="limit for each step",
     )
     add("--compat-trust-remote-code", action="store_true", help="run code that comes with a model")
+    add("--compat-require-gpu", action="store_true", help="a missing or unusable GPU is an error")
+    add("--compat-shard", metavar="I/N", help="run only this part of the cells")
     parser.addini("compat_matrix", "vllm-compat matrix files to run", type="paths", default=[])
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import json
+import functools
 import sys
+import tempfile
 from collections import Counter
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -12,12 +13,14 @@ from typing import Any
 
 import pytest
 
+from . import distributing
 from .devices import choose_device
 from .errors import NoVerdict, UsageError
+from .matrix import shards
 from .matrix.cells import Cell
 from .matrix.plan import plan
 from .output import Output
-from .reports import outline, terminal
+from .reports import github, outline, terminal
 from .results import Results
 from .session import Judged, Session
 from .settings import Settings
@@ -40,7 +43,8 @@ class MatrixPlugin:
         self.output: Output | None = None
         self.results: Results | None = None
         try:
-            self.cells = plan(matrices, {"vllm": config.getoption("compat_vllm")}, self.settings)
+            cells = plan(matrices, {"vllm": config.getoption("compat_vllm")}, self.settings)
+            self.cells, self.shard = shards.take(cells, self.settings.shard)
         except UsageError as error:
             raise pytest.UsageError(f"vllm-compat: {error}") from None
         except NoVerdict as error:
@@ -71,22 +75,38 @@ class MatrixPlugin:
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         """Each cell was offered for both devices so that `-m` could choose. Keep one."""
         offers = Counter(item.position for item in items if isinstance(item, CellItem))
-        device = choose_device(self.settings.device)
+        device = choose_device(self.settings.device, self.settings.require_gpu)
         items[:] = [
             item
             for item in items
             if not isinstance(item, CellItem) or offers[item.position] == 1 or item.device == device
         ]
 
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
+        return distributing.scheduler(config, log)
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Under xdist the verdict arrives on the report, and only the controller writes files.
-        if (payload := getattr(report, "compat", None)) and not hasattr(self.config, "workerinput"):
-            try:
-                self.output = self.output or Output(self.folder)
-            except UsageError as error:
-                pytest.exit(f"vllm-compat: {error}", returncode=2)
-            position, judged = json.loads(payload)
-            self.output.add(position, Judged.from_json(judged))
+        if (payload := getattr(report, "compat", None)) and not self.is_worker:
+            self._open_output().add(*distributing.unpack(payload, self._received))
+
+    @property
+    def is_worker(self) -> bool:
+        return hasattr(self.config, "workerinput")
+
+    @functools.cached_property
+    def _received(self) -> Path:
+        scratch = tempfile.TemporaryDirectory(prefix="vllm-compat-")
+        self.config.add_cleanup(scratch.cleanup)
+        return Path(scratch.name)
+
+    def _open_output(self) -> Output:
+        try:
+            self.output = self.output or Output(self.folder, self.shard)
+        except UsageError as error:
+            pytest.exit(f"vllm-compat: {error}", returncode=2)
+        return self.output
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -94,22 +114,27 @@ class MatrixPlugin:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if isinstance(item, CellItem) and call.when == "call" and item.judged:
-            vars(report)["compat"] = json.dumps([item.position, dataclasses.asdict(item.judged)])
+            vars(report)["compat"] = distributing.pack(item.position, item.judged, self.is_worker)
             if report.skipped and isinstance(report.longrepr, tuple):
                 report.longrepr = (NODE_PREFIX, 1, report.longrepr[2])
             elif report.passed and (unmet := item.judged.result.unmet_expectations):
                 report.wasxfail = unmet[0]["reason"]
         return report
 
-    def pytest_sessionfinish(self) -> None:
-        for session in self.sessions.values():
-            session.close()
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        for own in self.sessions.values():
+            own.close()
+        if self.shard and not (self.cells or self.is_worker):  # There were more shards than work.
+            self._open_output()
+            if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+                session.exitstatus = pytest.ExitCode.OK
         self.results = self.output.save() if self.output else None
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.results:
             terminalreporter.section(NODE_PREFIX)
             terminalreporter.write_line(terminal.render(self.results, self.folder))
+            github.publish(self.results, terminalreporter.write_line)
 
 
 class Matrix(pytest.Collector):
@@ -122,7 +147,7 @@ class Matrix(pytest.Collector):
         devices = list(MARKER_OF) if asked == "auto" else [asked]
         for position, cell in enumerate(self.plugin.cells):
             for device in ["cpu"] if cell.reads_source else devices:
-                name = outline.printable(cell.id)
+                name = outline.inert(outline.printable(cell.id))
                 item = CellItem.from_parent(
                     self, name=name, plugin=self.plugin, position=position, device=device
                 )
@@ -141,7 +166,7 @@ class CellItem(pytest.Item):
     def runtest(self) -> None:
         self.judged = self.plugin.judge(self.plugin.cells[self.position], self.device)
         result = self.judged.result
-        reason = outline.printable(result.reason)
+        reason = outline.inert(outline.printable(result.reason))
         if result.as_expected:
             pytest.xfail("; ".join(e["reason"] for e in result.expected if e["found"]))
         if result.status in ("fail", "error"):

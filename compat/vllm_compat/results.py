@@ -11,6 +11,7 @@ from packaging.version import Version
 from .files import digest
 
 SCHEMA = 1
+RESULTS_FILE = "results.json"
 STATUSES = ("pass", "fail", "unsupported", "untested", "error")
 SEVERITIES = ("error", "warning", "note")
 CODES = (
@@ -109,9 +110,22 @@ class CellResult:
     details: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def has_verdict(self) -> bool:
+        return self.status in ("pass", "fail")
+
+    @property
     def unmet_expectations(self) -> list[dict[str, Any]]:
-        judged = self.status in ("pass", "fail")
-        return [expected for expected in self.expected if judged and not expected["found"]]
+        return [
+            expected for expected in self.expected if self.has_verdict and not expected["found"]
+        ]
+
+
+@dataclass
+class Shard:
+    plan: str  # Equal for the shards of one matrix.
+    index: int
+    count: int
+    cells: dict[str, int]  # Each cell's place in the whole matrix, by id.
 
 
 @dataclass
@@ -120,6 +134,9 @@ class Results:
     cells: list[CellResult] = field(default_factory=list)
     findings: dict[str, Finding] = field(default_factory=dict)
     triage: dict[str, Any] | None = None
+    shards: list[Shard] = field(default_factory=list)
+    # A shard's own run does not answer for the others.
+    is_partial: bool = False
 
     def add(self, cell: CellResult, findings: list[Finding]) -> None:
         self.cells.append(cell)
@@ -134,11 +151,30 @@ class Results:
         return sorted({cell.vllm for cell in self.cells}, key=Version)
 
     @property
+    def gaps(self) -> list[str]:
+        """A sentence for each shard that is missing or unfinished."""
+        if self.is_partial:
+            return []
+        present, gaps = {cell.id for cell in self.cells}, []
+        for plan, count in dict.fromkeys((shard.plan, shard.count) for shard in self.shards):
+            own = {s.index: s for s in self.shards if (s.plan, s.count) == (plan, count)}
+            for index in range(1, count + 1):
+                if index not in own:
+                    gaps.append(f"Shard {index}/{count} is missing.")
+                elif lacking := len(own[index].cells.keys() - present):
+                    gaps.append(f"Shard {index}/{count} did not finish {lacking} of its cells.")
+        if gaps and len({shard.plan for shard in self.shards}) > 1:
+            gaps.append("The shards come from matrices with different cells.")
+        return list(dict.fromkeys(gaps))
+
+    @property
     def exit_status(self) -> int:
         if any(cell.status == "fail" and not cell.as_expected for cell in self.cells):
             return 1
         statuses = {cell.status for cell in self.cells}
-        return 3 if "error" in statuses or statuses <= {"untested"} else 0
+        if self.is_partial and not any(shard.cells for shard in self.shards):
+            return 0  # There were more shards than work.
+        return 3 if self.gaps or "error" in statuses or statuses <= {"untested"} else 0
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -147,4 +183,5 @@ class Results:
             "cells": [vars(cell) for cell in self.cells],
             "findings": [vars(finding) for finding in self.findings.values()],
             **({"triage": self.triage} if self.triage else {}),
+            **({"shards": [vars(shard) for shard in self.shards]} if self.shards else {}),
         }

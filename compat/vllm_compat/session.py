@@ -18,10 +18,10 @@ from . import cache, exports
 from .bench import Bench
 from .checks import adapter, client, load, pooling, signature, template
 from .confirm import confirm_errors
-from .devices import choose_device
+from .devices import choose_device, find_gpus
 from .environments.environment import Environment
 from .environments.store import Say
-from .errors import HarnessError, NoVerdict, Untested
+from .errors import HarnessError, NoUsableGpu, NoVerdict, Untested
 from .files import digest
 from .fixes.search import Fixer
 from .lab import Lab
@@ -55,7 +55,9 @@ class Judged:
 class Session:
     def __init__(self, settings: Settings, say: Say, device: str | None = None) -> None:
         self.settings = settings
-        self.lab = Lab(settings, device or choose_device(settings.device), say)
+        self.lab = Lab(
+            settings, device or choose_device(settings.device, settings.require_gpu), say
+        )
         self.signatures = signature.Checker(settings)
         self._fixer = Fixer(self.lab)
         self._confirmed: set[str] = set()
@@ -98,7 +100,10 @@ class Session:
 
     def _workers(self) -> int:
         if self.lab.device == "cuda":
-            return 1
+            cards = find_gpus()
+            return (
+                min(self.settings.jobs or len(cards), len(cards)) if isinstance(cards, list) else 1
+            )
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
         room = psutil.virtual_memory().available // BYTES_PER_WORKER
         return self.settings.jobs or max(min(cores, room, MAX_WORKERS), 1)
@@ -110,9 +115,14 @@ class Session:
             if cell.reads_source:
                 outcome = self._read(cell)
             else:
-                self.lab.gpu()
+                self.lab.gpus()  # Before gigabytes are installed for nothing.
                 environment = self.lab.environment(cell.environment)
-                outcome, reused = self._reuse_or_run(cell, environment)
+                with self.lab.holding_gpu() as gpu:
+                    outcome, reused = self._reuse_or_run(cell, environment)
+                if gpu and cell.check in ENGINE_CHECKS:
+                    outcome.details["gpu"] = str(gpu)
+        except NoUsableGpu as stop:
+            outcome = Outcome("error" if self.settings.require_gpu else stop.status, str(stop))
         except NoVerdict as stop:
             outcome = Outcome(stop.status, str(stop))
         except Exception as error:  # One cell's trouble must not cost the others their verdicts.
@@ -139,7 +149,7 @@ class Session:
         if cell.environment.python or (cell.live and cell.live.driver is None):
             return self._run(cell), False
         given = self.settings
-        settings = given.trust_remote_code, given.timeout, given.try_releases, self.lab.gpu()
+        settings = given.trust_remote_code, given.timeout, given.try_releases, repr(self.lab.gpu())
         key = digest(cell.fingerprint, environment, settings, cache.harness_digest())
         if not self.settings.fresh and (kept := cache.load("verdicts", key)):
             return Outcome.from_json(kept), True

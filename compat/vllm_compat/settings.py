@@ -22,3 +22,5 @@ class Settings:
     timeout: float = 600
     jobs: int | None = None
     try_releases: int = 0
+    require_gpu: bool = False
+    shard: str | None = None

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from vllm_compat.errors import UsageError
 from vllm_compat.output import Output
-from vllm_compat.reports import annotations as github
-from vllm_compat.reports import markdown, sarif, terminal
+from vllm_compat.reports import github, markdown, sarif, terminal
 from vllm_compat.repro.script import Script, literal
 from vllm_compat.results import CellResult, Finding, Outcome, Results
 from vllm_compat.session import Judged
@@ -70,7 +69,7 @@ def test_users_text_stays_text(tmp_path):
         raw in markdown.render(results) for raw in ("<b>", "`x`", "@name", "\x1b", "\n::")
     )
     assert not any(raw in terminal.render(results, tmp_path) for raw in ("\x1b", "\n::"))
-    (command,) = github.render(results).splitlines()
+    (command,) = github.commands_for(results).splitlines()
     assert command.startswith("::error file=src/a%2Cb.py,line=3,")
     (result,) = json.loads(sarif.render(results))["runs"][0]["results"]
     assert result["locations"][0]["physicalLocation"]["region"] == {"startLine": 3}

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -66,3 +67,18 @@ for module in pkgutil.walk_packages(vllm_compat.__path__, "vllm_compat."):
 print({"vllm", "torch", "transformers", "vllm_compat_worker"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_required_gpu_cannot_be_skipped(pytester, matrix):
+    ran = pytester.runpytest_subprocess(matrix, "-m", "gpu", "--compat-require-gpu")
+    assert (ran.ret, ran.parseoutcomes()["failed"]) == (1, 1)
+
+
+def test_a_releases_cells_stay_on_one_xdist_worker(pytester, matrix, model, tmp_path):
+    names = [model(f"m{number}").name for number in range(6)]
+    (tmp_path / "matrix.toml").write_text(
+        f'vllm = ["0.5.3", "0.8.5"]\nmodels = {json.dumps(names)}'
+    )
+    lines = pytester.runpytest_subprocess(matrix, "-m", "gpu", "-n", "2", "-v").stdout.str()
+    placed = set(re.findall(r"\[(gw\d)\].*(vllm [\d.]+)\]", lines))
+    assert len(placed) == len(dict(placed)) == 2

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import io
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -11,9 +12,17 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import NoVerdict, UsageError, nearest
-from . import api, cache, run, template, triage
+from . import api, cache, diff, report, run, template, triage
 
-COMMANDS = {"run": run, "api": api, "template": template, "triage": triage, "cache": cache}
+COMMANDS = {
+    "run": run,
+    "api": api,
+    "template": template,
+    "triage": triage,
+    "report": report,
+    "diff": diff,
+    "cache": cache,
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -31,10 +40,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = _parse(argv)
         status: int = COMMANDS[arguments.command].execute(arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # A pager or `head` has seen enough, and the results are saved.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (UsageError, NoVerdict, OSError) as error:
-        from ..reports.outline import printable
+        from ..reports.outline import inert, printable
 
-        print(f"vllm-compat: {printable(str(error))}", file=sys.stderr)
+        print(f"vllm-compat: {inert(printable(str(error)))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 3
     except KeyboardInterrupt:
         print("vllm-compat: interrupted; finished cells are kept.", file=sys.stderr)

@@ -20,4 +20,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    return common.judge(arguments, [], clients=[arguments.client]).exit_status
+    return common.judge(arguments, [], clients=[arguments.client])

@@ -6,8 +6,8 @@ import argparse
 import contextlib
 import dataclasses
 import itertools
+import json
 import math
-import os
 import signal
 import sys
 import threading
@@ -47,6 +47,7 @@ def add_environment_arguments(parser: argparse.ArgumentParser) -> None:
         help="the date as of which pins are chosen",
     )
     add("--device", choices=DEVICES, default="auto")
+    add("--require-gpu", action="store_true", help="a missing or unusable GPU is an error")
     add("--trust-remote-code", action="store_true", help="run code that comes with a model")
     add(
         "--timeout",
@@ -89,9 +90,9 @@ def positive(text: str) -> float:
 
 
 def say(text: str) -> None:
-    from ..reports.outline import printable
+    from ..reports.outline import inert, printable
 
-    print(printable(text), file=sys.stderr, flush=True)
+    print(inert(printable(text)), file=sys.stderr, flush=True)
 
 
 def settings_of(arguments: argparse.Namespace) -> Settings:
@@ -101,12 +102,11 @@ def settings_of(arguments: argparse.Namespace) -> Settings:
     )
 
 
-def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> Results:
+def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> int:
     """Plan, run, save and print. The imports are here so that `--help` is quick."""
+    from ..matrix import shards
     from ..matrix.plan import plan
     from ..output import Output
-    from ..reports import annotations as github
-    from ..reports import terminal
 
     settings = settings_of(arguments)
     shared = {
@@ -114,15 +114,24 @@ def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> Re
         for key in ("vllm", "transformers", "messages", "via", "base", "require")
     }
     cells = plan(matrices, {**shared, **axes}, settings)
-    output = Output(Path(arguments.out))
+    if vars(arguments).get("list_shards"):
+        print(json.dumps(shards.listing(cells)))
+        return 0
+    cells, shard = shards.take(cells, settings.shard)
+    output = Output(Path(arguments.out), shard)
     try:
         judge_cells(settings, output, cells)
     finally:
         results = output.save()
-    print(terminal.render(results, output.folder))
-    if os.environ.get("GITHUB_ACTIONS") == "true" and (commands := github.render(results)):
-        print(commands)
-    return results
+    show(results, output.folder)
+    return results.exit_status
+
+
+def show(results: Results, folder: Path) -> None:
+    from ..reports import github, terminal
+
+    print(terminal.render(results, folder))
+    github.publish(results)
 
 
 def judge_cells(

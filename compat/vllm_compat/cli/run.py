@@ -44,6 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="look for a fix in the N nearest releases of the client and of vLLM (gigabytes each)",
     )
+    add("--shard", metavar="I/N", help="run only this part of the cells; `report` merges the parts")
+    add(
+        "--list-shards",
+        action="store_true",
+        help="print one shard a release as JSON, and run nothing",
+    )
     common.add_common_arguments(parser, "latest")
     common.add_environment_arguments(parser)
     common.add_conversation_arguments(parser)
@@ -65,7 +71,7 @@ def execute(arguments: argparse.Namespace) -> int:
         weights="real" if arguments.real_weights else None,
         options=dict(map(_assignment, arguments.option)),
         config=dict(map(_assignment, arguments.config)),
-    ).exit_status
+    )
 
 
 def _assignment(text: str) -> tuple[str, object]:

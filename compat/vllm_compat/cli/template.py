@@ -17,4 +17,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    return common.judge(arguments, [], templates=arguments.templates).exit_status
+    return common.judge(arguments, [], templates=arguments.templates)

@@ -22,7 +22,8 @@ from .installing import MODEL_VARIABLE, Live, copy_package
 TEXTS = ["Hello.", "A longer text, about owls."]
 # Clients wrap a text in their own template, which a byte tokenizer spells out.
 CONTEXT = 512
-PASSED_ON = ("dtype", "enforce_eager", "gpu_memory_utilization", "trust_remote_code")
+# Sized for our own short prompts.
+NOT_PASSED_ON = ("max_num_seqs", "num_gpu_blocks_override")
 OPTIONS_VARIABLE = "VLLM_COMPAT_OPTIONS"
 NO_REPORTING = {
     "GRADIO_ANALYTICS_ENABLED": "False",
@@ -94,7 +95,7 @@ def _options(trial: Trial) -> dict[str, Any]:
     sentences = subject.model.optional_json("sentence_bert_config.json").get("max_seq_length")
     # Some encoders keep two positions for padding.
     limits = [CONTEXT, *(n - 2 for n in subject.setting(*POSITION_KEYS)), sentences or CONTEXT]
-    ours = {name: trial.options[name] for name in PASSED_ON if name in trial.options}
+    ours = {name: value for name, value in trial.options.items() if name not in NOT_PASSED_ON}
     return {**ours, "max_model_len": min(n for n in limits if n > 0), **subject.model.options}
 
 

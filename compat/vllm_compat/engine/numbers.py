@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from ..errors import Untested
 from .trial import Trial
 
 # float32 kernels agree to about 1e-5, and harmless variants of an activation to 1e-3.
@@ -38,4 +39,8 @@ def tolerance(trial: Trial, expected: Any, compute: Callable[[str], Any]) -> flo
     if dtype is None:
         return FLOAT32_TOLERANCE
     noise = largest_gap(expected, compute(dtype))
-    return max(HALF_TOLERANCES[dtype], 4 * noise if math.isfinite(noise) else 0)
+    if not math.isfinite(noise):
+        raise Untested(
+            f"The model overflows {dtype} in transformers too, so it needs another dtype."
+        )
+    return max(HALF_TOLERANCES[dtype], 4 * noise)

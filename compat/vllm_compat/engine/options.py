@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import random
 from typing import Any
 
-from ..devices import Gpu
-from ..errors import Unsupported, Untested, nearest
+from .. import devices
+from ..devices import GIB, Gpu
+from ..errors import NoUsableGpu, Unsupported, Untested, nearest
 from .subject import Subject
 
 CONTEXT = 64
@@ -22,7 +24,8 @@ SAMPLING = {
     "detokenize": False,
 }
 CACHE_BLOCKS = 128
-GPU_OVERHEAD_BYTES = 4 * 2**30
+GPU_OVERHEAD_BYTES = 4 * GIB
+MAX_GPU_SHARE = 0.98
 POSITION_KEYS = (
     "max_position_embeddings",
     "n_positions",
@@ -49,13 +52,22 @@ def engine_options(subject: Subject, gpu: Gpu | None, known: list[str]) -> dict[
     if "max_model_len" not in own:
         options.update(max_model_len=_context(subject), num_gpu_blocks_override=CACHE_BLOCKS)
     if gpu:
-        share = (subject.parameters * 3 + GPU_OVERHEAD_BYTES) / gpu.memory
-        options["gpu_memory_utilization"] = min(round(share, 2), 0.9)
+        options["gpu_memory_utilization"] = _memory_share(subject, gpu)
     if subject.trust:
         options["trust_remote_code"] = True
     if subject.no_reference and not subject.model.real_weights:
         options["load_format"] = "dummy"
     return {**options, **own}
+
+
+def _memory_share(subject: Subject, gpu: Gpu) -> float:
+    needed: float = subject.parameters * 3 + GPU_OVERHEAD_BYTES
+    asked = subject.model.options.get("gpu_memory_utilization")
+    needed = max(needed, asked * gpu.memory) if isinstance(asked, float) else needed
+    if needed > (free := min(devices.free_memory(gpu), gpu.memory * MAX_GPU_SHARE)):
+        sizes = f"{needed / GIB:.1f} GiB, and the {gpu} can spare {free / GIB:.1f} GiB"
+        raise NoUsableGpu(f"This cell needs {sizes}.")
+    return math.ceil(needed / gpu.memory * 100) / 100
 
 
 def _dtype(subject: Subject, gpu: Gpu | None) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from urllib.parse import quote
 
 from ..results import Results
 from . import outline
@@ -10,14 +11,18 @@ from . import outline
 TITLE = "# vLLM compatibility"
 
 
-def render(results: Results) -> str:
+def render(results: Results, *, links: bool = True, tables: bool = True) -> str:
     blocks = [TITLE, *map(escape, outline.answers(results)), escape(outline.tally(results)) + "."]
     blocks += [
-        _table(rows) for rows in (outline.grid(results), outline.capabilities(results)) if rows
+        _table(rows)
+        for rows in (outline.grid(results), outline.capabilities(results))
+        if rows and tables
     ]
     for entry in outline.entries(results):
-        blocks += [f"## {entry.title}", escape(entry.message)]
-        blocks.append("\n".join(f"- {name}: {_fact(name, text)}" for name, text in entry.facts))
+        blocks += [f"## {escape(entry.title)}", escape(entry.message)]
+        blocks.append(
+            "\n".join(f"- {name}: {_fact(name, text, links)}" for name, text in entry.facts)
+        )
     for heading, lines in outline.remarks(results).items():
         blocks += [f"## {heading}", "\n".join(f"- {escape(line)}" for line in lines)]
     return "\n\n".join(blocks) + "\n"
@@ -30,8 +35,10 @@ def escape(text: str) -> str:
     return re.sub(r"(@|:(?=//)|www(?=\.))", r"\1&#8288;", text)
 
 
-def _fact(name: str, text: str) -> str:
-    return f"[{text}]({text})" if name == "repro" else "<br>".join(map(escape, text.split("\n")))
+def _fact(name: str, text: str, links: bool) -> str:
+    if name == "repro" and links:
+        return f"[{escape(text)}](./{quote(text)})"
+    return "<br>".join(map(escape, text.split("\n")))
 
 
 def _table(rows: list[list[str]]) -> str:

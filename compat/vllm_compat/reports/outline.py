@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import json
 import posixpath
+import re
+import shlex
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from ..index.selection import as_ranges
 from ..results import SEVERITIES, STATUSES, CellResult, Finding, Results
@@ -20,6 +23,7 @@ CLIENTS = ("ms-swift", "llamafactory", "peft")
 class Entry:
     """A finding: a title, a sentence, and labelled facts."""
 
+    id: str
     title: str
     message: str
     facts: list[tuple[str, str]] = field(default_factory=list)
@@ -28,6 +32,11 @@ class Entry:
 def printable(text: str) -> str:
     """Names and errors come from strangers' files, and must not steer a terminal."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def inert(text: str) -> str:
+    """CI runners obey `::name` at the start of a line, and `##[name]` anywhere in it."""
+    return re.sub(r"(?m)^(\s*):(?=:)", r"\1\\x3a", text).replace("##[", r"##\x5b")
 
 
 def label(cell: CellResult, results: Results) -> str:
@@ -68,18 +77,18 @@ def entries(results: Results) -> list[Entry]:
     shown = [finding for finding in results.findings.values() if finding.severity != "note"]
     ordered = sorted(shown, key=lambda finding: SEVERITIES.index(finding.severity))
     releases = results.releases
-    return [_entry(finding, cells[finding.id], releases) for finding in ordered]
+    return [_entry(finding, cells.get(finding.id, []), releases) for finding in ordered]
 
 
 def _entry(finding: Finding, cells: list[CellResult], releases: list[str]) -> Entry:
     rows = list(dict.fromkeys(cell.row for cell in cells))
     hidden = len(rows) - MAX_ROWS_PER_FINDING
     reasons = [e["reason"] for cell in cells for e in cell.expected if e["code"] == finding.code]
-    place = finding.file and (f"{finding.file}:{finding.line}" if finding.line else finding.file)
     request = finding.details.get("request")
+    fix = "fix" if (finding.fix or {}).get("verified") else "untried"
     facts = {
         "error": finding.error,
-        "at": place,
+        "at": place(finding),
         "vLLM": as_ranges(finding.vllm, releases),
         "in": "; ".join(rows[:MAX_ROWS_PER_FINDING])
         + (f"; and {hidden} more" if hidden > 0 else ""),
@@ -87,25 +96,37 @@ def _entry(finding: Finding, cells: list[CellResult], releases: list[str]) -> En
         "diff": finding.details.get("diff"),
         "run": finding.details.get("confirmation"),
         "expected": "; ".join(dict.fromkeys(reasons)),
-        "fix": "\n".join(
+        fix: "\n".join(
             filter(None, map((finding.fix or {}).get, ("summary", "install", "python", "serve")))
         ),
     }
     title = f"{finding.severity} {finding.code} (layer: {finding.layer})"
     shown = [(name, str(text)) for name, text in facts.items() if text]
     return Entry(
-        title, finding.message, shown + ([("repro", finding.repro)] if finding.repro else [])
+        finding.id,
+        title,
+        finding.message,
+        shown + ([("repro", finding.repro)] if finding.repro else []),
     )
+
+
+def place(finding: Finding) -> str | None:
+    return f"{finding.file}:{finding.line}" if finding.file and finding.line else finding.file
+
+
+def run_command(script: str | Path) -> str:
+    return f"uv run {shlex.quote(str(script))}"
 
 
 def remarks(results: Results) -> dict[str, list[str]]:
     """Lists of plain lines, by heading."""
     unjudged: dict[tuple[str, str, str], list[str]] = {}
     for cell in results.cells:
-        if cell.status not in ("pass", "fail"):
+        if not cell.has_verdict:
             unjudged.setdefault((cell.status, cell.row, cell.reason), []).append(cell.vllm)
     releases = results.releases
     sections = {
+        "Incomplete": results.gaps,
         "No verdict": [
             f"{status}: {row} on {as_ranges(versions, releases)}. {reason}"
             for (status, row, reason), versions in unjudged.items()
@@ -122,9 +143,14 @@ def remarks(results: Results) -> dict[str, list[str]]:
                 for note in cell.details.get("notes", ())
             )
         ),
-        "The verdicts hold for": list(dict.fromkeys(map(_pins, results.environments))),
+        "The verdicts hold for": pins(results),
     }
     return {heading: lines for heading, lines in sections.items() if lines}
+
+
+def pins(results: Results) -> list[str]:
+    cards = [f"the {cell.details['gpu']}" for cell in results.cells if "gpu" in cell.details]
+    return list(dict.fromkeys([*map(_pins, results.environments), *cards]))
 
 
 def _pins(environment: dict[str, object]) -> str:
@@ -139,8 +165,9 @@ def _pins(environment: dict[str, object]) -> str:
         "release": f"resolved as of {str(environment.get('cutoff'))[:10]}",
         "today": "resolved today",
         "lowest": "the index has no upload times, so the oldest transformers allowed",
-    }.get(str(environment.get("resolution")), str(environment["python"]))
-    return f"vLLM {environment['vllm']} with {pins}, Python {environment['python_version']} ({how})"
+    }.get(str(environment.get("resolution")), str(environment.get("python")))
+    python = f", Python {environment['python_version']}" if "python_version" in environment else ""
+    return f"vLLM {environment['vllm']} with {pins}{python} ({how})"
 
 
 def tally(results: Results) -> str:
@@ -152,7 +179,9 @@ def tally(results: Results) -> str:
         for status in STATUSES
         if counts[status]
     ]
-    evidence = sorted({cell.evidence for cell in results.cells if cell.status in ("pass", "fail")})
+    evidence = sorted(
+        {cell.evidence for cell in results.cells if cell.has_verdict and cell.evidence}
+    )
     return ", ".join(parts) + (f"; evidence: {', '.join(evidence)}" if evidence else "")
 
 
@@ -180,9 +209,10 @@ def answers(results: Results) -> list[str]:
     """For each client, the releases that it works with, beside those that it declares."""
     by_client: dict[str, list[CellResult]] = {}
     for cell in results.cells:
-        if cell.check == "signature" and cell.status in ("pass", "fail"):
+        if cell.check == "signature" and cell.has_verdict:
             by_client.setdefault(cell.row, []).append(cell)
-    return [_answer(client, cells, results.releases) for client, cells in by_client.items()]
+    releases = results.releases
+    return [_answer(client, cells, releases) for client, cells in by_client.items()]
 
 
 def _answer(client: str, cells: list[CellResult], releases: list[str]) -> str:
@@ -192,7 +222,7 @@ def _answer(client: str, cells: list[CellResult], releases: list[str]) -> str:
     )
     if declared := cells[0].details.get("declared"):
         broken = [
-            cell.vllm for cell in cells if cell.status == "fail" and cell.details["is_declared"]
+            cell.vllm for cell in cells if cell.status == "fail" and cell.details.get("is_declared")
         ]
         text += f" It declares vllm{declared}"
         text += f", and within that it breaks on {as_ranges(broken, releases)}." if broken else "."

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import shlex
 from pathlib import Path
 
 from ..results import Results
 from . import outline
-from .outline import Entry, printable
+from .outline import Entry, inert, printable
 
 
 def render(results: Results, folder: Path) -> str:
@@ -15,12 +14,15 @@ def render(results: Results, folder: Path) -> str:
         table(rows) for rows in (outline.grid(results), outline.capabilities(results)) if rows
     ]
     blocks += [entry_text(entry, folder) for entry in outline.entries(results)]
-    blocks += [
-        "\n".join([f"{heading}:", *(f"  {printable(line)}" for line in lines)])
-        for heading, lines in outline.remarks(results).items()
-    ]
-    blocks.append(f"{outline.tally(results)}. Results: {printable(str(folder / 'results.json'))}")
-    return "\n\n".join([*map(printable, outline.answers(results)), *blocks])
+    blocks += [listing(*remark) for remark in outline.remarks(results).items()]
+    blocks.append(
+        f"{outline.tally(results) or 'No cells'}. Results: {printable(str(folder / 'results.json'))}"
+    )
+    return inert("\n\n".join([*map(printable, outline.answers(results)), *blocks]))
+
+
+def listing(heading: str, lines: list[str]) -> str:
+    return inert("\n".join([f"{heading}:", *(f"  {printable(line)}" for line in lines)]))
 
 
 def table(rows: list[list[str]]) -> str:
@@ -30,8 +32,8 @@ def table(rows: list[list[str]]) -> str:
 
 
 def entry_text(entry: Entry, folder: Path) -> str:
-    lines = [entry.title, f"  {printable(entry.message)}"]
+    lines = [printable(entry.title), f"  {printable(entry.message)}"]
     for name, text in entry.facts:
-        text = f"uv run {shlex.quote(str(folder / text))}" if name == "repro" else text
+        text = outline.run_command(folder / text) if name == "repro" else text
         lines.append(f"  {name + ':':<10}" + f"\n{'':12}".join(map(printable, text.split("\n"))))
     return "\n".join(lines)

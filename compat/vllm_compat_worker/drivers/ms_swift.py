@@ -21,6 +21,8 @@ def drive(folder: str, model: dict[str, Any], options: dict[str, Any]) -> list[d
     labels = model["labels"] if task == "seq_cls" else None
     known = {"torch_dtype": getattr(torch, options.pop("dtype")), "use_hf": True}
     known.update(task_type=task, num_labels=labels, model_type=swift_model_type(model))
+    if task:  # As its command line chooses.
+        known["use_async_engine"] = True
     named = {name: value for name, value in {**known, **options}.items() if name in takes}
     rest = {name: value for name, value in options.items() if name not in takes}
     engine = api.VllmEngine(folder, **named, engine_kwargs=as_objects(rest))

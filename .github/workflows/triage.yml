@@ -1,0 +1,37 @@
+# Labelling takes a maintainer. The command fetches the issue itself, so its text meets no shell.
+name: triage
+
+on:
+  issues:
+    types: [labeled]
+
+permissions:
+  contents: read
+  issues: read
+
+jobs:
+  triage:
+    if: github.event.label.name == 'triage'
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install --quiet .
+      - name: Draft a reply
+        env:
+          ISSUE: ${{ github.event.issue.html_url }}
+          GITHUB_TOKEN: ${{ github.token }}
+        run: |
+          # Status 1 says that the fault was found, which is this job's aim.
+          vllm-compat triage "$ISSUE" > /dev/null || [ $? -eq 1 ]
+          head -c 1000000 vllm-compat-results/reply.md >> "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: triage-${{ github.event.issue.number }}
+          path: vllm-compat-results

@@ -1,0 +1,34 @@
+"""List what newly broke, what was fixed and what is no longer tested."""
+
+from __future__ import annotations
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name in ("old", "new"):
+        parser.add_argument(
+            name, metavar=name.upper(), help="a results.json, or a folder that has one"
+        )
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from ..reports import terminal
+    from ..stored.changes import compare
+    from ..stored.reading import read_results
+
+    changes = compare(read_results(arguments.old), read_results(arguments.new))
+    sections = {
+        "Newly broken": changes.broken,
+        "Fixed": changes.fixed,
+        "No longer tested": changes.untested,
+    }
+    blocks = [
+        terminal.listing(
+            f"{heading} ({len(entries)})", [f"{cell}: {text}" for cell, text in entries]
+        )
+        for heading, entries in sections.items()
+        if entries
+    ]
+    print("\n\n".join(blocks) or "Nothing broke, was fixed or stopped being tested.")
+    return 1 if changes.broken else 0

@@ -1,0 +1,29 @@
+"""Merge results, such as a matrix's shards, and render them again."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ..settings import DEFAULT_OUT
+from . import common
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("results", nargs="+", metavar="RESULTS", help="a results.json, or a folder that has one")
+    add("--out", metavar="DIR", default=DEFAULT_OUT, help="where results go (default: %(default)s)")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from ..folder import ResultsFolder
+    from ..stored.merging import merge
+    from ..stored.reading import locate, read_results
+
+    results, copies = merge(
+        [(read_results(name), locate(name).parent) for name in arguments.results]
+    )
+    folder = ResultsFolder(Path(arguments.out))
+    folder.write(results, {}, copies)
+    common.show(results, folder.path)
+    return results.exit_status

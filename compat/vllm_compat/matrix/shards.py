@@ -1,0 +1,71 @@
+"""Divide a matrix among machines. Every machine finds the same division by itself."""
+
+from __future__ import annotations
+
+import re
+
+from ..errors import UsageError
+from ..files import digest
+from ..results import Shard
+from .cells import Cell
+
+MAX_SHARDS = 1000
+
+
+def group_of(cell: Cell) -> str:
+    """Cells of one group need the same gigabytes installed."""
+    return "source" if cell.reads_source else f"vllm {cell.environment.vllm}"
+
+
+def take(cells: list[Cell], spec: str | None) -> tuple[list[Cell], Shard | None]:
+    """`spec` has the form "2/3"."""
+    if spec is None:
+        return cells, None
+    named = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", spec)
+    index, count = map(int, named.groups()) if named else (0, 0)
+    if not 1 <= index <= count <= MAX_SHARDS:
+        raise UsageError(
+            f"The shard {spec!r} must be like 2/3, from 1/N to N/N, with N up to {MAX_SHARDS}."
+        )
+    own = {cell.id for cell in divide(cells, count)[index - 1]}
+    places = {cell.id: place for place, cell in enumerate(cells) if cell.id in own}
+    plan = digest(sorted(cell.id for cell in cells))
+    return [cell for cell in cells if cell.id in own], Shard(plan, index, count, places)
+
+
+def listing(cells: list[Cell]) -> list[dict[str, str]]:
+    """One shard a group, as a CI job matrix takes them."""
+    shards = divide(cells)
+    return [
+        {"shard": f"{n}/{len(shards)}", "name": group_of(own[0])} for n, own in enumerate(shards, 1)
+    ]
+
+
+def divide(cells: list[Cell], count: int | None = None) -> list[list[Cell]]:
+    """Without a `count`, one shard a group. A group is split only to keep a shard from being idle."""
+    groups: dict[str, list[Cell]] = {}
+    for cell in cells:
+        groups.setdefault(group_of(cell), []).append(cell)
+    units = list(groups.values())
+    count = count or len(units)
+    while len(units) < count:
+        largest = max(units, key=lambda unit: len(_subjects(unit)))
+        subjects = _subjects(largest)
+        if len(subjects) < 2:
+            break
+        first = set(subjects[: len(subjects) // 2])
+        units.remove(largest)
+        units += [[c for c in largest if (_subject(c) in first) == side] for side in (True, False)]
+    shards: list[list[Cell]] = [[] for _ in range(count)]
+    for unit in sorted(units, key=len, reverse=True):
+        min(shards, key=len).extend(unit)
+    return shards
+
+
+def _subject(cell: Cell) -> str:
+    """A model's cells share an engine."""
+    return cell.model.name if cell.model else cell.row
+
+
+def _subjects(cells: list[Cell]) -> list[str]:
+    return list(dict.fromkeys(map(_subject, cells)))
