@@ -1,5 +1,9 @@
+import contextlib
+import json
 import os
+import socket
 import subprocess
+import sys
 
 import pytest
 from uv import find_uv_bin
@@ -56,3 +60,55 @@ def test_uv_starts_a_reproduction_from_its_own_pins(run, tmp_path):
 
 def test_the_abandoned_package_is_never_installed(run):
     assert all("pyairports" not in e["packages"] for e in run.results["environments"])
+
+
+def verdicts(results):
+    return [(cell["id"], cell["status"], cell["findings"]) for cell in results["cells"]]
+
+
+@pytest.fixture
+def gateways(tmp_path):
+    """Two xdist workers that are reached over loopback sockets, as other machines would be."""
+    with contextlib.ExitStack() as stack:
+        flags = ["--dist", "load"]
+        for _ in range(2):
+            with socket.socket() as free:
+                free.bind(("127.0.0.1", 0))
+                address = f"127.0.0.1:{free.getsockname()[1]}"
+            command = [sys.executable, "-u", "-m", "execnet.script.socketserver", address]
+            server = stack.enter_context(
+                subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+            )
+            stack.callback(server.kill)
+            assert any("accept" in line.lower() for line in server.stdout)
+            flags += ["--tx", f"socket={address}"]
+        yield flags
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_xdist_gives_the_same_verdicts(run, request, tmp_path, monkeypatch, is_remote):
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
+    flags = request.getfixturevalue("gateways") if is_remote else ["-n", "2"]
+    matrix = [
+        "--compat-matrix=founding",
+        "--compat-device=cpu",
+        "--compat-out=out",
+        "--compat-fresh",
+    ]
+    ran = subprocess.run(
+        [sys.executable, "-m", "pytest", *matrix, *flags],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert verdicts(json.loads((tmp_path / "out/results.json").read_text())) == verdicts(
+        run.results
+    )
+
+
+def test_three_shards_merge_into_the_same_verdicts(run, compat):
+    shards = [compat("run", "founding", "--device", "cpu", "--shard", f"{n}/3") for n in (3, 1, 2)]
+    assert all(shard.results["cells"] for shard in shards)
+    merged = compat("report", *(shard.out for shard in shards), fresh=False)
+    assert (merged.status, verdicts(merged.results)) == (0, verdicts(run.results))

@@ -7,6 +7,12 @@ import sys
 import psutil
 import pytest
 
+from vllm_compat.cards import require_fit
+from vllm_compat.devices import Gpu
+from vllm_compat.environments.environment import inspect_interpreter
+from vllm_compat.errors import NoUsableGpu
+from vllm_compat.workers import Worker
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -45,6 +51,7 @@ def assorted(compat, checkpoint, tmp_path_factory):
         models = [{", ".join(models)},
             {{ name = "option", id = "arch:LlamaForCausalLM", options = {{ runner = "generate" }} }},
             {{ name = "half", id = "arch:LlamaForCausalLM", options = {{ dtype = "bfloat16" }} }},
+            {{ name = "t4", id = "arch:LlamaForCausalLM", options = {{ dtype = "float16" }} }},
             {{ name = "cache", id = "arch:LlamaForCausalLM", options = {{ kv_cache_dtype = "fp8" }} }},
             {{ name = "two", id = "arch:LlamaForCausalLM", options = {{ tensor_parallel_size = 2 }} }},
             {{ name = "window", id = "arch:MistralForCausalLM", config = {{ sliding_window = 16 }} }},
@@ -65,6 +72,7 @@ def assorted(compat, checkpoint, tmp_path_factory):
         ("two", "untested", "several GPUs"),
         ("window", "pass", "within"),
         ("half", "pass", "within"),
+        ("t4", "pass", "within"),
     ],
 )
 def test_what_is_not_the_models_fault_is_no_failure(assorted, name, status, words):
@@ -266,3 +274,35 @@ def test_an_interrupted_run_keeps_its_finished_cells_and_leaves_no_worker(tmp_pa
     _, left = psutil.wait_procs(workers, timeout=20)
     assert workers
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
+
+
+def test_the_float16_tolerance_still_catches_a_fault(compat, root, tmp_path):
+    wrong = "sin = -sin if query.dtype == torch.float16 else sin\n    width = table.shape[-1]"
+    fault = sabotaged(root, tmp_path, "layers.py", "width = table.shape[-1]", wrong)
+    arguments = [
+        "--vllm",
+        "0.8.5",
+        "--check",
+        "load",
+        "--device",
+        "cpu",
+        "--option",
+        "dtype=float16",
+    ]
+    run = compat("run", "--model", "arch:LlamaForCausalLM", *arguments, **fault)
+    assert [finding["code"] for finding in run.results["findings"]] == ["load.wrong-result"]
+
+
+def test_a_real_torch_says_which_cards_it_suits(assorted):
+    worker = Worker(inspect_interpreter(assorted[0].python("0.8.5")), "cuda")
+    try:
+        with worker.job(300) as job:
+            build = job.call("cuda.describe_build")
+    finally:
+        worker.close()
+    if build["cuda"] is None:
+        pytest.skip("the index gave this environment a torch for the CPU")
+    require_fit(Gpu("T4", "550", (7, 5), 1, 12), **build)
+    for card in (Gpu("T4", "470", (7, 5), 1, 11), Gpu("P100", "550", (6, 0), 1, 12)):
+        with pytest.raises(NoUsableGpu):
+            require_fit(card, **build)

@@ -42,7 +42,7 @@ def test_a_job_gets_one_annotation_a_cause_and_no_command_of_the_users(
         (tmp_path / "summary.md").read_text(),
         (tmp_path / "merged/results.md").read_text(),
     ):
-        assert not re.search(r"<b>|(?<!\\)`|@name|[^\\ ]\||[^\\]\]\(c|[\x1b\0]", text)
+        assert not re.search(r"<b>|(?<!\\)`|@name|[^\\ \n]\||[^\\]\]\(c|[\x1b\0]", text)
     case = ElementTree.parse(tmp_path / "merged/results.junit.xml").find(".//testcase")
     assert "<b>|`x` @name" in case.get("name")
 

@@ -64,6 +64,7 @@ def test_users_text_stays_text(tmp_path):
         "signature.call", 1, "error", "client", message=HOSTILE, file="a,b.py", line=3
     )
     failed = cell("fail", row=HOSTILE, client="c", findings=[finding.id], details={"root": "src"})
+    failed.check = "signature"
     results.add(failed, [finding])
     assert not any(
         raw in markdown.render(results) for raw in ("<b>", "`x`", "@name", "\x1b", "\n::")

@@ -20,7 +20,7 @@ def drive(folder: str, model: dict[str, Any], options: dict[str, Any]) -> list[d
     task = {"embed": "embedding", "classify": "seq_cls"}.get(model["kind"])
     labels = model["labels"] if task == "seq_cls" else None
     known = {"torch_dtype": getattr(torch, options.pop("dtype")), "use_hf": True}
-    known.update(task_type=task, num_labels=labels, model_type=swift_model_type(model))
+    known.update(task_type=task, num_labels=labels, **swift_family(model))
     if task:  # As its command line chooses.
         known["use_async_engine"] = True
     named = {name: value for name, value in {**known, **options}.items() if name in takes}
@@ -34,12 +34,18 @@ def drive(folder: str, model: dict[str, Any], options: dict[str, Any]) -> list[d
     return [{"prompt": a.prompt_token_ids, "values": a.choices[0].message.content} for a in answers]
 
 
-def swift_model_type(model: dict[str, Any]) -> str | None:
+def swift_family(model: dict[str, Any]) -> dict[str, Any]:
     """ms-swift tells families apart by the folder's name, and a miniature's says nothing."""
-    modules = [module for name, module in sys.modules.items() if name.startswith("swift.")]
-    matchers = filter(None, (vars(module).get("get_matched_model_types") for module in modules))
-    types: list[str] = next(matchers, lambda _: [])([model["architecture"]])
-    return model["type"] if model["type"] in types else next(iter(types), None)
+    modules = [vars(module) for name, module in sys.modules.items() if name.startswith("swift.")]
+    needed = {"get_matched_model_types", "MODEL_MAPPING"}
+    tables = next((names for names in modules if needed <= names.keys()), None)
+    types = tables["get_matched_model_types"]([model["architecture"]]) if tables else []
+    if not (tables and types):
+        return {}
+    family = model["type"] if model["type"] in types else types[0]
+    meta = tables["MODEL_MAPPING"][family]
+    template = meta.template or meta.candidate_templates[0]
+    return {"model_type": family, "template_type": template}
 
 
 def as_objects(options: dict[str, Any]) -> dict[str, Any]:
