@@ -138,6 +138,10 @@ SOURCES = {
             def __init__(self, size): ...
             def create(self, model, config=None): ...
 
+        class Transfer:
+            def __init__(self, config, device): self.device = device  # old
+            def __init__(self, config): ...  # new
+
         def load(path): ...  # old
         def load(path, device): ...  # new
         def start(): return load("path")  # old

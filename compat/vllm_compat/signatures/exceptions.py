@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import re
 from typing import Any
 
 from . import expressions, guards, statements
 from .definitions import Scope
 from .faults import Fault, Unbound
-from .outlines import bound_names, flattened, last_name
+from .outlines import bound_names, flattened, last_name, nodes_in
 from .run import Attempt, Handler, Run, Target
 from .store import Changes, PathEnd
 from .values import DOUBT, NONE, TRUE, UNKNOWN, Const, Value
@@ -19,6 +20,7 @@ Clause = tuple[frozenset[str], str | None, list[ast.stmt]]
 
 
 NARROW = 3
+VLLMS_VERSION = re.compile(r"vllm.*__version__|version\('vllm'\)")
 
 
 def names_in(node: ast.expr | None) -> frozenset[str]:
@@ -45,11 +47,27 @@ def _gives_up(body: list[ast.stmt]) -> bool:
     return isinstance(last, ast.Raise) or is_exit
 
 
+def _blames_version(body: list[ast.stmt], clause: list[ast.stmt], scope: Scope) -> bool:
+    """A function's test for one feature, as opposed to a hint that vLLM must be installed."""
+    last = clause[-1] if clause else None
+    if not (scope.function and isinstance(last, ast.Raise) and last.exc):
+        return False
+    is_probe = len(body) == 1 and isinstance(body[0], (ast.Import, ast.ImportFrom))
+    return is_probe and any(
+        isinstance(node, ast.FormattedValue) and VLLMS_VERSION.search(ast.unparse(node.value))
+        for node in nodes_in(last.exc)
+    )
+
+
 def attempt(
     run: Run, body: list[ast.stmt], clauses: list[Clause], orelse: list[ast.stmt], scope: Scope
 ) -> None:
     flow, store = run.flow, run.store
-    current = Attempt(store.mark(), [Handler(names, not _gives_up(b)) for names, _, b in clauses])
+    handlers = [
+        Handler(names, not _gives_up(clause), _blames_version(body, clause, scope))
+        for names, _, clause in clauses
+    ]
+    current = Attempt(store.mark(), handlers)
     current.touches, current.is_narrow = run.touches, len(list(flattened(body))) <= NARROW
     after, risks, touches = Target(current.mark), flow.risks, run.touches
     flow.attempts.append(current)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable
 
+from . import features
 from .definitions import Module
 from .faults import BROAD, ancestors
 from .project import Reference
@@ -38,6 +39,8 @@ class Reach:
         self.project.references(module)
         parent, name = self.project.parents[node], getattr(node, "name", "")
         level = min(self.of(parent, module, None), self._constructible(parent, node))
+        if isinstance(parent, ast.ClassDef) and features.is_refused(self.survey, parent, module):
+            level = min(level, MAYBE)
         if name == "__init__":
             name, node = getattr(parent, "name", name), parent
         elif name.startswith("__") and name.endswith("__"):

@@ -26,6 +26,7 @@ MAX_NESTED_RESULTS = 40
 class Handler:
     catches: frozenset[str]
     guards: bool  # False if it only raises again.
+    blames_version: bool = False  # It raises an error of its own, which quotes the version.
     arrivals: list[Exit] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
 
@@ -259,7 +260,9 @@ class Run:
         kinds = ancestors(exception)
         for attempt in reversed(self.flow.attempts):
             handler = next((h for h in attempt.handlers if h.catches & kinds), None)
-            if handler and (handler.guards or not fault):
+            if handler and fault and handler.blames_version:
+                self.record(dataclasses.replace(fault, undecided=True))
+            if handler and (handler.guards or not fault or handler.blames_version):
                 if fault and fault.code != "import" and not attempt.is_narrow:
                     if handler.catches & kinds <= BROAD:
                         self.record(dataclasses.replace(fault, undecided=True))
