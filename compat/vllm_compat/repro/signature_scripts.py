@@ -86,7 +86,8 @@ def script_for(fault: Fault, release: str) -> Script:
     if not needs_vllm:
         return Script(['requires-python = ">=3.10"', "dependencies = []"], f"{imports}\n{body}")
     announce = 'print("vLLM", vllm.__version__)\n'
-    return Script(list(_pins(release)), f"{imports}\n{helpers}{announce}{body}", True)
+    pins = _pins(release.partition("+")[0])  # No index has the user's own build.
+    return Script(list(pins), f"{imports}\n{helpers}{announce}{body}", True)
 
 
 @functools.cache

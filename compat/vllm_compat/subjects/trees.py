@@ -97,9 +97,11 @@ def installed_tree(python: str) -> SourceTree:
     found = subprocess.run(
         [python, "-c", FIND_VLLM], capture_output=True, text=True, cwd="/", check=False
     )
-    if found.returncode:
+    origin = Path(found.stdout.rstrip("\n").rpartition("\n")[2])
+    # A folder that an uninstall left behind has no origin, and would name the working directory.
+    if found.returncode or origin.name != "__init__.py":
         raise HarnessError(f"Cannot find vLLM's files for {python!r}.")
-    package = Path(found.stdout.splitlines()[-1]).parent
+    package = origin.parent
     return LocalTree({f"vllm/{name}": path for name, path in sources_in(package).items()})
 
 
