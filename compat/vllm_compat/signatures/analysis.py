@@ -7,12 +7,12 @@ import gc
 import sys
 from dataclasses import dataclass, field
 
-from .definitions import Module, Scope
 from .faults import Fault
+from .memory import Stale
 from .project import Project
 from .reach import Reach
 from .release import Release
-from .run import Run
+from .run import NOWHERE, Run
 from .survey import Survey
 from .values import MAYBE
 
@@ -29,19 +29,27 @@ class Analysis:
 
 def analyse(project: Project, release: Release) -> Analysis:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION_LIMIT))
-    run, was_collecting = Run(project, release), gc.isenabled()
+    was_collecting = gc.isenabled()
     # Otherwise the collector walks every syntax tree again and again, for little garbage.
     gc.disable()
     is_first = not project.shared
     try:
-        with run.apart(Scope(Module("", "", dated=False))):
-            result = _faults(Survey(run))
+        result = _analysed(Run(project, release))
+    except Stale:
+        project.shared.clear()
+        result = _analysed(Run(project, release))
     finally:
         if is_first:
             # What has been built by now lives on, and holds few cycles.
             gc.freeze()
         if was_collecting:
             gc.enable()
+    return result
+
+
+def _analysed(run: Run) -> Analysis:
+    with run.apart(NOWHERE):
+        result = _faults(Survey(run))
     return result
 
 

@@ -100,8 +100,14 @@ def lookup(run: Run, atom: Value, name: str) -> Value:
     if isinstance(atom, External):
         return External(f"{atom.name}.{name}")
     if isinstance(atom, Instance):
-        return _of_instance(run, atom, name)
+        if not atom.cls.dated or (atom.slots and name in atom.slots.data):
+            return _of_instance(run, atom, name)
+        bare = Instance(atom.cls, atom.exact, atom.type_arguments)
+        found = run.consult(("member", atom, name), lambda run: _of_instance(run, bare, name))
+        return choice((_given_back(part, bare, atom), when) for part, when in options(found))
     if isinstance(atom, Class):
+        if atom.dated:
+            return run.consult(("member", atom, name), lambda run: _of_class(run, atom, name))
         return _of_class(run, atom, name)
     if isinstance(atom, Super):
         receiver = atom.receiver
@@ -127,6 +133,13 @@ def lookup(run: Run, atom: Value, name: str) -> Value:
             return Reflection({"co_varnames": lift(names, dated=True)})
         return vague_from(function)
     return vague_from(atom)
+
+
+def _given_back(found: Value, bare: Instance, whole: Instance) -> Value:
+    """The release is asked about an object without what the client has set on it."""
+    if isinstance(found, Bound) and found.receiver is bare:
+        return Bound(found.function, whole)
+    return whole if found is bare else found
 
 
 def _inherited_constructor(run: Run, cls: Class, parent: Super) -> Value:
@@ -298,6 +311,15 @@ def write(run: Run, owner: Value, name: str, value: Value, scope: Scope) -> None
 
 def exists(run: Run, atom: Value, name: str) -> Value:
     """`hasattr`, for one alternative."""
+    if isinstance(atom, Instance) and atom.slots and name in atom.slots.data:
+        return _exists(run, atom, name)
+    if is_dated(atom.cls if isinstance(atom, Instance) else atom):
+        if isinstance(atom, (Module, Class, Instance)):
+            return run.consult(("hasattr", atom, name), lambda run: _exists(run, atom, name))
+    return _exists(run, atom, name)
+
+
+def _exists(run: Run, atom: Value, name: str) -> Value:
     if isinstance(atom, Const):
         return Const(hasattr(atom.value, name))
     cls = atom.cls if isinstance(atom, Instance) else atom

@@ -17,6 +17,7 @@ from . import (
     hints,
     library,
     overrides,
+    questions,
     statements,
 )
 from .definitions import Bound, Class, Function, Instance, Scope
@@ -44,6 +45,7 @@ from .values import (
     choice,
     is_dated,
     options,
+    plain,
     vague_from,
 )
 
@@ -187,10 +189,16 @@ def _with_faults(faults: list[Fault], value: Value) -> Value:
 
 def _invoke(run: Run, function: Function, receiver: Value | None, arguments: Arguments) -> Value:
     if function.dated:
-        faults = fitting.of_function(run, function, receiver, arguments)
+        faults = questions.misfits(
+            run,
+            (function, receiver),
+            arguments,
+            lambda run: fitting.of_function(run, function, receiver, arguments),
+        )
         faults = _unless_replaced(run, function, faults)
         run.flow.risks += not faults
-        return _with_faults(faults, _returned(run, function, receiver, arguments))
+        key = "returns", function, receiver
+        return _with_faults(faults, run.consult(key, lambda r: _returned(r, function, receiver)))
     if faults := overrides.of_own_call(run, function, receiver, arguments):
         return Failed(faults)
     if function.decorators - constructors.KEEP_THE_SIGNATURE:
@@ -199,7 +207,7 @@ def _invoke(run: Run, function: Function, receiver: Value | None, arguments: Arg
     return functions.call(run, function, receiver, arguments)
 
 
-def _returned(run: Run, function: Function, receiver: Value | None, arguments: Arguments) -> Value:
+def _returned(run: Run, function: Function, receiver: Value | None) -> Value:
     scope = Scope(function.module, receiver=receiver)
     if function.node.returns is None and isinstance(receiver, Class):
         is_factory = "return cls(" in run.release.source(function)
@@ -215,9 +223,12 @@ def _returned(run: Run, function: Function, receiver: Value | None, arguments: A
     return UNKNOWN if value == NONE else value
 
 
+def _is_typed_dict(run: Run, cls: Class) -> Value:
+    return Const("TypedDict" in classes.lineage(run, cls).foreign)
+
+
 def _construct(run: Run, cls: Class, arguments: Arguments, node: ast.Call) -> Value:
-    family = classes.lineage(run, cls)
-    if "TypedDict" in family.foreign:
+    if plain(run.consult(("is dict", cls), lambda run: _is_typed_dict(run, cls))):
         return containers.merged(
             run, *arguments.positional, containers.from_keywords(run, arguments)
         )
@@ -225,7 +236,10 @@ def _construct(run: Run, cls: Class, arguments: Arguments, node: ast.Call) -> Va
     is_exact = cls.dated or last_name(node) != "cls"
     instance = Instance(cls, is_exact, slots=run.store.new())
     run.flow.risks += 1
-    found = constructors.constructor(run, cls)
+    if cls.dated and not run.flow.patched.data:
+        faults = questions.misfits(run, cls, arguments, lambda r: fitting.of_class(r, cls, arguments))
+        return _with_faults(_unless_replaced(run, cls, faults), instance)
+    family, found = classes.lineage(run, cls), constructors.constructor(run, cls)
     if isinstance(found, Function) and not found.dated:
         if found.module in run.project.checked_set and run.project.is_of_interest(found):
             functions.call(run, found, instance, arguments)

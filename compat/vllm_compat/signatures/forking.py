@@ -26,7 +26,8 @@ def share(work: Callable[[T], object], items: Sequence[T], processes: int) -> li
     """Return the items of each share that was finished. `work` must leave its results on disk."""
     parent, children = os.getpid(), {}
     for index in range(processes):
-        own = items[index::processes]
+        # Neighbouring releases give the most answers in common.
+        own = items[len(items) * index // processes : len(items) * (index + 1) // processes]
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)
             child = os.fork()

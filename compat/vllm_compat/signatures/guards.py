@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from . import attributes, classes, containers, expressions
+from . import attributes, classes, containers, expressions, questions
 from .definitions import Class, Instance, Scope
 from .outlines import flattened, last_name, nodes_in
 from .project import MENTION
@@ -76,7 +76,8 @@ def branch(
     if_true: Callable[[Value], Value],
     if_false: Callable[[Value], Value],
 ) -> Value:
-    value = expressions.evaluate(run, test, scope)
+    evaluate = questions.version_test if is_on_version(test) else expressions.evaluate
+    value = evaluate(run, test, scope)
     true, false = chances(value)
     if any(isinstance(atom, (Unknown, External)) for atom in atoms(value)) and is_on_version(test):
         # A version that reached here by a way we could not follow is no setting of the user's.
@@ -253,6 +254,12 @@ def is_instance(run: Run, atom: Value, wanted: Value) -> Value:
     if isinstance(wanted, Items):
         answers = [is_instance(run, atom, item) for item in wanted.items]
         return TRUE if TRUE in answers else UNKNOWN if UNKNOWN in answers else FALSE
+    if isinstance(atom, Instance) and isinstance(wanted, (Class, External)):
+        return run.consult(("isinstance", atom, wanted), lambda r: _is_instance(r, atom, wanted))
+    return _is_instance(run, atom, wanted)
+
+
+def _is_instance(run: Run, atom: Value, wanted: Value) -> Value:
     if isinstance(atom, Instance) and isinstance(wanted, Class):
         family = classes.lineage(run, atom.cls)
         if wanted in family.order:

@@ -139,7 +139,8 @@ def _find_spec(call: Call) -> Value:
     parent = modules.import_module(call.run, name.rpartition(".")[0] or name, call.scope.module)
     if isinstance(parent, Failed):
         return parent
-    return Reflection({}) if call.run.release.module(name) else NONE
+    found = modules.import_module(call.run, name, call.scope.module)
+    return Reflection({}) if isinstance(found, Module) and found.dated else NONE
 
 
 def _dict(call: Call) -> Value:

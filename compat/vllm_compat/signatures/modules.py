@@ -47,6 +47,10 @@ def import_module(run: Run, name: str, importer: Module) -> Value:
         # A plugin may ship modules of its own inside the `vllm` package.
         if (own := run.project.module(name, importer)) and not run.release.module(name):
             return own
+    return run.consult(("import", name), lambda run: _release_module(run, name))
+
+
+def _release_module(run: Run, name: str) -> Value:
     parts = name.split(".")
     for depth in range(1, len(parts) + 1):
         if not (found := run.release.module(prefix := ".".join(parts[:depth]))):
@@ -89,6 +93,12 @@ def attribute(run: Run, module: Module, name: str) -> Value:
     """`module.name`, or ABSENT."""
     if (patched := run.flow.patched.data.get((module, name))) is not None:
         return present(patched)
+    if module.dated:
+        return run.consult(("global", module, name), lambda run: _attribute(run, module, name))
+    return _attribute(run, module, name)
+
+
+def _attribute(run: Run, module: Module, name: str) -> Value:
     if module.name == "vllm" or (module.dated and module.name.endswith("version")):
         if name == "__version__":
             return Const(run.release.version, dated=True)
@@ -248,6 +258,8 @@ def bound_value(
             function = define_function(run, node, scope, binding["lines"])
             if function.decorators & {"setter", "deleter", "overload"}:
                 continue
+            if function.dated and not function.closure:
+                function = run.project.identities.of(function, (scope.owner, len(values)))
             values.append(function)
         elif isinstance(node, ast.ClassDef):
             values.append(define_class(run, node, scope, binding))
@@ -303,7 +315,9 @@ def define_class(run: Run, node: ast.ClassDef, scope: Scope, binding: Binding) -
     if cls.closure:
         return cls
     key = "class", scope.module, node, scope.owner
-    return run.remember(key, lambda: cls, cls, dated=cls.dated)
+    if cls.dated:
+        return run.remember(key, lambda: run.project.identities.of(cls, scope.owner), cls, True)
+    return run.remember(key, lambda: cls, cls, dated=False)
 
 
 def public_names(run: Run, module: Module) -> list[str]:

@@ -13,6 +13,7 @@ from typing import Any
 from ..subjects.trees import SourceTree
 from . import outlines
 from .definitions import Class, Function, Module
+from .memory import Identities
 from .outlines import FunctionNode, last_name
 from .release import decode
 
@@ -59,8 +60,9 @@ class Project:
     def __init__(self, tree: SourceTree) -> None:
         self.tree = tree
         self.unreadable: dict[str, str] = {}
-        # Results that never looked at a release, and so hold for all.
+        # Results that may hold for other releases too.
         self.shared: dict[Hashable, Any] = {}
+        self.identities = Identities()
         self.modules = [self._module_at(p) for p in sorted(tree.names) if p.endswith(".py")]
         self._by_path = {module.path: module for module in self.modules}
         self._by_name = {module.name: module for module in self.modules}

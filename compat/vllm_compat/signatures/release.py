@@ -13,6 +13,7 @@ from .. import cache
 from ..subjects.trees import SourceTree
 from . import outlines
 from .definitions import Function, Module
+from .memory import Stale
 from .outlines import FunctionNode, Outline
 
 OPAQUE = Outline(names={}, annotated=[], fields={}, dynamic=True)
@@ -87,6 +88,8 @@ class Release:
         return self._lines[module.path]
 
     def source(self, function: Function) -> str:
+        if not function.lines:
+            raise Stale
         first, last = function.lines
         return "\n".join(self.lines(function.module)[first - 1 : last])
 

@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from .definitions import Class, Function, Scope
+from .definitions import Class, Function, Module, Scope
 from .faults import BROAD, Failed, Fault, ancestors
-from .memory import Kept, Premises, comparable, is_decided_by_release
+from .memory import Kept, Premises, Stale, comparable, is_users_data
 from .project import Project
 from .release import Release
 from .store import Exit, PathEnd, Store
@@ -20,6 +20,7 @@ from .values import DOUBT, TRUE, UNKNOWN, Slots, Value, as_dated, true_flags
 T = TypeVar("T")
 V = TypeVar("V", bound="Value | None")
 MAX_NESTED_RESULTS = 40
+NOWHERE = Scope(Module("", "", dated=False))
 
 
 @dataclass
@@ -95,6 +96,7 @@ class Flow:
 class Run:
     def __init__(self, project: Project, release: Release) -> None:
         self.project, self._release = project, release
+        project.identities.forget_bodies()
         self.flow: Flow
         self.touches = 0  # Grows whenever something that depends on the release is read.
         self.running: dict[Hashable, Record] = {}
@@ -104,6 +106,7 @@ class Run:
         self.reads = 0  # Like `touches`, but also counts what nested computations read.
         self._premises: Premises = {}
         self._reliances = 0
+        self._in_release = False  # What is being computed is the release's own, and never kept.
         self._own: dict[Hashable, Kept] = {}
         self._answers: dict[Hashable, Any] = {}
         self._pending: set[Hashable] = set()
@@ -151,6 +154,7 @@ class Run:
         saved = self.touches, self._pins, self._premises
         self.touches, self._pins, self._premises = dated, dated, {}
         self._pending.add(key)
+        was_in_release, self._in_release = self._in_release, dated
         self.reads += dated
         try:
             result = compute()
@@ -160,6 +164,7 @@ class Run:
             return Kept(result, premises, self.touches > 0, pinned)
         finally:
             self._pending.discard(key)
+            self._in_release = was_in_release
             self.touches, self._pins, self._premises = saved
 
     def _still_true(self, key: Hashable) -> Kept | None:
@@ -181,13 +186,19 @@ class Run:
         return kept
 
     def _holds(self, key: Hashable, ask: Callable[[Run], Any], expected: Any) -> bool:
-        answer = self._answers[key] if key in self._answers else ask(self)
-        if not self.running:
-            self._answers[key] = answer
+        if key in self._answers:
+            return bool(self._answers[key] == expected)
         try:
-            return bool(comparable(answer) == expected)
+            answer = ask(self)
+        except Stale:
+            return False
+        try:
+            form = comparable(answer)
         except (LookupError, RecursionError):
             return False
+        if not self.running:
+            self._answers[key] = form
+        return bool(form == expected)
 
     @contextlib.contextmanager
     def unnoticed(self) -> Iterator[None]:
@@ -205,23 +216,57 @@ class Run:
         return self.touches + self._pins + self._reliances
 
     def rely_on(self, key: tuple[Hashable, str | None], ask: Callable[[Run], V]) -> V:
-        """Depend on the answer if it is plain, and not on how it was arrived at."""
-        touches, pins, outer = self.touches, self._pins, self._premises
+        """Depend on what a part of the client comes to, and not on how it gets there."""
+        touches = self.touches
+        answer = self._premise(key, ask, ask, None)
+        if self.touches > touches and is_users_data(answer):
+            self.touches = touches
+        return answer
+
+    def consult(
+        self,
+        key: tuple[Hashable, ...],
+        ask: Callable[[Run], Value],
+        is_enough: Callable[[Value], bool] | None = None,
+    ) -> Value:
+        """Depend on an answer of the release's, and not on what was read to give it."""
+        if self._in_release or self.flow.patched.data:
+            return ask(self)
+        typing = self.flow.typing
+
+        def again(run: Run) -> Value:
+            answer = UNKNOWN
+            with run.apart(NOWHERE, typing=typing):
+                answer = ask(run)
+            return answer
+
+        return self._premise((*key, typing), ask, again, is_enough)
+
+    def _premise(
+        self,
+        key: tuple[Hashable, ...],
+        ask: Callable[[Run], V],
+        again: Callable[[Run], V],
+        is_enough: Callable[[V], bool] | None,
+    ) -> V:
+        pins, outer = self._pins, self._premises
         inner: Premises = {}
         self._premises = inner
         try:
             answer = ask(self)
+        except BaseException:
+            outer.update(inner)
+            raise
         finally:
             self._premises = outer
         if self._pins > pins or inner:
-            try:
-                outer[key] = ask, comparable(answer)
-            except (LookupError, RecursionError):
-                outer.update(inner)
-            else:
-                self._pins = pins
-                self.touches = self.touches if is_decided_by_release(answer) else touches
             self._reliances += 1
+            with contextlib.suppress(LookupError, RecursionError):
+                if is_enough is None or is_enough(answer):
+                    outer[key] = again, comparable(answer)
+                    self._pins = pins
+                    return answer
+            outer.update(inner)
         return answer
 
     @contextlib.contextmanager
