@@ -71,6 +71,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         os.environ["VLLM_COMPAT_CACHE"] = str(scratch / "cache")
+        # As in an installed package, our modules are compiled once, by the run from cold.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ["PYTHONPYCACHEPREFIX"] = str(scratch / "bytecode")
         # In a process of its own, or its memory would count towards that of later children.
         subprocess.run([sys.executable, __file__, *sys.argv[1:], "--cold"], check=True)
         ours = [sys.executable, "-m", "vllm_compat", "api", arguments.client, "--fresh"]

@@ -23,7 +23,7 @@ from ..signatures.project import Project
 from ..signatures.release import Release
 from ..signatures.replacements import replacement
 from ..subjects.clients import Client
-from ..subjects.trees import SourceTree, installed_tree, release_tree
+from ..subjects.trees import SourceTree, fetch_listing, installed_tree, release_tree
 
 DOWNLOADS = 8
 MAX_LISTED_UNDECIDED = 100
@@ -43,9 +43,7 @@ class Checker:
 
         def fetch(version: str) -> int:
             with contextlib.suppress(NoVerdict, OSError):
-                tree = release_tree(version)
-                tree.read("vllm/__init__.py")
-                return tree.downloaded
+                return fetch_listing(version)
             return 0
 
         versions = {cell.environment.vllm for cell in cells if not cell.environment.python}
@@ -77,7 +75,9 @@ class Checker:
         tree = installed_tree(request.python) if request.python else release_tree(request.vllm)
         outcome = self.judge(client, request.vllm, tree)
         if not request.python:
-            cache.store("verdicts", _key(cell), dataclasses.asdict(outcome))
+            # Replacing a file makes some file systems wait for the disk.
+            if cache.load("verdicts", _key(cell)) != (verdict := dataclasses.asdict(outcome)):
+                cache.store("verdicts", _key(cell), verdict)
             self._judged.add(_key(cell))
         return outcome
 

@@ -10,7 +10,6 @@ from datetime import datetime
 import requests
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
-from pypi_simple import ACCEPT_JSON_PREFERRED, ProjectPage, UnsupportedContentTypeError
 
 from .. import cache
 from ..errors import HarnessError
@@ -69,6 +68,9 @@ def _listing(index: str, name: str) -> list[IndexFile]:
     key = f"{name}-{digest(url)}"
     kept = cache.load("index", key)
     if kept is None or time.time() - kept["time"] > LISTING_LIFETIME:
+        # Here, since importing it takes a quarter of a second that a kept listing does not need.
+        from pypi_simple import ACCEPT_JSON_PREFERRED
+
         try:
             read = functools.partial(_read_page, name)
             files = http.fetch(url, read, Accept=ACCEPT_JSON_PREFERRED) or []
@@ -82,6 +84,8 @@ def _listing(index: str, name: str) -> list[IndexFile]:
 
 
 def _read_page(name: str, response: requests.Response) -> list[IndexFile]:
+    from pypi_simple import ProjectPage, UnsupportedContentTypeError
+
     try:
         page = ProjectPage.from_response(response, name)
     except (UnsupportedContentTypeError, ValueError) as error:

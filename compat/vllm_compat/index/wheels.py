@@ -97,14 +97,18 @@ class RemoteWheel:
     def __init__(self, file: IndexFile) -> None:
         self.file = file
         self.remote = RangeFile(file.url, file.size)
+        self._key = f"{file.filename}-{digest(file.url)}"
+
+    @property
+    def is_listed(self) -> bool:
+        return (cache.root() / "sources" / f"{self._key}.json").exists()
 
     @functools.cached_property
     def _listing(self) -> dict[str, Any]:
-        key = f"{self.file.filename}-{digest(self.file.url)}"
-        listing: dict[str, Any] | None = cache.load("sources", key)
+        listing: dict[str, Any] | None = cache.load("sources", self._key)
         if listing is None:
             listing = self._read_directory()
-            cache.store("sources", key, listing)
+            cache.store("sources", self._key, listing)
         return listing
 
     @property

@@ -237,7 +237,9 @@ def _construct(run: Run, cls: Class, arguments: Arguments, node: ast.Call) -> Va
     instance = Instance(cls, is_exact, slots=run.store.new())
     run.flow.risks += 1
     if cls.dated and not run.flow.patched.data:
-        faults = questions.misfits(run, cls, arguments, lambda r: fitting.of_class(r, cls, arguments))
+        faults = questions.misfits(
+            run, cls, arguments, lambda r: fitting.of_class(r, cls, arguments)
+        )
         return _with_faults(_unless_replaced(run, cls, faults), instance)
     family, found = classes.lineage(run, cls), constructors.constructor(run, cls)
     if isinstance(found, Function) and not found.dated:

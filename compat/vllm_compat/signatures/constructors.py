@@ -124,6 +124,12 @@ def _generated(run: Run, cls: Class, generator: Generator) -> Signature | None:
 
 def fields(run: Run, cls: Class) -> dict[str, tuple[bool, bool, bool]]:
     """For each field: whether it is keyword-only, has a default, and is a parameter at all."""
+    if cls.dated:
+        return run.remember(("fields", cls), lambda: _fields(run, cls), {}, dated=True)
+    return _fields(run, cls)
+
+
+def _fields(run: Run, cls: Class) -> dict[str, tuple[bool, bool, bool]]:
     found: dict[str, tuple[bool, bool, bool]] = {}
     for base in reversed(classes.lineage(run, cls).classes):
         generator = generator_of(run, base)

@@ -65,7 +65,7 @@ class IndexTree:
     @functools.cached_property
     def _members(self) -> dict[str, str]:
         sources = (name for name in self._wheel.names if name.endswith(SOURCE_SUFFIXES))
-        return {DATA_FOLDER.sub("", name): name for name in sources}
+        return {DATA_FOLDER.sub("", name) if ".data/" in name else name: name for name in sources}
 
     @property
     def names(self) -> Collection[str]:
@@ -91,6 +91,14 @@ def pick_wheel(release: projects.Release) -> projects.IndexFile:
 
 def release_tree(version: str) -> SourceTree:
     return IndexTree(pick_wheel(projects.releases("vllm")[Version(version)]))
+
+
+def fetch_listing(version: str) -> int:
+    """Put the release's list of files in the cache, and return the bytes that this took."""
+    wheel = RemoteWheel(pick_wheel(projects.releases("vllm")[Version(version)]))
+    if not wheel.is_listed and "vllm/__init__.py" in wheel.names:
+        wheel.read("vllm/__init__.py")
+    return wheel.remote.downloaded
 
 
 def installed_tree(python: str) -> SourceTree:
