@@ -23,14 +23,13 @@ CLIENT = """
 # Only the object's state differs between the releases, and not its class.
 HOLDER = """
     import vllm
+    from vllm import EngineArgs, SamplingParams
 
-    class VllmBox:
-        def __init__(self):
-            self.cls = vllm.SamplingParams if vllm.__version__ < "0.2" else vllm.EngineArgs
+    class Box: ...
 
     def make():
-        box = VllmBox()
-        box.made = box.cls
+        box = Box()
+        box.made = SamplingParams if vllm.__version__ < "0.2" else EngineArgs
         return box
 
     def f():
