@@ -72,3 +72,14 @@ def test_a_real_client_gets_the_verdicts_that_it_gets_alone(tmp_path):
     together = [checker.judge(client, v, release_tree(v)) for v in versions]
     assert together == [Checker(Settings()).judge(client, v, release_tree(v)) for v in versions]
     assert {outcome.status for outcome in together} == {"pass", "fail"}
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("from vllm.legacy import *\ndef f():\n    Helper(1)\n", [["Helper"], ["legacy"]]),
+        ("from vllm.modern import *\ndef f():\n    Helper(1)\n", [["modern"], ["Helper"]]),
+    ],
+)
+def test_names_from_a_star_import_are_those_of_each_release(source, expected):
+    assert list(map(errors, outcomes(source))) == expected

@@ -44,7 +44,7 @@ class Kept:
 
 
 class Stale(Exception):
-    """A class or function of an earlier release was read, which this one has not defined."""
+    """A part of an earlier release was read, which this one has not defined."""
 
 
 class _NoBody(dict[str, Any]):

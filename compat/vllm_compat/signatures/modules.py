@@ -180,6 +180,8 @@ def _own_global(run: Run, module: Module, name: str) -> Value:
         record = module_record(run, module)
     if name in record.dated_names:
         run.pin()
+    elif "*" in record.dated_names and module not in run.running:
+        run.limit()  # On another release, a star import may bind this name or cease to.
     return record.scope.slots.data.get(name, ABSENT)
 
 

@@ -60,6 +60,8 @@ class Release:
         if not module.path.endswith(".py"):
             return OPAQUE if module.path else EMPTY
         if module.path not in self._outlines:
+            if module.path not in self.tree.names:
+                raise Stale
             self.visited.add(module.path)
             self._outlines[module.path] = self._load(module.path)
         return self._outlines[module.path]

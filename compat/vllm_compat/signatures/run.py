@@ -127,6 +127,10 @@ class Run:
         self._pins += 1
         self.reads += 1
 
+    def limit(self) -> None:
+        """Like `pin`, where there is no sign that the release decided anything."""
+        self._pins += 1
+
     def remember(self, key: Hashable, compute: Callable[[], T], circular: T, dated: bool) -> T:
         """Compute once: for other releases too, as far as the answer allows."""
         kept = self._own.get(key) or (None if dated else self._still_true(key))

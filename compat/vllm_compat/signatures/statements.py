@@ -71,8 +71,8 @@ def module_body(run: Run, tree: ast.Module | None, record: Record) -> None:
             record.dated_names -= fresh
         else:
             changed = {slots for slots, _ in run.store.since(mark)}
-            tables = scope.slots.data.items()
-            record.dated_names |= {n for n, v in tables if type(v) is Table and v.slots in changed}
+            held = scope.slots.data.items()
+            record.dated_names |= {n for n, v in held if getattr(v, "slots", None) in changed}
     for name in run.project.reassigned_globals(scope.module):
         known = scope.slots.data.get(name, UNKNOWN)
         # What the release decided would come out the same a second time.
