@@ -155,6 +155,22 @@ def f():
 def f():
     found = {"n": 1, "best_of": 2}
     SamplingParams(**{k: v for k, v in found.items() if hasattr(SamplingParams, k)})
+--- stand-in for a vLLM that is not installed: best_of
+from unittest.mock import Mock
+import elsewhere
+def is_package_available(name):
+    return elsewhere.known[name].is_there
+if is_package_available("vllm"):
+    from vllm import SamplingParams as Params
+else:
+    Params = Mock()
+def f():
+    Params(best_of=1)
+--- availability that also asks for a version:
+def is_package_available(name):
+    return parse(importlib.metadata.version(name)) < parse("0.2")
+if is_package_available("vllm"):
+    SamplingParams(best_of=1)
 --- find_spec:
 if importlib.util.find_spec("vllm.legacy"):
     import vllm.legacy

@@ -80,6 +80,30 @@ class A:
 class B(A):
     def __init__(self):
         self.engine = LLM("m")
+--- engine from a method that a subclass overrides: token_ids
+class A:
+    def __init__(self):
+        self.engine = self.build()
+    def build(self):
+        return LLM("m")
+    def f(self):
+        self.engine.generate([], token_ids=[])
+class B(A):
+    def build(self):
+        return AsyncEngine()
+    def f(self):
+        self.engine.encode("")
+--- engine from an override, which the release changes: executor
+class A:
+    def __init__(self):
+        self.engine = self.build()
+    def build(self):
+        return LLM("m")
+class B(A):
+    def build(self):
+        return Engine()
+    def f(self):
+        return self.engine.executor
 --- class imported for later use: best_of
 class A:
     def __init__(self):

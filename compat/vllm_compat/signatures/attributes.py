@@ -4,7 +4,17 @@ from __future__ import annotations
 
 import ast
 
-from . import alternatives, classes, constructors, expressions, functions, hints, modules, patches
+from . import (
+    alternatives,
+    classes,
+    constructors,
+    expressions,
+    functions,
+    hints,
+    hooks,
+    modules,
+    patches,
+)
 from .definitions import Bound, Class, Function, Instance, Module, Scope, Super
 from .faults import Failed, Fault
 from .outlines import last_name, parse_statement
@@ -191,7 +201,11 @@ def _of_instance(run: Run, instance: Instance, name: str) -> Value:
     if isinstance(in_class, Function) and in_class.is_property:
         return _bound(run, in_class, instance)
     family = classes.lineage(run, instance.cls)
-    found = [field_value(run, base, name) for base in family.classes if name in base.body["fields"]]
+    found = [
+        hooks.as_inherited(run, instance.cls, base, name, field_value(run, base, name))
+        for base in family.classes
+        if name in base.body["fields"]
+    ]
     if not found and isinstance(in_class, Function):
         return _bound(run, in_class, instance)
     if instance.slots and name in instance.slots.data:

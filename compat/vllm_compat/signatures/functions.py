@@ -16,6 +16,7 @@ from .values import (
     ABSENT,
     DOUBT,
     DOUBTFUL,
+    FALSE,
     NONE,
     OTHERS,
     TRUE,
@@ -31,6 +32,7 @@ from .values import (
     either,
     is_dated,
     options,
+    text_of,
     vague_from,
 )
 
@@ -146,7 +148,18 @@ def call(run: Run, function: Function, receiver: Value | None, arguments: Argume
             raise run.store.leave()
         # An abstract method, most likely.
         return hints.declared(run, function.node.returns, Scope(function.module))
+    if _asks_for_vllm(function, arguments) and run.touches == before:
+        # We lost track of the name inside it, but every release that we read is installed.
+        if set(atoms(result)) <= {TRUE, FALSE, UNKNOWN}:
+            run.pin()
+            return Const(True, dated=True)
     return as_dated(result) if run.touches > before else result
+
+
+def _asks_for_vllm(function: Function, arguments: Arguments) -> bool:
+    name = function.node.name
+    is_question = name.lstrip("_").startswith("is_") and name.endswith(("available", "installed"))
+    return is_question and list(map(text_of, arguments.values())) == ["vllm"]
 
 
 def property_value(run: Run, function: Function, receiver: Instance) -> Value:
@@ -210,7 +223,7 @@ def _is_worth_inlining(
     if not _may_matter(run, function):
         return False
     if isinstance(receiver, Instance) and receiver.slots:
-        read, filled = _fields_used(function.node)
+        read, filled = fields_used(function.node)
         held = (receiver.slots.data.get(name, UNKNOWN) for name in read if receiver.exact)
         if (filled and _is_short(function)) or any(map(_is_telling, held)):
             return True
@@ -228,7 +241,7 @@ def _is_worth_inlining(
 
 
 @functools.lru_cache(maxsize=2**12)
-def _fields_used(method: FunctionNode) -> tuple[set[str], bool]:
+def fields_used(method: FunctionNode) -> tuple[set[str], bool]:
     """The attributes of `self` that it names, and whether it sets a named key in one."""
     nodes = nodes_in(method)
     own = {n for n in nodes if isinstance(n, ast.Attribute) and last_name(n.value) == "self"}
