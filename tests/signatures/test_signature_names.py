@@ -1,6 +1,7 @@
 """Modules and names that a release lacks."""
 
 import pytest
+from signature_kit import outcomes
 from signature_patterns import cases, errors_by_release
 
 PATTERNS = """
@@ -34,3 +35,8 @@ Params(best_of=1)
 @pytest.mark.parametrize(("source", "names"), cases(PATTERNS))
 def test_pattern(source, names):
     assert errors_by_release(source) == [[], names, [], names]
+
+
+def test_a_star_is_no_name_to_look_for_elsewhere():
+    [finding] = outcomes("from vllm.utils.gone import *")[1].findings
+    assert finding.message == "vLLM has no module vllm.utils.gone to import * from."

@@ -18,6 +18,7 @@ def replacement(fault: Fault, release: Release) -> tuple[str, str] | None:
     wanted, module = fault.probe.get("name"), fault.probe.get("module")
     if (
         wanted
+        and wanted != "*"
         and module
         and not fault.probe.get("path")
         and (home := _home(release, module, wanted))
