@@ -1,6 +1,7 @@
 """Subclasses and patches, which vLLM calls."""
 
 import pytest
+from signature_kit import errors, outcomes
 from signature_patterns import cases, errors_by_release
 
 PATTERNS = """
@@ -37,3 +38,26 @@ vllm.worker.load = load
 @pytest.mark.parametrize(("source", "names"), cases(PATTERNS))
 def test_pattern(source, names):
     assert errors_by_release(source) == [[], names, [], names]
+
+
+@pytest.mark.parametrize(
+    ("rest", "names"),
+    [
+        ("pass", ["finish"]),
+        ("def finish_all(self): self.finish(1)", []),
+        ("def finish_all(self): super().finish_all()", ["finish"]),
+    ],
+    ids=["caller inherited", "caller replaced", "caller extended"],
+)
+def test_a_call_that_the_base_class_makes_on_itself(rest, names):
+    source = f"""
+        import vllm
+        class VllmBase:
+            def finish(self, one, other=None): ...
+            def finish_all(self):
+                self.finish(1, 2)
+        class VllmNarrow(VllmBase):
+            def finish(self, one): ...
+            {rest}
+    """
+    assert errors(outcomes(source)[0]) == names

@@ -8,7 +8,7 @@ import dataclasses
 from . import classes, constructors, patches
 from .definitions import Class, Function, Instance
 from .faults import Fault
-from .outlines import last_name
+from .outlines import last_name, nodes_in
 from .parameters import Arguments, Mismatch, mismatches
 from .project import MENTION
 from .run import Run
@@ -74,7 +74,7 @@ def of_own_call(
     candidates = [function]
     if not receiver.exact and not misfits(run, function, arguments, 1):
         heirs = classes.heirs(run, receiver.cls) if name in run.project.engine_methods else []
-        found = (classes.own_member(run, heir, name) for heir in heirs)
+        found = (classes.own_member(run, h, name) for h in heirs if _gets_here(run, h, receiver))
         candidates += [method for method in found if isinstance(method, Function)]
     caller = run.flow.inlined[-1] if run.flow.inlined else run.flow.record.scope.function
     shown = caller.name if caller else "the module"
@@ -88,6 +88,18 @@ def of_own_call(
         if _is_engine(method) and not method.is_property
         for mismatch in misfits(run, method, arguments, "staticmethod" not in method.decorators)[:1]
     ]
+
+
+def _gets_here(run: Run, heir: Class, receiver: Instance) -> bool:
+    """A subclass that replaces the calling method too never makes this call on itself."""
+    scope = run.flow.record.scope
+    if not scope.function or scope.receiver is not receiver:
+        return True
+    name = scope.function.node.name
+    running = classes.method(run, heir, name)
+    if running is None or running is scope.function or running.dated:
+        return True
+    return any(getattr(node, "attr", "") == name for node in nodes_in(running.node))
 
 
 def _overrides(run: Run, method: Function) -> bool:
