@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from vllm_compat.cli import main
-from vllm_compat.environments import store
+from vllm_compat.environments import shelf, store
 from vllm_compat.environments.environment import Request
 from vllm_compat.errors import HarnessError, Unsupported
 
@@ -58,7 +58,7 @@ def test_a_pin_that_the_release_excludes_is_unsupported(build):
 def test_it_is_built_once_unless_left_half_built(build):
     assert build() == build()
     assert sum("to download" in line for line in build.said) == 1
-    (store.folders()[0] / store.RECORD).unlink()
+    (shelf.folders()[0] / shelf.RECORD).unlink()
     build()
     assert sum("to download" in line for line in build.said) == 2
 
@@ -67,18 +67,18 @@ def test_a_full_disk_is_noticed_before_any_download(build, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: types.SimpleNamespace(free=10))
     with pytest.raises(HarnessError, match="cache prune"):
         build()
-    assert store.folders() == []
+    assert shelf.folders() == []
 
 
 def test_clearing_spares_what_is_in_use_and_what_is_not_ours(build, tmp_path):
     with store.use(Request("0.8.5"), print):
         (tmp_path / "cache/notes.txt").write_text("mine")
         assert main(["cache", "clear"]) == 0
-        assert len(store.folders()) == 1
+        assert len(shelf.folders()) == 1
     main(["cache", "prune"])
-    assert len(store.folders()) == 1
+    assert len(shelf.folders()) == 1
     main(["cache", "clear"])
-    assert (store.folders(), (tmp_path / "cache/notes.txt").read_text()) == ([], "mine")
+    assert (shelf.folders(), (tmp_path / "cache/notes.txt").read_text()) == ([], "mine")
 
 
 def test_a_layer_holds_only_what_its_base_lacks(build, index):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import sys
 from dataclasses import dataclass
@@ -12,13 +13,14 @@ from typing import Any
 import tomli
 from packaging import tags
 from packaging.specifiers import SpecifierSet
-from packaging.utils import parse_wheel_filename
+from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
 from .. import uv
 from ..errors import HarnessError, Unsupported, Untested
 from ..index import projects, settings
-from .environment import NEVER_INSTALL, Request
+from .environment import NEVER_INSTALL, Environment, Request
+from .lean import lean_pins
 
 # Dependencies that ship with a release sometimes reach the index a little after it.
 GRACE = timedelta(days=3)
@@ -61,16 +63,20 @@ def _has_wheel(release: projects.Release, minor: int) -> bool:
     )
 
 
-def resolve(request: Request, release: projects.Release, python: Path) -> Resolution:
+def resolve(request: Request, release: projects.Release, python: Path, is_lean: bool) -> Resolution:
     kind, cutoff, wanted = _terms(request, release)
-    packages = _compile(python, wanted, _options(kind, cutoff), HarnessError)
-    return _resolution(kind, cutoff, packages, {})
+    options = _options(kind, cutoff)
+    packages = _lock(python, wanted, options, HarnessError)
+    pins = _pins(packages)
+    if is_lean:
+        pins = lean_pins(pins, _required_by(python, wanted, options, pins), pins)
+    return Resolution(kind, cutoff, pins, {name: _size(packages[name]) for name in pins}, [])
 
 
 def resolve_layer(
-    request: Request, release: projects.Release, python: Path, base: Path
+    request: Request, release: projects.Release, python: Path, base: Environment, is_lean: bool
 ) -> Resolution:
-    """Add pins and extras to the environment in `base`, moving as few of its pins as possible."""
+    """Add pins and extras to `base`, moving as few of its pins as possible."""
     kind, cutoff, wanted = _terms(request, release)
     wanted += request.extras
     dates = [request.extras_date and datetime.fromisoformat(request.extras_date)]
@@ -79,15 +85,23 @@ def resolve_layer(
         dates.append(projects.releases("transformers")[Version(request.transformers)].uploaded)
     latest = cutoff and max([cutoff, *(_timestamp(date + GRACE) for date in dates if date)])
     # uv keeps the pins of the lock file that is already there, wherever it can.
-    shutil.copyfile(base / LOCK, python.parent.parent / LOCK)
-    stock = _read_lock(base / LOCK)
+    base_lock = Path(base.python).parents[1] / LOCK
+    shutil.copyfile(base_lock, python.parent.parent / LOCK)
+    stock, options = _pins(read_lock(base_lock)), _options(kind, latest)
     try:
-        packages = _compile(python, wanted, _options(kind, latest), Unsupported)
+        packages = _lock(python, wanted, options, Unsupported)
     except Unsupported:
         if not (latest and request.extras) or request.extras_date:
             raise
-        packages = _compile(python, wanted, [], Unsupported)  # Undated source may be newer.
-    return _resolution(kind, cutoff, packages, stock)
+        options = []  # Undated source may be newer.
+        packages = _lock(python, wanted, options, Unsupported)
+    pins = _pins(packages)
+    later = [name for name, version in pins.items() if stock.get(name) != version]
+    if is_lean:
+        pins = lean_pins(pins, _required_by(python, wanted, options, pins), stock)
+    own = {name: pin for name, pin in pins.items() if name in later or name not in base.packages}
+    sizes = {name: _size(packages[name]) for name in own}
+    return Resolution(kind, cutoff, own, sizes, [name for name in later if name in own])
 
 
 def _terms(request: Request, release: projects.Release) -> tuple[str, str | None, list[str]]:
@@ -108,37 +122,40 @@ def _options(kind: str, cutoff: str | None) -> list[str]:
     return ["--exclude-newer", cutoff] if cutoff else []
 
 
-def _resolution(
-    kind: str, cutoff: str | None, packages: dict[str, Any], stock: dict[str, Any]
-) -> Resolution:
-    """A layer has only the packages that differ from `stock`."""
-    own = {
-        name: package
-        for name, package in packages.items()
-        if stock.get(name, {}).get("version") != package["version"]
-    }
-    pins = {name: package["version"] for name, package in own.items()}
-    sizes = {name: _size(package) for name, package in own.items()}
-    return Resolution(kind, cutoff, pins, sizes, list(pins) if stock else [])
+def _pins(packages: dict[str, Any]) -> dict[str, str]:
+    return {name: package["version"] for name, package in packages.items()}
+
+
+def _lock(
+    python: Path, wanted: list[str], options: list[str], conflict: type[Exception]
+) -> dict[str, Any]:
+    lock = python.parent.parent / LOCK
+    _compile(python, wanted, ["-o", str(lock), *options], conflict)
+    return read_lock(lock)
+
+
+def _required_by(
+    python: Path, wanted: list[str], options: list[str], pins: dict[str, str]
+) -> dict[str, set[str]]:
+    """A lock file does not say who needs what, so the same pins are listed again with that."""
+    listing = python.parent.parent / "requirements.txt"
+    listing.write_text("".join(f"{name}=={version}\n" for name, version in pins.items()))
+    options = ["-o", str(listing), "--annotation-style", "line", *options]
+    _compile(python, wanted, options, HarnessError)
+    lines = re.findall(r"^([\w.-]+)==\S+\s+# via (.*)", listing.read_text(), re.MULTILINE)
+    asked = {canonicalize_name(re.split(r"[^\w.-]", text)[0]) for text in wanted}
+    return {name: set(via.split(", ")) for name, via in lines if name not in asked}
 
 
 def _compile(
     python: Path, wanted: list[str], options: list[str], conflict: type[Exception]
-) -> dict[str, Any]:
-    folder = python.parent.parent
-    lock, overrides = folder / LOCK, folder / "overrides.txt"
+) -> None:
+    overrides = python.parent.parent / "overrides.txt"
     overrides.write_text(NEVER_INSTALL)
-    # uv splits this one argument at spaces, so it goes as a URL.
-    arguments = [
-        "--python",
-        str(python),
-        "--only-binary",
-        "vllm",
-        "--overrides",
-        overrides.as_uri(),
-    ]
     result = uv.run(
-        *("pip", "compile", "-", "--no-header", "-o", str(lock), *arguments, *options),
+        *("pip", "compile", "-", "--no-header", "--python", python, "--only-binary", "vllm"),
+        # uv splits this one argument at spaces, so it goes as a URL.
+        *("--overrides", overrides.as_uri(), *options),
         stdin="\n".join(wanted),
         settings=settings.configured().uv_environment,
     )
@@ -146,10 +163,9 @@ def _compile(
         kind = conflict if "No solution found" in result.stderr else HarnessError
         names = " with ".join(requirement for requirement in wanted if "==" in requirement)
         raise kind(f"Cannot install {names}: {uv.complaint(result)}")
-    return _read_lock(lock)
 
 
-def _read_lock(lock: Path) -> dict[str, Any]:
+def read_lock(lock: Path) -> dict[str, Any]:
     return {package["name"]: package for package in tomli.loads(lock.read_text())["packages"]}
 
 

@@ -1,4 +1,4 @@
-"""Build environments once, keep them, and remove them only while nobody uses them."""
+"""Build an environment once, and hold it while it is in use."""
 
 from __future__ import annotations
 
@@ -17,28 +17,46 @@ from filelock import FileLock
 from packaging.version import Version
 
 from .. import cache, uv
+from ..devices import choose_device
 from ..errors import HarnessError
 from ..files import digest, write_atomically
 from ..index import http, projects, settings
 from .environment import Environment, Request, inspect_interpreter
 from .resolve import Resolution, python_request, resolve, resolve_layer
+from .shelf import RECORD, folders, make_room, read
 
 Say = Callable[[str], None]
-# Written last, so a folder without it is half built.
-RECORD = "environment.json"
+LEAN_SUFFIX = "-cpu"
 UNPACKED_PER_BYTE = 2.4
 USUAL_DOWNLOAD = 4e9
 PROGRESS_SECONDS = 30
 
 
 @contextlib.contextmanager
-def use(request: Request, say: Say) -> Iterator[Environment]:
+def use(request: Request, say: Say, device: str = "auto") -> Iterator[Environment]:
     if request.python:
         yield inspect_interpreter(request.python)
         return
-    folder = _folder(request)
-    beneath = use(request.base, say) if request.base else contextlib.nullcontext()
-    with beneath as base, open(f"{folder}.use", "a") as in_use:
+    folder = folder_for(request, device)
+    with contextlib.ExitStack() as held:
+        base = None
+        if request.base:
+            beneath = _folder(request.base, _is_lean(folder))
+            base = held.enter_context(_hold(request.base, beneath, None, say))
+        yield held.enter_context(_hold(request, folder, base, say))
+
+
+def folder_for(request: Request, device: str) -> Path:
+    """A full environment that is already there serves the CPU too."""
+    has_full = read(_folder(request.base or request, is_lean=False)) is not None
+    return _folder(request, is_lean=choose_device(device) == "cpu" and not has_full)
+
+
+@contextlib.contextmanager
+def _hold(
+    request: Request, folder: Path, base: Environment | None, say: Say
+) -> Iterator[Environment]:
+    with open(f"{folder}.use", "a") as in_use:
         fcntl.flock(in_use, fcntl.LOCK_SH)
         with FileLock(f"{folder}.build"):
             environment = read(folder) or _build(request, folder, base, say)
@@ -46,45 +64,16 @@ def use(request: Request, say: Say) -> Iterator[Environment]:
         yield environment
 
 
-def folders() -> list[Path]:
-    """Ours are those with a lock file beside them."""
-    locks = (cache.root() / "environments").glob("vllm-*.use")
-    return sorted(lock.with_suffix("") for lock in locks if lock.with_suffix("").is_dir())
+def _is_lean(folder: Path) -> bool:
+    return folder.name.endswith(LEAN_SUFFIX)
 
 
-def read(folder: Path) -> Environment | None:
-    try:
-        environment = Environment(**json.loads((folder / RECORD).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return None
-    # Its base interpreter may have been removed, or the cache moved.
-    is_whole = Path(environment.python).exists() and Path(environment.python).is_relative_to(folder)
-    return environment if is_whole else None
-
-
-def last_used(folder: Path) -> float:
-    record = folder / RECORD
-    return record.stat().st_mtime if record.exists() else 0
-
-
-def remove(folder: Path) -> bool:
-    """Return False, and remove nothing, if a run is using it."""
-    with open(f"{folder}.use", "a") as in_use:
-        try:
-            fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        (folder / RECORD).unlink(missing_ok=True)
-        shutil.rmtree(folder)
-    return True
-
-
-def _folder(request: Request) -> Path:
+def _folder(request: Request, is_lean: bool) -> Path:
     day = date.today() if request.resolve == "today" else None
     indexes = [http.without_password(url) for url in settings.configured().urls]
     fields = dataclasses.astuple(request)
     key = digest(fields if request.extras else fields[:4], day, indexes)[:8]
-    return cache.section("environments") / f"vllm-{request.vllm}-{key}"
+    return cache.section("environments") / f"vllm-{request.vllm}-{key}{LEAN_SUFFIX * is_lean}"
 
 
 def _build(request: Request, folder: Path, base: Environment | None, say: Say) -> Environment:
@@ -98,9 +87,9 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Say) -
         interpreter = base.python if base else python_request(release)
         _uv(name, "venv", "--no-project", "--python", interpreter, str(folder))
         if base:
-            resolution = resolve_layer(request, release, python, Path(base.python).parents[1])
+            resolution = resolve_layer(request, release, python, base, _is_lean(folder))
         else:
-            resolution = resolve(request, release, python)
+            resolution = resolve(request, release, python, _is_lean(folder))
         if resolution.kind == "lowest":
             say(
                 f"{name}: the index has no upload times, so this takes the oldest transformers allowed"
@@ -137,7 +126,9 @@ def _announce_and_check_disk(name: str, resolution: Resolution, folder: Path, sa
     download = float(sum(resolution.sizes[package] for package in new))
     if "torch" in new and not resolution.sizes["torch"]:  # The index gives no sizes.
         download = USUAL_DOWNLOAD
-    needed, free = download * UNPACKED_PER_BYTE, shutil.disk_usage(folder).free
+    needed = download * UNPACKED_PER_BYTE
+    make_room(needed, say)
+    free = shutil.disk_usage(folder).free
     if needed > free:
         raise HarnessError(
             f"{name} needs about {needed / 1e9:.1f} GB in {cache.root()}, where {free / 1e9:.1f} GB "
