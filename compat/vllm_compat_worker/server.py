@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
-import gc
 import importlib
 import json
 import os
@@ -18,8 +17,7 @@ import signal
 from typing import Any, BinaryIO
 
 from .crashes import describe
-
-PRELOADED = ("vllm.entrypoints.llm", "transformers.modeling_utils")
+from .releases.preloading import preload
 
 
 def main(device: str) -> None:
@@ -41,17 +39,9 @@ def main(device: str) -> None:
         request = json.loads(line)
         # Importing vLLM may start CUDA, which does not survive a fork.
         if request.get("preload") and device == "cpu":
-            _preload()
+            preload()
         if "fork" in request:
             _run_child(request["fork"], requests, replies)
-
-
-def _preload() -> None:
-    for name in PRELOADED:
-        # A failed import fails again in the child, which reports it.
-        with contextlib.suppress(Exception):
-            importlib.import_module(name)
-    gc.freeze()
 
 
 def _run_child(log: str, requests: BinaryIO, replies: BinaryIO) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import fcntl
 import json
+import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -21,15 +22,17 @@ from ..devices import choose_device
 from ..errors import HarnessError
 from ..files import digest, write_atomically
 from ..index import http, projects, settings
+from . import bytecode
 from .environment import Environment, Request, inspect_interpreter
 from .resolve import Resolution, python_request, resolve, resolve_layer
-from .shelf import RECORD, folders, make_room, read
+from .shelf import RECORD, folders, last_used, make_room, read
 
 Say = Callable[[str], None]
 LEAN_SUFFIX = "-cpu"
 UNPACKED_PER_BYTE = 2.4
 USUAL_DOWNLOAD = 4e9
 PROGRESS_SECONDS = 30
+BYTECODE_DONORS = 3
 
 
 @contextlib.contextmanager
@@ -60,7 +63,7 @@ def _hold(
         fcntl.flock(in_use, fcntl.LOCK_SH)
         with FileLock(f"{folder}.build"):
             environment = read(folder) or _build(request, folder, base, say)
-        (folder / RECORD).touch()
+        os.utime(folder / RECORD, (time.time(),) * 2)
         yield environment
 
 
@@ -99,6 +102,9 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Say) -
             _install(name, python, resolution, say)
         if base:
             _stack(folder, Path(base.python).parents[1])
+        else:
+            for other in sorted(filter(read, folders()), key=last_used)[-BYTECODE_DONORS:]:
+                bytecode.share(other, folder)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

@@ -155,6 +155,13 @@ def tune_without_a_driver(triton: Any) -> None:
         triton.autotune = functools.partial(triton.autotune, do_bench=lambda *args, **kwargs: [0.0])
 
 
+def interpret_quickly(interpreter: Any) -> None:
+    """Triton's interpreter checks each sum for overflow, which compiled kernels do not."""
+    options = getattr(getattr(interpreter, "interpreter_builder", None), "options", None)
+    if hasattr(options, "sanitize_overflow"):
+        object.__setattr__(options, "sanitize_overflow", False)
+
+
 def inspect_models_in_process(registry: Any) -> None:
     # A new interpreter would lack the stand-ins, and would import everything again.
     registry._run_in_subprocess = lambda function: function()
@@ -162,6 +169,7 @@ def inspect_models_in_process(registry: Any) -> None:
 
 HOOKS: dict[str, Hook] = {
     "triton": tune_without_a_driver,
+    "triton.runtime.interpreter": interpret_quickly,
     "vllm._cpu_ops": register_kernels,
     "vllm._custom_ops": register_kernels,
     "vllm.model_executor.layers.fused_moe.cpu_fused_moe": use_portable_experts,

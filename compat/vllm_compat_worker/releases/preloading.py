@@ -1,0 +1,58 @@
+"""What every engine imports as it starts, so that it is imported once, before the fork.
+
+The list is fixed. Learning it from earlier cells would let their order reach a verdict.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import importlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+# A release has only some of them.
+MODULES = (
+    "vllm.entrypoints.llm",
+    "vllm.entrypoints.common.cli_args",
+    "vllm.model_executor.model_loader",
+    "vllm.model_executor.models.llama",
+    "vllm.model_executor.models.transformers",
+    "vllm.model_executor.models.transformers.causal",
+    "vllm.model_executor.models.adapters",
+    "vllm.worker.cpu_worker",
+    "vllm.v1.worker.cpu_worker",
+    "vllm.v1.worker.cpu.model_runner",
+    "vllm.v1.worker.gpu.model_runner",
+    "vllm.v1.engine.llm_engine",
+    "vllm.v1.core.sched.scheduler",
+    "vllm.v1.attention.backends.cpu_attn",
+    "transformers.modeling_utils",
+    "transformers.models.auto.modeling_auto",
+    "transformers.models.llama.modeling_llama",
+    "vllm_compat_worker.engine",
+    "vllm_compat_worker.reference",
+)
+# Work that is the same for every model, and that each library remembers having done.
+FIRST_CALLS: dict[str, Callable[[Any], object]] = {
+    "vllm.model_executor.layers.quantization": lambda m: m.get_quantization_config("fp8"),
+    "vllm.config": lambda m: sys.modules["vllm.logger"].configure_logging_if_needed(
+        m.LoggingConfig()
+    ),
+    "transformers.conversion_mapping": lambda m: m.get_checkpoint_conversion_mapping("llama"),
+}
+
+
+@functools.cache
+def preload() -> None:
+    for name in MODULES:
+        # A failed import fails again in the child, which reports it.
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    for name, call in FIRST_CALLS.items():
+        with contextlib.suppress(Exception):
+            call(importlib.import_module(name))
+    gc.collect()
+    gc.freeze()
