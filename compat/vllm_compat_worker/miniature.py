@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ GENERATED_TEMPLATE = """\
 {{ call.function.name }}{{ given if given is string else given | tojson }}
 {% endfor %}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"""
 GENERATED_VOCABULARY = 512
+VOCABULARIES = ("vocab_size", "vocab_size_per_layer_input")
 
 
 def default_config(architecture: str, overrides: Config) -> Config | None:
@@ -31,19 +33,27 @@ def default_config(architecture: str, overrides: Config) -> Config | None:
     if getattr(model_class, "config_class", None) is None:
         return None
     config: Config = json.loads(model_class.config_class().to_json_string())  # type: ignore[union-attr]
-    _fit_generated_tokenizer(config)
+    _fit_generated_tokenizer(config, {})
     return {**config, "architectures": [architecture], **overrides}
 
 
-def _fit_generated_tokenizer(config: Config) -> None:
-    text = config.get("text_config")
-    if isinstance(text, dict):
-        return  # Image and audio token ids point into the full vocabulary.
-    if "vocab_size" in config:
-        config["vocab_size"] = GENERATED_VOCABULARY
-    for key, token in config.items():
-        if key.endswith("_token_id") and token is not None and token not in range(4):
-            config[key] = 0
+def _fit_generated_tokenizer(config: Config, moved: dict[int, int]) -> None:
+    """Ids beyond the smaller vocabulary move to its end, and stay apart from each other."""
+
+    def fitted(token: Any) -> Any:
+        if isinstance(token, list):
+            return [fitted(one) for one in token]
+        if type(token) is not int or token < 4:
+            return token
+        return moved.setdefault(token, GENERATED_VOCABULARY - 1 - len(moved))
+
+    for key, value in config.items():
+        if isinstance(value, dict) and key.endswith("_config"):
+            _fit_generated_tokenizer(value, moved)
+        elif re.search(r"_token_(id|ids|index)$", key):
+            config[key] = fitted(value)
+        elif key in VOCABULARIES and type(value) is int:
+            config[key] = GENERATED_VOCABULARY
 
 
 def generate_tokenizer(folder: str, with_template: bool) -> None:

@@ -1,7 +1,7 @@
 """Tell this machine's limits, and a release's clear refusals, from real faults.
 
 The evidence is where an error was raised and under which condition. The only wording that
-counts here is the operating system's: an exhausted resource, or a missing CUDA driver.
+counts here is the operating system's or Python's: an exhausted resource, or a missing GPU library.
 """
 
 from __future__ import annotations
@@ -14,6 +14,11 @@ from ..errors import HarnessError, Untested
 CPU_ONLY_NAME = re.compile(r"(^|[._])(cpu|ipex|torch_sdpa)([._]|$)")
 KERNEL_MODULE = re.compile(r"_custom_ops|triton|flash_attn|flashinfer|xformers|\.ops\.|\.kernels\.")
 GPU_LIBRARIES = ("torch.cuda", "torch._ops", "torch.accelerator", "triton", "xformers", "pynvml")
+# Modules of the GPU libraries that a lean environment lacks, as Python quotes them.
+LEFT_OUT = re.compile(
+    r"'(b12x|cuda|cudnn|cupy|cutlass|flashinfer|humming|instanttensor|nccl|PyNvVideoCodec|quack"
+    r"|tilelang|tokenspeed_\w+|vllm_flash_attn)['.]"
+)
 PLATFORM_TEST = re.compile(r"current_platform\b|\bis_cpu\(|\bdevice_type\b|\.is_cuda\b|HAS_TRITON")
 STAND_INS = "vllm_compat_worker.standins"
 # These only pass calls and imports through.
@@ -56,7 +61,9 @@ def is_cpu_limit(crash: Crash) -> bool:
         last.module.startswith(STAND_INS)
         or bool(CPU_ONLY_NAME.search(last.module) or KERNEL_MODULE.search(last.module))
         or (crash.type == "ImportError" and crash.message.startswith("libcuda"))  # From the loader.
+        or (crash.type == "ModuleNotFoundError" and bool(LEFT_OUT.search(crash.message)))
         or any(frame.module.startswith(GPU_LIBRARIES) for frame in beneath)
+        or any(frame.module == "triton.runtime.interpreter" for frame in frames)
         or bool(re.search(r"torch\.ops\._|\b(cuda|ipex|triton)\b|vllm\._", last.code))
         or bool(CPU_ONLY_NAME.search(last.function))
         or last.function == "forward_cuda"

@@ -23,6 +23,7 @@ SAMPLING = {
     "ignore_eos": True,
     "detokenize": False,
 }
+TASK_OPTIONS = {"task", "runner", "convert"}
 CACHE_BLOCKS = 128
 GPU_OVERHEAD_BYTES = 4 * GIB
 MAX_GPU_SHARE = 0.98
@@ -57,7 +58,20 @@ def engine_options(subject: Subject, gpu: Gpu | None, known: list[str]) -> dict[
         options["trust_remote_code"] = True
     if subject.no_reference and not subject.model.real_weights:
         options["load_format"] = "dummy"
-    return {**options, **own}
+    return {**options, **_in_place_of_files(subject, known), **own}
+
+
+def _in_place_of_files(subject: Subject, known: list[str]) -> dict[str, Any]:
+    """Options that say what a published checkpoint says in files that this model lacks."""
+    model, options = subject.model, dict[str, Any]()
+    # Embedding models come with sentence-transformers' files.
+    if model.folder is None and model.kind == "embed" and not model.options.keys() & TASK_OPTIONS:
+        options["runner"] = "pooling"
+    if subject.lacks_processor:
+        text_only = {"language_model_only": True}
+        no_media = {"limit_mm_per_prompt": dict.fromkeys(("image", "video", "audio"), 0)}
+        options.update(text_only if text_only.keys() <= set(known) else no_media)
+    return {name: value for name, value in options.items() if name in known}
 
 
 def _memory_share(subject: Subject, gpu: Gpu) -> float:

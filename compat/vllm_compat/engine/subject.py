@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +22,7 @@ from .tensor_names import differences
 
 # The weights, and a second copy while they are converted.
 BYTES_PER_PARAMETER = 8
+MEDIA_CONFIG = re.compile(r"(vision|audio|thinker|encoder|vq)\w*_config")
 
 
 @dataclass
@@ -48,6 +50,12 @@ class Subject:
     def has_generated_tokenizer(self) -> bool:
         # Weights without a tokenizer are a fault to keep; a lone config is a question about it.
         return not (self.model.has_tokenizer or self.model.has_weights)
+
+    @property
+    def lacks_processor(self) -> bool:
+        """Whether it takes images or sound, and nothing says how to prepare them."""
+        has_files = self.model.has_weights or self.model.has("*processor_config.json")
+        return not has_files and any(map(MEDIA_CONFIG.fullmatch, {*self.config, *self.settings}))
 
 
 def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Subject:

@@ -169,6 +169,34 @@ def cpu_attention_with_kv_cache(
     )
 
 
+def concat_and_cache_mla(latent: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor, *_: Any) -> None:
+    store(cache[:, None], torch.cat([latent, rotary], -1), slots)
+
+
+def mla_decode_kvcache(
+    out: Tensor, query: Tensor, cache: Tensor, scale: float, tables: Tensor, lengths: Tensor
+) -> None:
+    """Latent attention has one key head, whose first part is also the value."""
+    caches = cache[:, None], cache[:, None, :, : out.shape[-1]]
+    attend_paged(out, query, caches, tables, list(range(len(query) + 1)), lengths.tolist(), scale)
+
+
+def varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    seqlen_q: Tensor,
+    softmax_scale: float,
+    is_causal: bool,
+    **_: Any,
+) -> None:
+    """Intel's prefill, which the first engine uses for latent attention."""
+    starts = seqlen_q.tolist()
+    for span in map(slice, starts, starts[1:]):
+        out[span] = attend(query[span], key[span], value[span], softmax_scale, causal=is_causal)
+
+
 def compute_slot_mapping_kernel_impl(
     starts: Tensor, positions: Tensor, tables: Tensor, slots: Tensor, block_size: int
 ) -> None:

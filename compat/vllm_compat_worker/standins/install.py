@@ -17,10 +17,13 @@ import torch
 from .attention import (
     IpexPagedAttention,
     compute_slot_mapping_kernel_impl,
+    concat_and_cache_mla,
     cpu_attention_with_kv_cache,
     cpu_attn_reshape_and_cache,
+    mla_decode_kvcache,
     paged_attention_v1,
     reshape_and_cache,
+    varlen_attention,
 )
 from .hooks import AfterImport, Hook, replace_by_argument_names, supply_module
 from .layers import (
@@ -103,6 +106,7 @@ def register_kernels(ops: Any) -> None:
         batched_rotary_embedding,
         compute_slot_mapping_kernel_impl,
         fused_add_rms_norm,
+        mla_decode_kvcache,
         paged_attention_v1,
         prepack_moe_weight,
         rms_norm,
@@ -115,6 +119,8 @@ def register_kernels(ops: Any) -> None:
         setattr(torch.ops._C, name, function)
     torch.ops._C_utils.init_cpu_threads_env = kernels["init_cpu_threads_env"]
     torch.ops._C_cache_ops.reshape_and_cache = reshape_and_cache
+    torch.ops._C_cache_ops.concat_and_cache_mla = concat_and_cache_mla
+    torch.ops._C_cpu.mla_decode_kvcache = mla_decode_kvcache
     replace_by_argument_names(ops, cpu_attention_with_kv_cache)
     replace_by_argument_names(ops, cpu_attn_reshape_and_cache)
     replace_by_argument_names(ops, cpu_fused_moe)
@@ -131,6 +137,11 @@ def supply_ipex_attention(backend: Any) -> None:
     if borrowed is not None and chooser is borrowed:
         for user in (backend, sys.modules["vllm.attention.backends.torch_sdpa"]):
             vars(user)["PagedAttention"] = chooser._IPEXPagedAttention
+
+
+def supply_ipex_prefill(module: Any) -> None:
+    if hasattr(module, "ipex_ops"):
+        module.ipex_ops.varlen_attention = staticmethod(varlen_attention)
 
 
 def use_portable_experts(module: Any) -> None:
@@ -172,6 +183,7 @@ HOOKS: dict[str, Hook] = {
     "triton.runtime.interpreter": interpret_quickly,
     "vllm._cpu_ops": register_kernels,
     "vllm._custom_ops": register_kernels,
+    "vllm._ipex_ops": supply_ipex_prefill,
     "vllm.model_executor.layers.fused_moe.cpu_fused_moe": use_portable_experts,
     "vllm.model_executor.layers.fused_moe.layer": route_experts_as_on_gpu,
     "vllm.model_executor.models.registry": inspect_models_in_process,
