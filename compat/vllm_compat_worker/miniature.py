@@ -13,6 +13,7 @@ import transformers
 
 from .crashes import describe
 from .plain import adopt_tensor_names, save_byte_tokenizer, save_random_weights
+from .published import complete
 from .shrinking import Config, shrink
 
 GENERATED_TEMPLATE = """\
@@ -33,6 +34,7 @@ def default_config(architecture: str, overrides: Config) -> Config | None:
     if getattr(model_class, "config_class", None) is None:
         return None
     config: Config = json.loads(model_class.config_class().to_json_string())  # type: ignore[union-attr]
+    config = complete(config)
     _fit_generated_tokenizer(config, {})
     return {**config, "architectures": [architecture], **overrides}
 
@@ -76,7 +78,7 @@ def write_config(folder: str, config: Config, size: str, trust: bool) -> dict[st
     except Exception as error:
         unreadable = describe(error)
     if size != "full":
-        config = shrink(config, defaults, narrow=size == "small")
+        config = shrink(config, defaults, narrow=size != "wide", shallow=size != "deep")
         path.write_text(json.dumps(config, indent=1))
     return {"config": config, "defaults": defaults, "unreadable": unreadable}
 

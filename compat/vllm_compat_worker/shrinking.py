@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 Config = dict[str, Any]
@@ -41,19 +42,34 @@ PERIODS = (
 BOUNDARIES = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
 # Keys that list the numbers of some layers.
 LAYER_NUMBERS = ("mlp_only_layers", "moe_layers", "full_attn_idxs", "attn_layer_indices")
+# Maps the numbers of some layers to the settings in which they differ.
+PER_LAYER = "per_layer_config"
+# State-space layers: the number of heads, their size, and their total as a multiple of the width.
+STATE_HEADS = (
+    ("mamba_n_heads", "mamba_d_head", "mamba_expand"),
+    ("n_mamba_heads", "mamba_headdim", "mamba_expand"),
+    ("num_heads", "head_dim", "expand"),
+)
+STATE_GROUPS = ("mamba_n_groups", "mamba_ngroups", "n_groups")
 # Every attention backend has kernels for these.
 COMMON_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
 MAX_INNER_WIDTH = 256
 MAX_EXPERTS = 8
 
 
-def shrink(config: Config, defaults: Config, narrow: bool = True) -> Config:
+def shrink(config: Config, defaults: Config, narrow: bool = True, shallow: bool = True) -> Config:
     """Return `config` with smaller sizes. `defaults` has the values that the file leaves out."""
     full = {**defaults, **config}
-    changes = {**_fewer_layers(full), **(_narrower(full) if narrow else {}), **_fewer_experts(full)}
+    changes = {**(_fewer_layers(full) if shallow else {}), **_fewer_experts(full)}
+    if narrow:
+        changes.update(_narrower(full))
+        changes.update(_fewer_state_heads(full, {**full, **changes}))
     for key, value in full.items():
-        if isinstance(value, dict) and key.endswith("_config"):
-            changes[key] = shrink(config.get(key) or value, defaults.get(key) or {}, narrow)
+        if key == PER_LAYER and isinstance(value, dict):
+            changes[key] = _fit_exceptions(value, {**full, **changes})
+        elif isinstance(value, dict) and key.endswith("_config"):
+            inner = config.get(key) or value, defaults.get(key) or {}
+            changes[key] = shrink(*inner, narrow, shallow)
     return {**config, **{key: value for key, value in changes.items() if value != full.get(key)}}
 
 
@@ -81,6 +97,8 @@ def _fewer_layers(config: Config) -> Config:
     needed += [boundary + 1 for boundary in _sizes(config, BOUNDARIES).values()]
     needed += [kinds.index(kind) + 1 for kinds in per_layer.values() for kind in kinds]
     needed += [min(numbers) + 1 for numbers in numbered.values() if numbers]
+    if isinstance(config.get(PER_LAYER), dict) and config[PER_LAYER]:
+        needed.append(min(map(int, config[PER_LAYER])) + 1)
     if config.get("use_sliding_window"):
         needed.append(config.get("max_window_layers", 0) + 1)
     kept = min(layers, max(needed))
@@ -106,7 +124,10 @@ def _narrower(config: Config) -> Config:
         new_heads, new_kv_heads = heads, kv_heads
     # The model's own head size keeps its rotary settings valid.
     head_size = _first(config, HEAD_SIZE) or width // heads
-    if "kv_lora_rank" in config:  # Latent attention names its head sizes separately.
+    if config.keys() & {
+        "kv_lora_rank",
+        "qk_rope_head_dim",
+    }:  # Latent attention names its head sizes separately.
         new_width = min(width, 256)
     else:
         if head_size not in COMMON_HEAD_SIZES:
@@ -123,6 +144,28 @@ def _narrower(config: Config) -> Config:
     changes.update(dict.fromkeys(_sizes(config, HEADS), new_heads))
     changes.update(dict.fromkeys(_sizes(config, KV_HEADS), new_kv_heads))
     return changes
+
+
+def _fewer_state_heads(full: Config, small: Config) -> Config:
+    for keys in STATE_HEADS:
+        if len(sizes := _sizes(full, keys)) < len(keys):
+            continue
+        heads, size, multiple = sizes.values()
+        total = multiple * _first(small, WIDTH)
+        if heads * size == multiple * _first(full, WIDTH) and total % size == 0:
+            groups = {k: math.gcd(n, total // size) for k, n in _sizes(full, STATE_GROUPS).items()}
+            return {keys[0]: total // size, keys[1]: size, **groups}
+    return {}
+
+
+def _fit_exceptions(by_layer: Config, small: Config) -> Config:
+    """No layer has more heads, or a wider network, than the others now have."""
+    limits = _sizes(small, (*HEADS, *KV_HEADS, *INNER_WIDTHS))
+    return {
+        layer: {**own, **{k: min(size, limits[k]) for k, size in _sizes(own, (*limits,)).items()}}
+        for layer, own in by_layer.items()
+        if int(layer) < _first(small, LAYERS)
+    }
 
 
 def _fewer_experts(config: Config) -> Config:

@@ -66,7 +66,7 @@ def _in_place_of_files(subject: Subject, known: list[str]) -> dict[str, Any]:
     model, options = subject.model, dict[str, Any]()
     # Embedding models come with sentence-transformers' files.
     if model.folder is None and model.kind == "embed" and not model.options.keys() & TASK_OPTIONS:
-        options["runner"] = "pooling"
+        options.update({"runner": "pooling"} if "runner" in known else {"task": "embed"})
     if subject.lacks_processor:
         text_only = {"language_model_only": True}
         no_media = {"limit_mm_per_prompt": dict.fromkeys(("image", "video", "audio"), 0)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 import shutil
@@ -22,7 +23,7 @@ from .tensor_names import differences
 
 # The weights, and a second copy while they are converted.
 BYTES_PER_PARAMETER = 8
-MEDIA_CONFIG = re.compile(r"(vision|audio|thinker|encoder|vq)\w*_config")
+MEDIA_CONFIG = re.compile(r"(vision|audio|thinker|encoder|vlm|vq)\w*_config")
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Subject:
     folder: Path
     trust: bool
     config: dict[str, Any] = field(default_factory=dict)
+    full_config: dict[str, Any] = field(default_factory=dict)
     # The full-size config as transformers reads it, with its defaults.
     settings: dict[str, Any] = field(default_factory=dict)
     model_class: str | None = None
@@ -61,7 +63,7 @@ class Subject:
 def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Subject:
     """Write everything but the weights. The user's own files are never written to.
 
-    `size` is "small", "wide" (few layers, at the model's own widths) or "full".
+    `size` is "small", "wide" (the model's own widths), "deep" (its own layers) or "full".
     """
     subject = Subject(model, folder, trust)
     for name, path in model.small_files.items():
@@ -86,6 +88,7 @@ def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Sub
         "miniature.write_config", folder=str(folder), config=config, size=size, trust=trust
     )
     subject.config, subject.settings = written["config"], written["defaults"]
+    subject.full_config = config
     if written["unreadable"]:
         subject.config_error = Crash.from_json(written["unreadable"])
         subject.no_reference = f"transformers cannot read the config ({subject.config_error})"
@@ -112,9 +115,11 @@ def add_weights(job: Job, subject: Subject) -> None:
     try:
         subject.parameters = job.call("miniature.count_parameters", **arguments)
     except Crash as crash:
-        subject.config_error = _full_size_error(job, subject, crash)
-        subject.no_reference = f"transformers cannot build the model ({subject.config_error})"
-        return
+        subject.config_error = _full_size_error(job, subject, arguments)
+        if subject.config_error:
+            subject.no_reference = f"transformers cannot build the model ({subject.config_error})"
+            return
+        _shrink_less(job, subject, arguments, crash)
     needed, available = subject.parameters * BYTES_PER_PARAMETER, psutil.virtual_memory().available
     if needed > available:
         sizes = f"{needed / 1e9:.0f} GB of memory, and {available / 1e9:.0f} GB is free"
@@ -149,17 +154,28 @@ def require_trust_if_needed(subject: Subject, crash: Crash | None) -> None:
         raise Untested("The model brings its own code, which runs only with --trust-remote-code.")
 
 
-def _full_size_error(job: Job, subject: Subject, small_error: Crash) -> Crash:
+def _full_size_error(job: Job, subject: Subject, arguments: dict[str, Any]) -> Crash | None:
     """The error is the checkpoint's only if its own config gives one too."""
     path = subject.folder / "config.json"
     path.write_text(json.dumps(subject.settings))
     try:
-        arguments = {"model_class": subject.model_class, "trust": subject.trust}
-        job.call("miniature.count_parameters", folder=str(subject.folder), **arguments)
+        job.call("miniature.count_parameters", **arguments)
     except Crash as crash:
         return crash
     finally:
         path.write_text(json.dumps(subject.config))
+    return None
+
+
+def _shrink_less(job: Job, subject: Subject, arguments: dict[str, Any], small_error: Crash) -> None:
+    """Sizes can be tied to each other in ways that we do not know."""
+    place = {"folder": str(subject.folder), "trust": subject.trust}
+    for size in ("deep", "wide"):
+        written = job.call("miniature.write_config", config=subject.full_config, size=size, **place)
+        with contextlib.suppress(Crash):
+            subject.parameters = job.call("miniature.count_parameters", **arguments)
+            subject.config = written["config"]
+            return
     raise HarnessError(
         f"No miniature of {subject.model.architecture} could be made ({small_error})."
     )

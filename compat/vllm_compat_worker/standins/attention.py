@@ -169,7 +169,9 @@ def cpu_attention_with_kv_cache(
     )
 
 
-def concat_and_cache_mla(latent: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor, *_: Any) -> None:
+def concat_and_cache_mla(
+    latent: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor, *_: Any
+) -> None:
     store(cache[:, None], torch.cat([latent, rotary], -1), slots)
 
 

@@ -31,12 +31,11 @@ from .layers import (
     batched_rotary_embedding,
     cpu_fused_moe,
     fused_add_rms_norm,
-    fused_experts,
     prepack_moe_weight,
     rms_norm,
     rotary_embedding,
-    topk_softmax,
 )
+from .routing import heed_routing_bias, route_experts_as_on_gpu, use_portable_experts
 
 CPU_SETTINGS = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -144,22 +143,6 @@ def supply_ipex_prefill(module: Any) -> None:
         module.ipex_ops.varlen_attention = staticmethod(varlen_attention)
 
 
-def use_portable_experts(module: Any) -> None:
-    if hasattr(module, "IPEXFusedMOE") and hasattr(module, "CPUFusedMOE"):
-        module.IPEXFusedMOE = module.CPUFusedMOE
-
-
-def route_experts_as_on_gpu(layer: Any) -> None:
-    """Before vLLM had portable experts, its CPU path left routing and experts to Intel's code."""
-    method = getattr(layer, "UnquantizedFusedMoEMethod", None)
-    has_portable = Path(layer.__file__).with_name("cpu_fused_moe.py").exists()
-    if method and hasattr(layer, "fused_experts") and not has_portable:
-        torch.ops._moe_C.topk_softmax = topk_softmax
-        layer.fused_experts = fused_experts
-        method.forward_cpu = method.forward_native = method.forward_cuda
-        method.process_weights_after_loading = lambda self, module: None
-
-
 def tune_without_a_driver(triton: Any) -> None:
     """Some Tritons look for a GPU to time kernels on as soon as one is defined."""
     if "do_bench" in inspect.signature(triton.autotune).parameters:
@@ -186,6 +169,7 @@ HOOKS: dict[str, Hook] = {
     "vllm._ipex_ops": supply_ipex_prefill,
     "vllm.model_executor.layers.fused_moe.cpu_fused_moe": use_portable_experts,
     "vllm.model_executor.layers.fused_moe.layer": route_experts_as_on_gpu,
+    "vllm.model_executor.layers.fused_moe.router.cpu_router": heed_routing_bias,
     "vllm.model_executor.models.registry": inspect_models_in_process,
     "vllm.platforms": choose_cpu_plugin,
     "vllm.platforms.cpu": skip_compiled_kernels,

@@ -1,0 +1,25 @@
+"""What transformers' default configs leave open, and every published checkpoint settles."""
+
+from __future__ import annotations
+
+from .shrinking import Config
+
+# In place of None, with which the model cannot run.
+UNSET = {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+# transformers has one behaviour built in, where vLLM reads from the config which is meant.
+BIASED_SIGMOID_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+BUILT_IN: dict[str, Config] = {
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "deepseek_v3": BIASED_SIGMOID_ROUTING,
+    "glm4_moe_lite": BIASED_SIGMOID_ROUTING,
+}
+
+
+def complete(config: Config) -> Config:
+    nested = {
+        key: complete(value)
+        for key, value in config.items()
+        if isinstance(value, dict) and key.endswith("_config")
+    }
+    unset = {key: value for key, value in UNSET.items() if config.get(key, value) is None}
+    return {**BUILT_IN.get(config.get("model_type", ""), {}), **config, **nested, **unset}
