@@ -31,11 +31,13 @@ from .layers import (
     batched_rotary_embedding,
     cpu_fused_moe,
     fused_add_rms_norm,
+    heed_routing_bias,
     prepack_moe_weight,
     rms_norm,
     rotary_embedding,
+    route_experts_as_on_gpu,
+    use_portable_experts,
 )
-from .routing import heed_routing_bias, route_experts_as_on_gpu, use_portable_experts
 
 CPU_SETTINGS = {
     "CUDA_VISIBLE_DEVICES": "",

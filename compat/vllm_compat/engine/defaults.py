@@ -1,0 +1,40 @@
+"""Crashes that come from what a lone config, or transformers' default one, does not have."""
+
+from __future__ import annotations
+
+from ..crash import Crash
+from ..errors import Untested
+from ..workers import Worker
+from .subject import Subject
+
+
+def rule_out_gaps(crash: Crash, subject: Subject, worker: Worker, seconds: float) -> None:
+    """Published checkpoints have keys, and processor files, that we cannot make up."""
+    is_default = subject.model.folder is None
+    lacks_key = crash.type == "AttributeError" and any(
+        frame.module.endswith(".configuration_utils") for frame in crash.frames[-1:]
+    )
+    in_processor = any(".processing_" in frame.module for frame in crash.frames)
+    if subject.lacks_processor or (is_default and (lacks_key or in_processor)):
+        raise Untested(f"This needs a checkpoint's own config and processor files ({crash}).")
+    # With overrides, the user asks about just that config.
+    if is_default and not subject.model.overrides:
+        if trouble := subject.config_error or _run_on_text(subject, worker, seconds):
+            raise Untested(
+                f"transformers cannot run its own default config on text ({trouble}); "
+                "name a checkpoint."
+            )
+
+
+def _run_on_text(subject: Subject, worker: Worker, seconds: float) -> Crash | None:
+    if subject.no_reference:
+        return None
+    function = "hidden_states" if subject.model.kind == "embed" else "logits"
+    arguments = {"model_class": subject.model_class, "dtype": "float32", "trust": False}
+    with worker.job(seconds) as job:
+        try:
+            job.call("reference.load", folder=str(subject.folder), **arguments)
+            job.call(f"reference.{function}", prompt=[4, 5, 6])
+        except Crash as crash:
+            return crash
+    return None
