@@ -11,7 +11,15 @@ BIASED_SIGMOID_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 BUILT_IN: dict[str, Config] = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "deepseek_v3": BIASED_SIGMOID_ROUTING,
-    "glm4_moe_lite": BIASED_SIGMOID_ROUTING,
+    "glm4_moe": {"head_dim": 128},
+    "glm4_moe_lite": {**BIASED_SIGMOID_ROUTING, "first_k_dense_replace": 1},
+    "glm4v_moe_text": {"head_dim": 128},
+}
+GLM_SECTIONS = {"mrope_section": [8, 12, 12]}
+ROTATIONS: dict[str, Config] = {
+    "glm4v_moe_text": GLM_SECTIONS,
+    "glm4v_text": {**GLM_SECTIONS, "partial_rotary_factor": 0.5},
+    "glm_ocr_text": GLM_SECTIONS,
 }
 
 
@@ -22,4 +30,7 @@ def complete(config: Config) -> Config:
         if isinstance(value, dict) and key.endswith("_config")
     }
     unset = {key: value for key, value in UNSET.items() if config.get(key, value) is None}
-    return {**BUILT_IN.get(config.get("model_type", ""), {}), **config, **nested, **unset}
+    kind = config.get("model_type", "")
+    if kind in ROTATIONS and "rope_parameters" in config:
+        nested["rope_parameters"] = {**ROTATIONS[kind], **config["rope_parameters"]}
+    return {**BUILT_IN.get(kind, {}), **config, **nested, **unset}

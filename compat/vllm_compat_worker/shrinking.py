@@ -63,6 +63,7 @@ def shrink(config: Config, defaults: Config, narrow: bool = True, shallow: bool 
     changes = {**(_fewer_layers(full) if shallow else {}), **_fewer_experts(full)}
     if narrow:
         changes.update(_narrower(full))
+        changes.update(_narrower_by_layer({**full, **changes}))
         changes.update(_fewer_state_heads(full, {**full, **changes}))
     for key, value in full.items():
         if key == PER_LAYER and isinstance(value, dict):
@@ -101,11 +102,14 @@ def _fewer_layers(config: Config) -> Config:
         needed.append(min(map(int, config[PER_LAYER])) + 1)
     if config.get("use_sliding_window"):
         needed.append(config.get("max_window_layers", 0) + 1)
-    kept = min(layers, max(needed))
+    # The last layers may read the cache of earlier ones, of which each kind must be there.
+    sharing = min(_first(config, ("num_kv_shared_layers",)), 1)
+    kept = min(layers, max(needed) + sharing)
     return {
         **{key: kept for key, count in _sizes(config, LAYERS).items() if count == layers},
         **{key: kinds[:kept] for key, kinds in per_layer.items()},
         **{key: [n for n in numbers if n < kept] for key, numbers in numbered.items() if kept},
+        **({"num_kv_shared_layers": sharing} if sharing else {}),
         **{key: min(count, kept) for key, count in _sizes(config, ("max_window_layers",)).items()},
     }
 
@@ -136,7 +140,8 @@ def _narrower(config: Config) -> Config:
         new_width = new_heads * head_size
     # Some of vLLM's models take the customary ratio for granted, and never read the key.
     customary = [key for key, size in _sizes(config, INNER_WIDTHS).items() if size == 4 * width]
-    changes.update(dict.fromkeys(customary, 4 * new_width))
+    # Those are the older ones, whose heads are small.
+    changes.update(dict.fromkeys(customary if new_width <= 512 else (), 4 * new_width))
     same_as_width = (*WIDTH, "word_embed_proj_dim", "embedding_size", "pooler_hidden_size")
     changes.update(
         {k: new_width for k, size in _sizes(config, same_as_width).items() if size == width}
@@ -144,6 +149,14 @@ def _narrower(config: Config) -> Config:
     changes.update(dict.fromkeys(_sizes(config, HEADS), new_heads))
     changes.update(dict.fromkeys(_sizes(config, KV_HEADS), new_kv_heads))
     return changes
+
+
+def _narrower_by_layer(config: Config) -> Config:
+    return {
+        key: [min(size, MAX_INNER_WIDTH) for size in config[key]]
+        for key in INNER_WIDTHS
+        if isinstance(config.get(key), list) and all(type(size) is int for size in config[key])
+    }
 
 
 def _fewer_state_heads(full: Config, small: Config) -> Config:

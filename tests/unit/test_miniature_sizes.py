@@ -29,3 +29,17 @@ def test_sizes_that_the_file_leaves_to_defaults_shrink_too():
     assert (
         small["text_config"].items() >= {"own": 1, "num_experts": 8, "num_hidden_layers": 2}.items()
     )
+
+
+def test_state_space_heads_still_fill_the_width():
+    state = {"mamba_n_heads": 256, "mamba_d_head": 64, "mamba_expand": 2, "mamba_n_groups": 16}
+    small = shrink({**LARGE, **state}, {})
+    assert small["mamba_n_heads"] * small["mamba_d_head"] == 2 * small["hidden_size"]
+    assert small["mamba_n_heads"] % small["mamba_n_groups"] == 0
+
+
+def test_a_layer_with_settings_of_its_own_survives_and_fits():
+    own = {"num_attention_heads": 32, "head_dim": 512}
+    small = shrink({**LARGE, "per_layer_config": {"3": own, "7": own}}, {})
+    assert small["per_layer_config"] == {"3": {"num_attention_heads": 2, "head_dim": 512}}
+    assert small["num_hidden_layers"] == 4
