@@ -12,6 +12,10 @@ def crash(*modules, kind="ValueError", conditions=(), function="run", deliberate
     return Crash(kind, "a message", deliberate, frames=frames)
 
 
+def missing(module):
+    return Crash("ModuleNotFoundError", f"No module named {module!r}", frames=crash(POOLER).frames)
+
+
 @pytest.mark.parametrize(
     "limit",
     [
@@ -20,6 +24,8 @@ def crash(*modules, kind="ValueError", conditions=(), function="run", deliberate
         crash(POOLER, "torch._ops"),
         crash("vllm.engine.arg_utils", conditions=["current_platform.is_cpu()"]),
         crash(POOLER, function="dispatch_cpu_gemm"),
+        crash(POOLER, "triton.runtime.interpreter", "vllm.models.a_kernel"),
+        missing("tilelang.language"),
     ],
 )
 def test_a_limit_of_the_cpu_path_is_untested_but_counts_on_a_gpu(limit):
@@ -30,6 +36,7 @@ def test_a_limit_of_the_cpu_path_is_untested_but_counts_on_a_gpu(limit):
 
 def test_passing_through_cpu_code_excuses_nothing():
     assert not blame.is_cpu_limit(crash(RUNNER, POOLER, conditions=["dimensions"]))
+    assert not blame.is_cpu_limit(missing("cudatext"))
 
 
 def test_exhaustion_and_our_own_mistakes_are_never_the_models():

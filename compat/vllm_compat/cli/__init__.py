@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import NoVerdict, UsageError, nearest
-from . import api, cache, diff, report, run, template, triage
+from . import api, cache, diff, report, run, selftest, template, triage
 
 COMMANDS = {
     "run": run,
@@ -21,6 +21,7 @@ COMMANDS = {
     "triage": triage,
     "report": report,
     "diff": diff,
+    "selftest": selftest,
     "cache": cache,
 }
 

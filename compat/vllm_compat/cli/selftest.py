@@ -6,7 +6,7 @@ import argparse
 import signal
 from pathlib import Path
 
-from ..settings import DEVICES, Settings
+from ..settings import DEVICES
 from . import common
 
 SUPPORTED = ">=0.5.3"
@@ -27,12 +27,9 @@ def execute(arguments: argparse.Namespace) -> int:
     from ..matrix.cells import Cell
     from ..matrix.plan import plan
     from ..output import Output
-    from ..reports import terminal
     from ..session import Judged
 
-    settings = Settings(
-        arguments.device, arguments.python, fresh=arguments.fresh, jobs=arguments.jobs
-    )
+    settings = common.settings_of(arguments)
     releases = arguments.vllm
     if not (releases or arguments.python):
         releases = sorted({*select("vllm", ["minors"])} & {*select("vllm", [SUPPORTED])})
@@ -52,5 +49,5 @@ def execute(arguments: argparse.Namespace) -> int:
         selftest.judge_all(cells, settings, common.say, report, arguments.keep)
     finally:
         results = output.save()
-    print(terminal.render(results, output.folder))
+    common.show(results, output.folder)
     return results.exit_status
