@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .results import Finding
+from .secrets import scrub
 
 MAX_LINE = 400
 KEPT_FRAMES = 30
@@ -45,7 +46,8 @@ class Crash(Exception):
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Crash:
-        return cls(**{**data, "frames": [Frame(**frame) for frame in data["frames"]]})
+        frames = [Frame(**frame) for frame in data["frames"]]
+        return cls(**{**data, "message": scrub(data["message"]), "frames": frames})
 
     @classmethod
     def from_exit(cls, status: int) -> Crash:

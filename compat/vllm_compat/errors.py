@@ -5,12 +5,19 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+from .secrets import scrub
 
-class UsageError(Exception):
+
+class Stop(Exception):
+    def __str__(self) -> str:
+        return scrub(super().__str__())
+
+
+class UsageError(Stop):
     """The input is wrong, and the user can put it right."""
 
 
-class NoVerdict(Exception):
+class NoVerdict(Stop):
     """Ends a cell that is neither a pass nor a failure."""
 
     status: str

@@ -1,6 +1,7 @@
 import io
 import json
 import threading
+import time
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -19,6 +20,8 @@ class Index(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/simple"
         self.files, self.listings, self.logins = {}, {}, []
         self.failures, self.has_ranges, self.has_times = [], True, True
+        # Requests for paths with this ending get no answer.
+        self.stall, self.stalled = None, threading.Event()
 
     def publish(self, name, version, sources=None, requires=(), uploaded="2025-01-01"):
         buffer, info = io.BytesIO(), f"{name}-{version}.dist-info"
@@ -48,8 +51,13 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         index, name = self.server, self.path.strip("/").rpartition("/")[2]
         index.logins.append(self.headers["Authorization"])
+        if index.stall and self.path.endswith(index.stall):
+            index.stalled.set()
+            return time.sleep(30)
         if index.failures:
             failure = index.failures.pop(0)
+            if failure == "slow":
+                return time.sleep(0.4)
             return (
                 self.answer(200, b"{", length=99) if failure == "cut" else self.answer(failure, b"")
             )

@@ -135,7 +135,8 @@ def _requirement_lines(path: Path, depth: int) -> Iterator[str]:
 
 def _script_requirements(text: str) -> list[str]:
     block = SCRIPT_BLOCK.search(text)
-    return list(_toml(re.sub(r"(?m)^# ?", "", block[1])).get("dependencies", [])) if block else []
+    listed = block and _toml(re.sub(r"(?m)^# ?", "", block[1])).get("dependencies")
+    return listed if isinstance(listed, list) else []
 
 
 def _toml(text: str) -> dict[str, Any]:

@@ -90,6 +90,8 @@ class Group:
             {name: value for table in layered.layers for name, value in table.mapping(key).items()}
             for key in ("options", "config")
         )
+        # Engines load local folders and need no token, and options are shown in every report.
+        options.pop("hf_token", None)
         if options.get("trust_remote_code") and not self.settings.trust_remote_code:
             raise entry.refuse(
                 "trust_remote_code", "Remote code runs only with --trust-remote-code"

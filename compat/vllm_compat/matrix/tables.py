@@ -46,6 +46,11 @@ class Table:
         return UsageError(f"{self.origin.place(key)}{problem}.")
 
     def allow_only(self, keys: Collection[str]) -> Table:
+        """Keys are taken in any letter case."""
+        for key in [key for key in self.values if key != key.lower() and key.lower() in keys]:
+            if key.lower() in self.values:
+                raise self.refuse(key, f"{key!r} and {key.lower()!r} are the same key")
+            self.values[key.lower()] = self.values.pop(key)
         for key in self.values:
             if key not in keys:
                 problem = f"{self.origin.place(key)}Unknown key {key!r}"

@@ -40,6 +40,10 @@ def _data(results: Results, read: Reader) -> dict[str, Any]:
     rows: dict[tuple[str, str], list[CellResult]] = {}
     for cell in results.cells:
         rows.setdefault((cell.row, cell.check), []).append(cell)
+    first = {name: place for place, name in enumerate(dict.fromkeys(name for name, _ in rows))}
+    rows = dict(
+        sorted(rows.items(), key=lambda row: first[row[0][0]])
+    )  # A model's checks stay together.
     findings = sorted(results.findings.values(), key=lambda f: SEVERITIES.index(f.severity))
     return {
         "tally": outline.tally(results),

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import functools
 import os
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from .. import cache
-from ..errors import HarnessError, UsageError, suggesting
+from ..errors import HarnessError, Untested, UsageError, suggesting
 from ..files import digest
+from ..index import http
 
+T = TypeVar("T")
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "coreml/*", "runs/*", "checkpoint-*"]
 
@@ -35,11 +40,12 @@ def tensor_shapes(repository: str, revision: str) -> dict[str, list[int]]:
     shapes: dict[str, list[int]] | None = cache.load("index", key)
     if shapes is None:
         try:
-            files = list(
-                get_safetensors_metadata(repository, revision=revision).files_metadata.values()
-            )
+            found = _with_retries(lambda: get_safetensors_metadata(repository, revision=revision))
+            files = list(found.files_metadata.values())
         except errors.NotASafetensorsRepoError:
             files = []
+        except errors.GatedRepoError:
+            raise Untested(str(_gated(repository))) from None
         except Exception as error:
             cause = type(error).__name__
             raise HarnessError(
@@ -59,21 +65,44 @@ def _snapshot(repository: str, patterns: list[str]) -> Path:
     disable_progress_bars()
     try:
         options = {"allow_patterns": patterns, "ignore_patterns": OTHER_FORMATS}
-        return Path(huggingface_hub.snapshot_download(repository, **options))  # type: ignore[call-overload]
+        return Path(_with_retries(lambda: huggingface_hub.snapshot_download(repository, **options)))  # type: ignore[call-overload]
     except errors.GatedRepoError:
-        raise UsageError(
-            f"The model {repository!r} is gated; accept its terms and log in with `hf auth login`."
-        ) from None
+        raise _gated(repository) from None
     except errors.HFValidationError:
         raise _unknown(repository, "is neither a folder nor a valid hub id") from None
     except Exception as error:  # The hub client lets its HTTP library's errors through.
-        answers = [getattr(e, "response", None) for e in (error, error.__cause__)]
-        status = next((answer.status_code for answer in answers if answer is not None), None)
+        status = _status_of(error)
         if status in (401, 403, 404):
             problem = "is neither a folder nor a model that the hub gives you access to"
             raise _unknown(repository, problem) from None
         cause = f"HTTP {status}" if status else type(error).__name__
         raise HarnessError(f"Cannot fetch {repository!r} from the hub ({cause}).") from None
+
+
+def _with_retries(fetch: Callable[[], T]) -> T:
+    from huggingface_hub import constants, errors
+
+    for delay in () if constants.HF_HUB_OFFLINE else http.RETRY_DELAYS:
+        try:
+            return fetch()
+        except (errors.HFValidationError, errors.NotASafetensorsRepoError):
+            raise
+        except Exception as error:
+            if (status := _status_of(error)) and status < 500 and status != 429:
+                raise
+            time.sleep(delay)
+    return fetch()
+
+
+def _status_of(error: BaseException) -> int | None:
+    answers = [getattr(e, "response", None) for e in (error, error.__cause__)]
+    return next((answer.status_code for answer in answers if answer is not None), None)
+
+
+def _gated(repository: str) -> UsageError:
+    return UsageError(
+        f"The model {repository!r} is gated; accept its terms and log in with `hf auth login`."
+    )
 
 
 def _unknown(repository: str, problem: str) -> UsageError:

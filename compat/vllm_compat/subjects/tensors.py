@@ -46,7 +46,7 @@ def file_shapes(path: Path) -> Shapes:
             return {
                 name: entry["shape"] for name, entry in header.items() if name != "__metadata__"
             }
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise Untested(
                 f"{path.name} is not a safetensors file; was it fully downloaded?"
             ) from None

@@ -1,0 +1,51 @@
+"""The Python interface. Every other module is private."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .errors import HarnessError, UsageError, choose
+from .matrix.plan import plan
+from .output import Output
+from .results import CellResult, Finding, Results
+from .session import Session
+from .settings import DEFAULT_OUT, DEVICES, Settings
+from .stored.reading import read_results
+
+__all__ = ["CellResult", "Finding", "HarnessError", "Results", "UsageError", "read_results", "run"]
+
+
+def run(
+    matrix: str | os.PathLike[str] | None = None,
+    *,
+    models: Sequence[str] = (),
+    vllm: Sequence[str] = (),
+    templates: Sequence[str] = (),
+    clients: Sequence[str] = (),
+    checks: Sequence[str] = (),
+    device: str = "auto",
+    fresh: bool = False,
+    out: str | os.PathLike[str] = DEFAULT_OUT,
+    progress: Callable[[str], None] = lambda line: None,
+) -> Results:
+    """Do what `vllm-compat run` does, and print nothing. One string serves wherever a list does."""
+    given = {
+        "models": models,
+        "vllm": vllm,
+        "templates": templates,
+        "clients": clients,
+        "checks": checks,
+    }
+    axes = {key: value if isinstance(value, str) else list(value) for key, value in given.items()}
+    settings = Settings(device=choose("device", device, DEVICES), fresh=fresh)
+    cells = plan([os.fspath(matrix)] if matrix else [], axes, settings)
+    output, places = Output(Path(out)), {cell.id: place for place, cell in enumerate(cells)}
+    with contextlib.closing(Session(settings, progress)) as session:
+        try:
+            session.judge_all(cells, lambda cell, judged: output.add(places[cell.id], judged))
+        finally:
+            results = output.save()
+    return results
