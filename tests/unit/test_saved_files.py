@@ -8,6 +8,7 @@ import pytest
 import tomli
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
 
 import vllm_compat
 from vllm_compat.clients.installing import find_live
@@ -119,7 +120,8 @@ def test_any_safetensors_header_is_read_or_named(tmp_path, header):
 def test_any_script_block_gives_valid_requirements(tmp_path, lines):
     block = "".join(f"# {line}\n" for line in ["/// script", *lines, "///"])
     (tmp_path / "a.py").write_bytes(f"{block}VLLM_COMPAT_MODEL".encode(errors="replace"))
-    assert set(find_live(find_client("a.py", tmp_path)).requirements) <= {"a"}
+    requirements = find_live(find_client("a.py", tmp_path)).requirements
+    assert [str(Requirement(text)) for text in requirements] == list(requirements)
 
 
 def test_the_matrix_schema_has_the_readers_keys_and_takes_the_shipped_files():

@@ -151,7 +151,7 @@ def _valid(lines: list[str]) -> tuple[str, ...]:
     kept = []
     for line in lines:
         try:
-            requirement = Requirement(str(line).strip())
+            requirement = Requirement(line.strip() if isinstance(line, str) else "")
         except InvalidRequirement:
             continue
         is_optional = "extra" in str(requirement.marker)

@@ -79,6 +79,8 @@ def _product(group: Group) -> Iterator[Cell]:
     is_declared = [spec.lower() for spec in group.texts("vllm")] == ["declared"]
     if is_declared and (models or templates or not clients):
         raise UsageError("vllm 'declared' is a client's own range, so it goes with clients alone.")
+    if is_declared and group.settings.python:
+        raise UsageError("--python has one release, so it cannot be used with vllm 'declared'.")
     environments = [] if is_declared else _environments(group, group.texts("vllm") or ["latest"])
     messages = "+".join(group.texts("messages")) or None
     # The template of an `arch:` model is a generated one, so a pattern brings no template cells.
