@@ -7,7 +7,6 @@ from typing import Any
 
 from ..bench import Bench
 from ..errors import Unsupported, Untested
-from ..fixes import template as fixes
 from ..matrix.cells import Cell
 from ..repro import template_scripts
 from ..results import Finding, Outcome
@@ -18,6 +17,7 @@ from ..templates.renderer import CONTROL_REQUEST, Renderer, UnusableTokenizer
 from ..templates.shrinking import shrink
 from ..templates.survey import Survey, Witness
 from ..templates.tokens import token_faults
+from . import remedies
 
 SENTENCES = {
     "template.crash": "Rendering crashes",
@@ -63,7 +63,7 @@ def run(cell: Cell, bench: Bench) -> Outcome:
         witnesses += _token_witnesses(survey)
     outcome.reason = f"No error in {survey.tried} conversations."
     outcome.details["capabilities"] = survey.capabilities
-    remedy = fixes.search(survey)
+    remedy = remedies.search(survey)
     for witness in witnesses:
         _report(witness, survey, remedy, outcome)
     if is_own and model:
@@ -118,7 +118,7 @@ def _token_witnesses(survey: Survey) -> list[Witness]:
 
 
 def _report(
-    witness: Witness, survey: Survey, remedy: fixes.Remedy | None, outcome: Outcome
+    witness: Witness, survey: Survey, remedy: remedies.Remedy | None, outcome: Outcome
 ) -> None:
     request, fault = witness.request, witness.fault
     layer = "checkpoint" if fault.code == "template.no-stop" else "template"

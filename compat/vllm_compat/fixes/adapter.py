@@ -11,10 +11,10 @@ from ..errors import NoVerdict, UsageError
 from ..lab import Lab
 from ..matrix.cells import Cell
 from ..repro.engine_scripts import as_arguments
+from ..repro.fix import Fix
 from ..subjects.exporters import PEFT
 from ..subjects.models import find_model
 from . import engine
-from .fix import Fix
 
 # What decides whether a release can serve an adapter.
 SETTINGS = (

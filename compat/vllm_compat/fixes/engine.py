@@ -16,8 +16,8 @@ from ..engine.flags import as_flags
 from ..engine.trial import Trial, run_trial
 from ..errors import NoVerdict
 from ..repro.engine_scripts import as_arguments
+from ..repro.fix import Fix
 from ..subjects.models import Model, label_names
-from .fix import Fix
 
 MAX_TRIES = 12
 # The names under which releases have switched a pooler's final activation.

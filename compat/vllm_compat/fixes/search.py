@@ -9,10 +9,10 @@ from ..checks import client
 from ..errors import NoVerdict
 from ..lab import Lab
 from ..matrix.cells import Cell
+from ..repro.fix import Fix
 from ..repro.script import Script
 from ..results import Outcome
 from . import adapter, engine, releases
-from .fix import Fix
 
 POOLING_CALLS = {"embed": "embed", "classify": "classify", "token-scores": "encode"}
 

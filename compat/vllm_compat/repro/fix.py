@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ..repro.script import Script
 from ..results import Finding, Outcome
 from ..subjects.models import Model
+from .script import Script
 
 
 @dataclass(frozen=True)

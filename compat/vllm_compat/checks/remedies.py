@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from ..engine.flags import as_flags
 from ..repro import template_scripts
+from ..repro.fix import Fix
 from ..templates.faults import Fault
 from ..templates.survey import Survey
-from .fix import Fix
 
 
 @dataclasses.dataclass(frozen=True)

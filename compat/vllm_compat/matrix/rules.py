@@ -1,0 +1,67 @@
+"""Apply a matrix's `[[exclude]]` and `[[expect]]` tables to its cells."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from ..errors import choose
+from ..results import CODES
+from . import patterns
+from .cells import Cell, Expectation
+from .groups import model_entries
+from .selectors import SELECTOR_KEYS, Selector
+from .tables import Table
+
+EXCLUDE_KEYS = (*SELECTOR_KEYS, "reason")
+EXPECT_KEYS = (*SELECTOR_KEYS, "code", "reason")
+
+
+def named_values(tables: list[Table]) -> dict[str, set[str]]:
+    entries = [entry for table in tables for entry in model_entries(table)]
+    models = {text for entry in entries for key in ("id", "name") for text in entry.texts(key)}
+    rules = [
+        rule
+        for table in tables
+        for kind, keys in (("exclude", EXCLUDE_KEYS), ("expect", EXPECT_KEYS))
+        for rule in table.tables(kind, keys)
+    ]
+    picked = [text for rule in rules for text in rule.texts("model")]
+    return {
+        "model": models | {t for t in picked if any(patterns.covers(m, t) for m in models)},
+        "template": {text for table in tables for text in table.texts("templates")},
+        "client": {text for table in tables for text in table.texts("clients")},
+    }
+
+
+def apply_rules(
+    cells: Iterator[Cell], tables: list[Table], named: dict[str, set[str]]
+) -> Iterator[Cell]:
+    exclusions = [
+        Selector(rule, named) for table in tables for rule in table.tables("exclude", EXCLUDE_KEYS)
+    ]
+    expectations = [
+        (Selector(rule, named), _expectation(rule))
+        for table in tables
+        for rule in table.tables("expect", EXPECT_KEYS)
+    ]
+    for cell in cells:
+        if not any(exclusion.matches(cell) for exclusion in exclusions):
+            expected = [
+                expectation
+                for selector, expectation in expectations
+                if _can_arise(expectation.code, cell) and selector.matches(cell)
+            ]
+            yield dataclasses.replace(cell, expected=tuple(expected)) if expected else cell
+
+
+def _expectation(rule: Table) -> Expectation:
+    code, reason = rule.text("code"), rule.text("reason")
+    if code is None or reason is None:
+        raise rule.refuse("expect", "Each [[expect]] needs a 'code' and a 'reason'")
+    return Expectation(choose("finding code", code, CODES), reason)
+
+
+def _can_arise(code: str, cell: Cell) -> bool:
+    # An engine that does not start fails a model's pooling cell with the same finding.
+    return code.startswith(f"{cell.check}.") or (code, cell.check) == ("load.crash", "pooling")
