@@ -28,6 +28,12 @@ def test_other_faults_that_are_not_about_compatibility(triage, reports, name):
     assert triage(reports / name).triage["verdict"] == "out-of-scope"
 
 
+def test_an_error_that_follows_from_the_machines_is_not_followed_up(triage, reports):
+    wrapper = (reports / "does-not-reproduce.txt").read_text()
+    memory = 'File "/v/site-packages/vllm/a.py", line 1, in f\nMemoryError: none left'
+    assert triage(wrapper + memory).triage["verdict"] == "out-of-scope"
+
+
 @pytest.mark.parametrize(
     "text",
     [

@@ -79,6 +79,12 @@ def test_an_exporters_release_and_template_are_inferred(triage, reports):
     assert run.cells_of_matrix[0].template.source == "llamafactory==0.8.3:glm4"
 
 
+def test_an_option_that_speaks_of_memory_is_no_lack_of_it(triage, reports):
+    text = (reports / "own-script-keyword.txt").read_text()
+    run = triage(text.replace("use_beam_search", "gpu_memory_utilization"), "--no-run")
+    assert run.triage["verdict"] == "explained"
+
+
 def test_only_a_supported_client_is_ever_run(triage, reports):
     text = (reports / "reward-model.zh.txt").read_text()
     for name, is_run in (("swift", True), ("trl", False)):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 import re
 
+from ..subjects.exporters import TEMPLATE_TABLE
 from . import sources
 from .case import Case
 from .reading.names import squeezed
 
 PROJECT = "llamafactory"
 MODEL_TABLE = "llamafactory/extras/constants.py"
-TEMPLATE_TABLE = "llamafactory/data/template.py"
 
 
 def template_name(case: Case, version: str) -> str | None:

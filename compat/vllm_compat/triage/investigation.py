@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+
 from ..errors import NoVerdict, UsageError
 from . import models, scope, sources
 from .account import Answer, Group, advice
 from .callers import projects_in
 from .case import Case
+from .reading.report import Report
 from .reading.tracebacks import Failure
 from .routes import engine, own_call, runs, signature, template, unknown_model
+from .wording import misfit_of
 
+Route = Callable[[Case, Failure], Answer | None]
 READING = (signature.answer, own_call.answer, unknown_model.answer)
 RUNNING = (template.answer, engine.answer)
 # Where a log has many errors, the later ones follow from the first.
@@ -26,57 +31,62 @@ def investigate(case: Case) -> Answer:
     case.account.packages.update({name: found[0] for name, found in report.versions.items()})
     if stated := ", ".join(f"{name} {found[0]}" for name, found in report.versions.items()):
         case.account.note("read", f"Versions: {stated}.")
-    if outside := _out_of_scope(case):
-        return outside
     try:
         result = _answer(case)
     except (NoVerdict, UsageError) as stop:
         result = Answer("needs-info", f"The report could not be followed up here. {stop}")
         case.trouble = stop
-    if not result.is_settled:
-        troubles = filter(None, map(scope.machine_trouble, report.failures))
-        if trouble := next(troubles, None):
-            result.remarks.append(f"The report has another error too. {trouble}")
+    if result.verdict in ("needs-info", "not-reproduced"):
         _ask_what_is_missing(case, result)
     return result
 
 
-def _out_of_scope(case: Case) -> Answer | None:
+def _answer(case: Case) -> Answer:
     report = case.report
-    failure = report.failures[0] if report.failures else None
-    trouble = scope.machine_trouble(failure) if failure else None
-    # A server's last words, that its engine died, may stand before the reason.
-    if failure is None or (not trouble and not failure.frames):
-        troubles = filter(None, map(scope.machine_trouble, report.failures))
-        trouble = next(troubles, scope.MEMORY if report.speaks_of_memory and not failure else None)
+    outside = _out_of_scope(report)
+    failures = [
+        failure
+        for failure in report.failures
+        if not (scope.machine_trouble(failure) or scope.is_unrelated(failure, report))
+    ][:MAX_FAILURES]
+    # After the machine has failed, other errors follow. Only a misfit stands by itself.
+    if outside and not any(misfit_of(failure.error) for failure in failures):
+        return outside
+    if not _has_versions(case, failures):
+        return outside or Answer(
+            "needs-info", "The report names no version, and none follows from it."
+        )
+    if not failures:
+        return _without_error(case)
+    return (
+        _follow(READING, case, failures)
+        or outside
+        or _follow(RUNNING, case, failures)
+        or Answer("needs-info", "The report does not have enough to rebuild its set-up.")
+    )
+
+
+def _follow(routes: Sequence[Route], case: Case, failures: list[Failure]) -> Answer | None:
+    """The first answer that settles it, or else the first of any kind."""
+    unsettled = None
+    for failure in failures:
+        result = next(filter(None, (route(case, failure) for route in routes)), None)
+        if result and result.is_settled:
+            return result
+        unsettled = unsettled or result
+    return unsettled
+
+
+def _out_of_scope(report: Report) -> Answer | None:
+    troubles = [(scope.machine_trouble(failure), failure) for failure in report.failures]
+    told = scope.MEMORY if report.speaks_of_memory and not report.failures else None
+    trouble, failure = next((entry for entry in troubles if entry[0]), (told, None))
     if trouble:
         fix = advice(scope.MEMORY_ADVICE) if trouble == scope.MEMORY else None
         return Answer("out-of-scope", trouble, failure=failure, fix=fix)
     if report.failures and all(scope.is_unrelated(one, report) for one in report.failures):
-        return Answer("out-of-scope", scope.UNRELATED, failure=failure)
+        return Answer("out-of-scope", scope.UNRELATED, failure=report.failures[0])
     return None
-
-
-def _answer(case: Case) -> Answer:
-    failures = [
-        failure
-        for failure in case.report.failures
-        if not (scope.machine_trouble(failure) or scope.is_unrelated(failure, case.report))
-    ][:MAX_FAILURES]
-    if not _has_versions(case, failures):
-        return Answer("needs-info", "The report names no version, and none follows from it.")
-    if not failures:
-        return _without_error(case)
-    open_answer = None
-    for routes in (READING, RUNNING):
-        for failure in failures:
-            result = next(filter(None, (route(case, failure) for route in routes)), None)
-            if result and result.is_settled:
-                return result
-            open_answer = open_answer or result
-        if open_answer:
-            return open_answer
-    return Answer("needs-info", "The report does not have enough to rebuild its set-up.")
 
 
 def _has_versions(case: Case, failures: list[Failure]) -> bool:
@@ -109,9 +119,9 @@ def _ask_what_is_missing(case: Case, result: Answer) -> None:
         ask(
             "What happens, and what did you expect? If there is a traceback, please paste it whole."
         )
-    elif failure.error is None or not failure.starts_at_top:
+    elif failure.error is None or not (failure.starts_at_top or case.account.questions):
         ask(ASK_TRACEBACK)
-    if not (report.architectures or report.models):
+    if not (report.architectures or report.models or result.verdict == "not-reproduced"):
         ask(ASK_SETUP)
     if not case.account.questions:
         ask("Which short script, on a public model, shows the error?")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,10 +38,10 @@ class Choice:
 def choose(case: Case, failure: Failure | None) -> Choice:
     report, note = case.report, case.account.note
     options = {"options": report.options} if report.options else {}
-    if model := from_hub(case):
+    kind = _kind(case, failure)
+    if model := next((m for m in on_hub(case) if _can_stand_for(m, case, kind)), None):
         note("read", f"The model is {model.source}; its config was used, with random weights.")
         return Choice({"id": model.source, **options})
-    kind = _kind(case, failure)
     name, is_stand_in = next(filter(exists, report.architectures), None), False
     if name:
         note("read", f"The architecture is {name}.")
@@ -60,23 +61,24 @@ def choose(case: Case, failure: Failure | None) -> Choice:
     return Choice(entry, is_stand_in)
 
 
-def from_hub(case: Case) -> Model | None:
+def on_hub(case: Case) -> Iterator[Model]:
     """A path in a report is on another machine, and is never opened on this one."""
     ids = [name for name in case.report.models if HUB_ID.fullmatch(name) and not LOCAL.search(name)]
     for name in ids[:MAX_LOOKUPS]:
-        if os.path.lexists(case.folder.path / name):
-            continue
-        try:
-            model = find_model(name, case.folder.path)
-        except (UsageError, NoVerdict):
-            case.account.note("assumed", f"The hub did not give us {name}.")
-            continue
-        named = case.report.architectures
-        # A fine-tuned model's base is often the only one that the hub has.
-        is_other = named and model.architecture not in named
-        if not (is_other or model.is_quantized or model.config.get("auto_map")):
-            return model
-    return None
+        if not os.path.lexists(case.folder.path / name):
+            try:
+                yield find_model(name, case.folder.path)
+            except (UsageError, NoVerdict):
+                case.account.note("assumed", f"{name} could not be had from the hub.")
+
+
+def _can_stand_for(model: Model, case: Case, kind: str) -> bool:
+    """A fine-tuned model's base is often the only one that the hub has."""
+    named = case.report.architectures
+    is_same = (
+        model.architecture in named if named else kind == "generate" or model.kind != "generate"
+    )
+    return is_same and not (model.is_quantized or model.has_own_code or model.is_bare_adapter)
 
 
 def exists(name: str) -> bool:

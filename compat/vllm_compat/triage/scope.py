@@ -36,7 +36,7 @@ MACHINE_TYPES = re.compile(
 
 
 def machine_trouble(failure: Failure) -> str | None:
-    if (error := failure.error) is None:
+    if (error := failure.error) is None or misfit_of(error):
         return None
     if error.type.endswith("MemoryError") or LACKS_MEMORY.search(error.message):
         return MEMORY

@@ -30,6 +30,7 @@ MARGIN = re.compile(r"(?m)^(?: {0,12}[>|](?: |$)){1,5}")
 
 def plain(text: str) -> str:
     text = text.replace("\r\n", "\n").replace(HARMLESS, "").translate(PLAIN_CHARACTERS)
+    text = re.sub("<br ?/?>\n?|\n<br ?/?>", "\n", text)
     text = COLOUR.sub("", ENTITY.sub(lambda found: ENTITIES[found[1]], text))
     if ESCAPED_FRAME.search(text):
         text = "\n".join(map(_unescaped, text.split("\n")))

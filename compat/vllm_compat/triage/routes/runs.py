@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from packaging.version import Version
+
 from ...results import Finding
 from ...session import Judged
 from ..account import Answer, Group
@@ -40,6 +42,17 @@ def reproduced(
     return result
 
 
+def _other_torch(case: Case, cells: list[Judged]) -> list[str]:
+    """A matrix does not pin torch, since each release is compiled against one."""
+    stated = case.report.versions.get("torch", [])[:1]
+    used = [j.environment["packages"].get("torch") for j in cells if j.environment][:1]
+    return [
+        f"The report has torch {theirs}, where this vLLM release installs {ours}."
+        for theirs, ours in zip(stated, filter(None, used), strict=False)
+        if Version(theirs).release != Version(ours).release
+    ]
+
+
 def unmatched(
     case: Case, failure: Failure | None, cells: list[Judged], is_faithful: bool
 ) -> Answer:
@@ -66,6 +79,7 @@ def unmatched(
         error = f" ({finding.error})" if finding.code.endswith("crash") else ""
         fix = f" Verified fix: {finding.fix['summary']}" if finding.fix else ""
         result.remarks.append(f"This set-up does have a fault. {finding.message}{error}{fix}")
+    result.remarks += _other_torch(case, cells)
     if case.report.not_rebuilt:
         case.account.ask(f"Does it also fail without {' and '.join(case.report.not_rebuilt)}?")
     return result

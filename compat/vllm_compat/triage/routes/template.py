@@ -8,20 +8,27 @@ from __future__ import annotations
 
 import json
 import re
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
 
 from ...errors import UsageError
 from ...results import SEVERITIES, Finding
 from ...session import Judged
 from ...subjects.conversations import read_conversations
+from ...subjects.templates import find_template
 from ...templates.examples import by_capability
-from .. import exporters, matching, models
+from .. import exporters, matching, models, sources
 from ..account import Answer, Group, advice
 from ..case import Case
 from ..reading.tracebacks import Failure
 from . import runs
 
 RENDERS = re.compile(r"chat_template|chat_utils|<template>|vllm/renderers/")
+RESTORE = "Copy `chat_template` from the base model's tokenizer_config.json into the exported one."
 
 
 def answer(case: Case, failure: Failure) -> Answer | None:
@@ -74,35 +81,49 @@ def _groups(case: Case, failure: Failure, via: str) -> Iterator[Group]:
 
 
 def _subjects(case: Case) -> Iterator[Group]:
-    if _was_exported(case):
-        for version in case.releases.of(exporters.PROJECT).versions:
-            if name := exporters.template_name(case, version):
-                case.account.note("assumed", "The export was repeated on a miniature model.")
-                yield {"templates": f"{exporters.PROJECT}=={version}:{name}"}
-    elif model := models.from_hub(case):
-        case.account.note("read", f"The template is that of {model.source}.")
-        yield {"templates": model.source}
+    model = next(models.on_hub(case), None)
+    if not _was_exported(case):
+        if model:
+            case.account.note("read", f"The template is that of {model.source}.")
+            yield {"templates": model.source}
+        return
+    base: Group = {}
+    if model and (text := find_template(model.source, case.folder.path).text_for({})):
+        # As a file, so that the export needs none of the model's own code.
+        base["base"] = case.folder.write_input("base", ".jinja", text)
+        case.account.note(
+            "assumed", f"The base is {model.source}, whose template is in {base['base']}."
+        )
+    for version in case.releases.of(exporters.PROJECT).versions:
+        if name := exporters.template_name(case, version):
+            case.account.note("assumed", "An export of a miniature writes the same template.")
+            yield {"templates": f"{exporters.PROJECT}=={version}:{name}", **base}
 
 
 def _messages(case: Case, via: str) -> Group:
     """The check tries every shape anyway. These come first, and count as needed."""
-    if case.report.conversations:
-        name = case.folder.write_input("messages", ".json", _as_json(case.report.conversations))
-        try:
-            read_conversations(case.folder.path / name)
-        except UsageError:
-            case.account.note("assumed", "The messages in the report are not a whole conversation.")
-        else:
-            case.account.note("read", f"The messages are in {name}.")
-            return {"messages": name}
-    kinds = case.report.capabilities
-    first = f", starting with {', '.join(kinds)}" if kinds else ""
-    case.account.note("assumed", f"The messages are not given; usual shapes were tried{first}.")
-    if not kinds:
+    given = case.report.conversations if _are_whole(case.report.conversations) else []
+    if given:
+        case.account.note("read", "The messages are those in the report.")
+    # A server that renders by itself may first bring a request into its vendor's shape.
+    kinds = case.report.capabilities if via == "transformers" or not given else []
+    if not given:
+        first = f", starting with {', '.join(kinds)}" if kinds else ""
+        case.account.note("assumed", f"The messages are not given; many shapes were tried{first}.")
+    conversations = given + [by_capability(via)[kind] for kind in kinds]
+    if not conversations:
         return {}
-    examples = by_capability(via)
-    text = _as_json([examples[kind] for kind in kinds])
-    return {"messages": case.folder.write_input("messages", ".json", text)}
+    return {"messages": case.folder.write_input("messages", ".json", _as_json(conversations))}
+
+
+def _are_whole(conversations: list[dict[str, Any]]) -> bool:
+    with tempfile.NamedTemporaryFile("w") as file:
+        file.write(_as_json(conversations))
+        file.flush()
+        try:
+            return bool(read_conversations(Path(file.name)))
+        except UsageError:
+            return False
 
 
 def _as_json(conversations: object) -> str:
@@ -124,7 +145,9 @@ def _reproduced(case: Case, failure: Failure, group: Group, cells: list[Judged])
         return None
     judged, finding = min(matches, key=lambda match: SEVERITIES.index(match[1].severity))
     result = runs.reproduced(case, failure, group, judged, finding)
-    for other in {f.error for _, f in matches if failure.error is None} - {finding.error}:
+    # The rest says that the conversation is the user's, which ours may not be.
+    result.cause = finding.message.partition(", and ")[0].rstrip(".") + "."
+    for other in sorted({str(f.error) for _, f in matches if not failure.error} - {finding.error}):
         result.remarks.append(f"With other messages, the same frames end in {other}")
     if finding.layer == "template" and _was_exported(case):
         _blame_export(case, group, finding, result)
@@ -137,9 +160,23 @@ def _blame_export(case: Case, group: Group, finding: Finding, result: Answer) ->
     case.releases.settle(exporters.PROJECT, version)
     result.cause = (
         f"The fault is in the exported template, and not in vLLM: {exporters.PROJECT} {version} "
-        f"writes its own {name} template into the model. {finding.message}"
+        f"writes its own {name} template into the model. {result.cause}"
     )
     result.affected = f"models that {exporters.PROJECT} {version} exported with the {name} template"
-    result.fix = result.fix or advice(
-        "Copy `chat_template` from the base model's tokenizer_config.json into the exported one."
-    )
+    result.fix = result.fix or _later_export(case, group, finding) or advice(RESTORE)
+
+
+def _later_export(case: Case, group: Group, finding: Finding) -> dict[str, Any] | None:
+    requirement, _, name = group["templates"].partition(":")
+    used = Version(requirement.partition("==")[2])
+    later = [version for version in sources.current(exporters.PROJECT) if Version(version) > used]
+    for version in later[: case.settings.try_releases]:
+        other = {**group, "templates": f"{exporters.PROJECT}=={version}:{name}"}
+        (judged,) = case.attempt(other, keep=False)
+        crashes = [f for f in judged.outcome.findings if f.code == finding.code]
+        if judged.result.status in ("pass", "fail") and not crashes:
+            summary = (
+                f"Export again with {exporters.PROJECT} {version}; rendering then does not crash."
+            )
+            return {"summary": summary, "verified": True}
+    return None

@@ -1,0 +1,66 @@
+"""Reports reproduced on real vLLM. Verdicts that other tests have reached are reused."""
+
+import zipfile
+
+import pytest
+
+from vllm_compat.subjects.clients import find_client
+
+pytestmark = pytest.mark.engine
+
+
+@pytest.fixture
+def triaged(compat, reports):
+    def run(name, *options):
+        ran = compat("triage", reports / name, "--device", "cpu", *options, fresh=False)
+        ran.triage, ran.reply = ran.results["triage"], (ran.out / "reply.md").read_text()
+        findings = {finding["id"]: finding for finding in ran.results["findings"]}
+        ran.finding = findings.get(ran.triage["finding"])
+        return ran
+
+    return run
+
+
+def test_a_reward_model_behind_a_client(triaged):
+    run = triaged("reward-model.zh.txt")
+    assert run.triage["packages"] == {"vllm": "0.8.5", "ms-swift": "3.4.0"}
+    assert (run.status, run.triage["verdict"], run.triage["layer"]) == (1, "reproduced", "client")
+    assert run.finding["error"] == "AttributeError: 'NoneType' object has no attribute 'dimensions'"
+    assert "### Verified fix" in run.reply
+    assert "PoolerConfig(softmax=False)" in run.reply
+    run.assert_fix_works(run.finding)
+
+
+def test_a_cut_off_traceback_gets_its_end_and_the_matrix_reruns(triaged, compat):
+    run = triaged("export-cut-off.txt")
+    error = 'TypeError: can only concatenate str (not "NoneType") to str'
+    assert (run.triage["verdict"], run.triage["layer"]) == ("reproduced", "template")
+    assert run.triage["error"] == error
+    assert error in run.reply
+    assert "in the exported template, and not in vLLM" in run.reply
+    again = compat("run", run.out / "matrix.toml", "--device", "cpu", fresh=False)
+    assert run.finding["id"] in again.cell(check="template")["findings"]
+
+
+def test_the_reporters_own_source_is_run(triaged, tmp_path):
+    with zipfile.ZipFile(find_client("llamafactory==0.9.0", tmp_path).location) as wheel:
+        wheel.extractall(tmp_path)
+    engine = tmp_path / "llamafactory/chat/vllm_engine.py"
+    before, chat, after = engine.read_text().partition("async def chat(")
+    engine.write_text(before + chat + after.replace('video: Optional["VideoInput"] = None,', "", 1))
+    run = triaged("own-wrapper.txt", "--client", tmp_path)
+    assert (run.triage["verdict"], run.triage["layer"]) == ("reproduced", "client")
+    live = run.cell(check="load", client=str(tmp_path))
+    assert [finding["error"] for finding in run.findings(live)] == [run.triage["error"]]
+
+
+def test_a_line_of_the_reporters_script_is_tried_in_the_release(triaged):
+    run = triaged("own-script-keyword.txt")
+    assert run.triage["verdict"] == "reproduced"
+    assert run.finding["details"]["confirmation"] == "confirmed on 0.8.5"
+
+
+def test_a_fault_that_the_set_up_does_not_have(triaged):
+    run = triaged("does-not-reproduce.txt")
+    assert (run.status, run.triage["verdict"], run.triage["layer"]) == (0, "not-reproduced", None)
+    assert run.cell(check="load")["status"] == "pass"
