@@ -38,6 +38,7 @@ def test_a_clients_release_is_inferred_from_its_frames(triage, reports):
         ("own-script-forwarded.txt", "client", "0.9.2 is the last release that takes `device`"),
         ("own-script-attribute.txt", "client", "0.6.2 is the last release that has `use_beam_search`"),
         ("openrlhf-module.txt", "client", "0.10.2 is the last release that has `vllm.worker.worker`"),
+        ("own-script-pydantic.txt", "client", "0.15.1 is the last release that takes `normalize`"),
         ("unknown-architecture.txt", "vllm", "0.6.0 is the first release that registers Granite"),
         ("unknown-model-type.txt", "transformers", "transformers 4.51.0 is the first release"),
     ],
@@ -83,6 +84,14 @@ def test_an_option_that_speaks_of_memory_is_no_lack_of_it(triage, reports):
     text = (reports / "own-script-keyword.txt").read_text()
     run = triage(text.replace("use_beam_search", "gpu_memory_utilization"), "--no-run")
     assert run.triage["verdict"] == "explained"
+
+
+def test_a_release_that_merely_cannot_be_ruled_out_is_not_recommended(triage):
+    # From 0.11.1 on, this module's `__getattr__` might give any name.
+    error = "AttributeError: module 'vllm.envs' has no attribute 'VLLM_NEVER_WAS'"
+    run = triage(f"vllm 0.11.0\n{error}", "--no-run")
+    assert run.triage["verdict"] == "explained"
+    assert "release that has" not in run.reply
 
 
 def test_only_a_supported_client_is_ever_run(triage, reports):

@@ -50,19 +50,19 @@ def projects_in(failure: Failure) -> list[str]:
     return list(dict.fromkeys(map(distribution_of, packages)))
 
 
-def callers(case: Case, failure: Failure) -> Iterator[Caller]:
+def callers(case: Case, failure: Failure, only_live: bool = False) -> Iterator[Caller]:
     """The user's `--client`, or the likeliest releases of the packages that the report shows."""
     if case.client:
-        yield Caller(case.client, is_live=find_live(find_client(case.client, Path())) is not None)
+        is_live = find_live(find_client(case.client, Path())) is not None
+        yield from [Caller(case.client, is_live=is_live)] if is_live or not only_live else []
         return
     framed = projects_in(failure)
     for project in (framed or _named(case, failure))[:MAX_PROJECTS]:
-        for version in case.releases.of(project).versions:
+        is_live = project in drivers() and not drivers()[project].is_route
+        for version in case.releases.of(project).versions if is_live or not only_live else ():
             if _is_the_package(project, version, failure, bool(framed)):
-                is_live = project in drivers() and not drivers()[project].is_route
-                yield Caller(
-                    f"{project}=={version}", project, version, bool(framed), False, is_live
-                )
+                source = f"{project}=={version}"
+                yield Caller(source, project, version, bool(framed), is_live=is_live)
 
 
 def _named(case: Case, failure: Failure) -> list[str]:

@@ -56,9 +56,10 @@ class Releases:
         scored = placing.scores(project, versions, self._frames(project))
         if fit := placing.fitting(scored):
             return Candidates(tuple(sorted(fit, key=versions.index)), "stated")
-        if scored and Version(stated[0]).public in versions:
+        is_published = Version(stated[0]).public in versions
+        if scored and is_published and project == "vllm":
             self._doubt(project, versions[0])
-        elif scored and (placed := self._placed(project)):
+        elif scored and not is_published and (placed := self._placed(project)):
             return placed
         versions.sort(key=lambda version: -sum(scored.get(version, [])))
         return Candidates(tuple(versions[:MAX_CANDIDATES]), "stated")

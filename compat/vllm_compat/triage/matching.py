@@ -128,8 +128,8 @@ def is_same_misfit(failure: Failure, finding: Finding) -> bool:
     if not (theirs and failure.error and finding.error and finding.severity == "error"):
         return False
     error = Error.from_line(finding.error)
-    if error.short_type == failure.error.short_type == "ValidationError":
-        return theirs.name == finding.name and error.message.endswith(f" {theirs.owner}")
+    if error.short_type == "ValidationError":  # The finding has only pydantic's first line.
+        error = Error(error.type, f"{error.message} {finding.name} Unexpected keyword argument")
     ours = misfit_of(error)
     return ours is not None and theirs.agrees_with(ours)
 

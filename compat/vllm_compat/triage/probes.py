@@ -18,14 +18,14 @@ from .wording import Misfit, misfit_of
 
 HEADER = "# The use of vLLM that fails in the report.\n"
 CALLED = re.compile(r"\b([A-Z]\w*)\(", re.ASCII)
-# A constructor may hand its keywords to another.
-MAX_FORWARDING = 2
+# A decorator, or a constructor, may hand its keywords on.
+MAX_FORWARDING = 3
 
 
 @dataclass(frozen=True)
 class Probe:
     source: str
-    is_exact: bool  # The error names vLLM, and not just a class that vLLM also has.
+    is_exact: bool  # It is surely vLLM's, and not a namesake in another library.
 
 
 def for_failure(failure: Failure, release: str) -> Probe | None:
@@ -57,8 +57,8 @@ def _is_name(word: str) -> bool:
 def _only_pass_on(frames: list[Frame], misfit: Misfit) -> bool:
     if misfit.kind == "keyword":
         is_spelt = any(misfit.name in frame.code for frame in frames)
-        are_constructors = all(frame.function.strip("_") == "init" for frame in frames)
-        return len(frames) <= MAX_FORWARDING and are_constructors and not is_spelt
+        pass_on = all(frame.function.strip("_") == "init" or "**" in frame.code for frame in frames)
+        return len(frames) <= MAX_FORWARDING and pass_on and not is_spelt
     return all(frame.function == "__getattr__" for frame in frames)
 
 
@@ -80,7 +80,9 @@ def _for_class(misfit: Misfit, code: str, release: str, is_forwarded: bool) -> P
         use = f"\n{cls}.{misfit.name}"
     else:
         return None
-    return Probe(f"{HEADER}from {module} import {cls}\n{use}\n", False)
+    # An error that names no owner is msgspec's, so a match shows that the class is of that kind.
+    is_exact = is_forwarded or not misfit.owner or f"vllm.{cls}" in code
+    return Probe(f"{HEADER}from {module} import {cls}\n{use}\n", is_exact)
 
 
 def _home(cls: str, release: str) -> str | None:

@@ -68,3 +68,12 @@ def files_defining(project: str, version: str, name: str) -> list[str]:
     definition = re.compile(rf"(?m)^(?:class|def|async def) {re.escape(name)}\b".encode())
     contents = ((file, files.read(file)) for file in files.names if file.endswith(".py"))
     return [file for file, data in contents if name.encode() in data and definition.search(data)]
+
+
+@functools.cache
+def spells(project: str, version: str, name: str) -> bool:
+    """Whether any file has this word. The shallow files, which have the public names, go first."""
+    files, word = tree(project, version), re.compile(rf"\b{re.escape(name)}\b".encode())
+    ordered = sorted(files.names, key=lambda file: file.count("/"))
+    contents = (files.read(file) for file in ordered if file.endswith(".py"))
+    return any(name.encode() in data and word.search(data) for data in contents)

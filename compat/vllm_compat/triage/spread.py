@@ -25,6 +25,8 @@ from .probes import Probe
 from .reading.tracebacks import Failure
 from .wording import Misfit
 
+NAMED = ("import", "attribute", "field", "keyword")
+
 
 @dataclass(frozen=True)
 class Spread:
@@ -35,6 +37,11 @@ class Spread:
 
     def __str__(self) -> str:
         return as_ranges(self.failing, sources.current("vllm"))
+
+
+def has_name(release: str, misfit: Misfit) -> bool:
+    """A name fits wherever it cannot be ruled out, as in a module with `__getattr__`."""
+    return misfit.kind not in NAMED or sources.spells("vllm", release, misfit.name)
 
 
 def group_for(client: str, vllm: str | list[str]) -> Group:
@@ -86,28 +93,23 @@ def ways_out(
     """Each release that is named was checked against the whole client."""
     release = Version(reported.result.vllm)
     verb, name = "takes" if misfit.kind == "keyword" else "has", misfit.name or misfit.owner
-    is_named = finding.code != "signature.override" and misfit.kind not in (
-        "missing",
-        "count",
-        "twice",
-    )
+    is_named = finding.code != "signature.override" and misfit.kind in (*NAMED, "module")
     what = f"{verb} `{name}`" if is_named else "fits this call"
-    before = [version for version in spread.fitting if Version(version) < release][-1:]
-    after = [version for version in spread.fitting if Version(version) > release][:1]
-    for which, version in (*(("last", v) for v in before), *(("next", v) for v in after)):
-        (judged,) = case.attempt(group_for(caller.source, version), keep=False)
-        but = (
-            ""
-            if judged.result.status == "pass"
-            else f", though {caller.name} has other faults there"
-        )
-        yield f"vLLM {version} is the {which} release that {what}{but}."
+    nearest = {
+        "last": [version for version in spread.fitting if Version(version) < release][-1:],
+        "next": [version for version in spread.fitting if Version(version) > release][:1],
+    }
+    for which, versions in nearest.items():
+        for version in (v for v in versions if not is_named or has_name(v, misfit)):
+            (judged,) = case.attempt(group_for(caller.source, version), keep=False)
+            is_whole = judged.result.status == "pass"
+            but = "" if is_whole else f", though {caller.name} has other faults there"
+            yield f"vLLM {version} is the {which} release that {what}{but}."
     if newer := _newer_client(case, caller, reported.result.vllm):
         yield f"{caller.project} {newer} fits vLLM {release}."
     replacement = finding.details.get("replacement")
-    yield f"To stay on {release}, change the line" + (
-        f"; see `{replacement}`." if replacement else "."
-    )
+    see = f"; see `{replacement}`" if replacement else ""
+    yield f"To keep both versions, change the line{see}."
 
 
 def _newer_client(case: Case, caller: Caller, release: str) -> str | None:

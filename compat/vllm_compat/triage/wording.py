@@ -60,5 +60,7 @@ def misfit_of(error: Error | None) -> Misfit | None:
         found = re.match(pattern, error.message, re.ASCII)
         if found and error.short_type in types.split():
             parts = found.groupdict()
-            return Misfit(kind, parts.get("owner", "").rstrip("."), parts.get("name", ""))
+            owner = parts.get("owner", "").rstrip(".")
+            owner += ".__init__" if error.short_type == "ValidationError" else ""
+            return Misfit(kind, owner, parts.get("name", ""))
     return None

@@ -42,6 +42,8 @@ END_OF_MESSAGE = re.compile(
 )
 POINTED_AT = re.compile(r"(?:-{1,6}>|❱) {0,3}\d{1,7} ([^\n]{0,400})")
 INTERRUPTION = re.compile(r"(?m)`{3}|^ {0,20}[\[(<]?(?:\.{3}|…)")
+# Actor frameworks put the process that failed in front of its message.
+PROCESS_TAG = re.compile(r"^\[[^\]]{0,80}pid=\d{1,9}\] ")
 PYDANTIC_CAUSE = re.compile(r"\b(Value error|Assertion failed), ([^\n]*?)(?: \[type=|\n|$)")
 
 
@@ -208,4 +210,4 @@ def _error(token: re.Match[str]) -> tuple[Error, bool]:
 
 
 def _tidy(message: str) -> str:
-    return redact(" ".join(message.split()))[:MAX_MESSAGE]
+    return redact(PROCESS_TAG.sub("", " ".join(message.split())))[:MAX_MESSAGE]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ CHECKS = ["load", "pooling"]
 
 
 def answer(case: Case, failure: Failure) -> Answer | None:
-    clients = [caller for caller in callers(case, failure) if caller.is_live][:1]
+    clients = list(itertools.islice(callers(case, failure, only_live=True), 1))
     is_in_engine = failure.within("vllm", "transformers") or _is_bare(failure)
     if not (is_in_engine or clients) or not runs.releases(case):
         return None

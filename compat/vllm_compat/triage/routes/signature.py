@@ -45,10 +45,11 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         for match in _matches(case, failure, caller, releases):
             return _explained(case, failure, match, probed)
     # Another library may have a class of the same name, so vLLM's must once have fitted.
-    if probe is None or not (probe.is_exact or probed.fitting):
+    fitted = (spread.has_name(v, misfit) for v in probed.fitting[:1] + probed.fitting[-1:])
+    if probe is None or not (probe.is_exact or any(fitted)):
         return None
     if not set(releases) & set(probed.failing):
-        is_sure = probe.is_exact or bool(probed.failing)
+        is_sure = (probe.is_exact or probed.failing) and spread.has_name(releases[0], misfit)
         return _not_in_this_release(case, failure, probed) if is_sure else None
     caller = Caller(case.folder.write_input("reported", ".py", probe.source), is_probe=True)
     case.account.note("inferred", f"The failing use of vLLM is restated in {caller.source}.")
