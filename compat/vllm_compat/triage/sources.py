@@ -6,6 +6,7 @@ import ast
 import concurrent.futures
 import functools
 import re
+import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -17,6 +18,8 @@ from ..subjects.trees import IndexTree, pick_wheel
 
 T = TypeVar("T")
 DOWNLOADS = 8
+# Some Pythons' parsers fail when two threads are in them.
+PARSING = threading.Lock()
 # Older releases of vLLM cannot be read or run.
 OLDEST = {"vllm": Version("0.4.2"), "transformers": Version("4.36")}
 
@@ -51,7 +54,8 @@ def text(project: str, version: str, file: str) -> str | None:
 @functools.lru_cache(maxsize=32)
 def syntax(source: str) -> ast.Module | None:
     try:
-        return outlines.parse(source)
+        with PARSING:
+            return outlines.parse(source)
     except (SyntaxError, ValueError, RecursionError):
         return None
 

@@ -49,7 +49,10 @@ def _registers(release: str, name: str) -> bool:
     if re.search(rf'"{name}":\s*\(', text):
         return True
     # A classifier may be made from its family's generative class.
-    return name.endswith("ForSequenceClassification") and name in architectures.of_release(release)
+    if not name.endswith("ForSequenceClassification"):
+        return False
+    with sources.PARSING:
+        return name in architectures.of_release(release)
 
 
 def _not_in_vllm(case: Case, failure: Failure, name: str, release: str) -> Answer | None:
