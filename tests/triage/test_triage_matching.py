@@ -65,6 +65,11 @@ def test_errors_without_words_are_told_apart_by_their_line():
     assert not matches([("vllm/layers/b.py", 60, "forward")], "AssertionError", "AssertionError")
 
 
+def test_a_short_message_must_be_there_whole():
+    assert matches(OURS, "KeyError: 'score.weight' 请问怎么办", "KeyError: 'score.weight'")
+    assert not matches(OURS, "KeyError: 'score.weight.bias'", "KeyError: 'score.weight'")
+
+
 def test_the_class_that_lacks_an_attribute_may_differ_but_not_the_attribute():
     ours = "AttributeError: TokenizersBackend has no attribute special"
     assert matches(OURS, "AttributeError: Qwen2Tokenizer has no attribute special. Did you", ours)

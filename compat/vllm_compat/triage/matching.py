@@ -96,7 +96,8 @@ def is_same_error(theirs: Error, ours: Error) -> bool:
         return False
     short, long = sorted((_words(theirs.message), _words(ours.message)), key=len)
     if len(short) < TELLING_WORDS:
-        return short == long
+        is_closed = ours.message.endswith("'") and theirs.message.startswith(ours.message)
+        return short == long or is_closed
     misfits = misfit_of(theirs), misfit_of(ours)
     if misfits[0] and misfits[1]:
         return misfits[0].agrees_with(misfits[1])
