@@ -107,6 +107,7 @@ def test_a_mistake_is_one_sentence_with_the_nearest_value(cells, text, words):
         ("run --model chat --python ./nowhere", "does not exist"),
         ("run --model chat --check lod", "'load'?"),
         ("run --modle chat", "'--model'?"),
+        ("run --model chat --device cpu --require-gpu", "cannot be required"),
         ("rnu", "'run'?"),
         ("api ./nowhere", "does not exist"),
         ("api no-such-client", "'no-such-client'"),

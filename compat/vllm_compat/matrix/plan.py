@@ -20,6 +20,8 @@ MAX_CELLS = 100_000
 
 def plan(matrices: list[str], flags: dict[str, Any], settings: Settings) -> list[Cell]:
     """The cells of these files, or of the flags alone. A flag replaces the files' own axis."""
+    if settings.require_gpu and settings.device == "cpu":
+        raise UsageError("A GPU cannot be required of a run on the device 'cpu'.")
     given = Table({key: value for key, value in flags.items() if value}, Origin())
     cells: dict[str, Cell] = {}
     for matrix in [read_matrix(name) for name in matrices] or [Table({}, Origin())]:
