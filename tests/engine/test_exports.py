@@ -64,7 +64,7 @@ def test_only_the_old_export_breaks_the_template(run):
     ]
     assert statuses == ["pass", "fail", "pass"]
     cell = run.cell(name=f"chat merged by {OLD}", check="template")
-    (finding,) = run.findings(cell, code="template.crash", severity="error")
+    (finding,) = run.findings(cell, code="template.crash", severity="error", line=1)
     assert finding["error"] == 'TypeError: can only concatenate str (not "NoneType") to str'
     assert (finding["layer"], finding["fix"]["verified"]) == ("template", True)
     run.assert_reproduces(finding)

@@ -19,6 +19,10 @@ class Remedy:
     serve: str | None
     survey: Survey
 
+    def mends(self, fault: Fault) -> bool:
+        """A fault may stay, in conversations where it is no error."""
+        return fault not in self.survey.witnesses
+
     def for_fault(self, fault: Fault) -> Fix:
         return Fix(
             self.summary, self.python, self.serve, template_scripts.for_fault(self.survey, fault)
@@ -26,14 +30,14 @@ class Remedy:
 
 
 def search(survey: Survey) -> Remedy | None:
-    """The first change with which no conversation has an error, and the old errors are gone."""
+    """The first change with which no conversation has an error."""
     errors = {fault for fault, witness in survey.witnesses.items() if witness.severity == "error"}
     if not errors or any(fault.code == "template.runaway" for fault in errors):
         return None
     for remedy in _candidates(survey):
         remedy.survey.run()
-        left = remedy.survey.witnesses
-        if not errors & left.keys() and all(w.severity != "error" for w in left.values()):
+        left = remedy.survey.witnesses.values()
+        if any(map(remedy.mends, errors)) and all(w.severity != "error" for w in left):
             return remedy
     return None
 

@@ -148,7 +148,7 @@ def _report(
         finding.details["diff"] = survey.diff_from_base(request)
     outcome.add(finding)
     template_scripts.for_fault(survey, fault).attach(finding, outcome)
-    if remedy and witness.severity == "error" and fault in survey.witnesses:
+    if remedy and witness.severity == "error" and fault in survey.witnesses and remedy.mends(fault):
         remedy.for_fault(fault).attach(finding, outcome)
 
 
