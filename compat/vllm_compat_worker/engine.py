@@ -28,6 +28,10 @@ def start(folder: str, architecture: str, options: dict[str, Any]) -> None:
         raise
 
 
+def implementation() -> str | None:
+    return engine_api.implementation(_running["llm"])
+
+
 def generate(prompts: list[list[int]], sampling: dict[str, Any]) -> list[dict[str, Any]]:
     outputs = _running["llm"].generate(
         _as_inputs(prompts), vllm.SamplingParams(**sampling), use_tqdm=False

@@ -25,7 +25,6 @@ GENERATED_TEMPLATE = """\
 {{ call.function.name }}{{ given if given is string else given | tojson }}
 {% endfor %}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"""
 GENERATED_VOCABULARY = 512
-VOCABULARIES = ("vocab_size", "vocab_size_per_layer_input")
 
 
 def default_config(architecture: str, overrides: Config) -> Config | None:
@@ -54,7 +53,7 @@ def _fit_generated_tokenizer(config: Config, moved: dict[int, int]) -> None:
             _fit_generated_tokenizer(value, moved)
         elif re.search(r"_token_(id|ids|index)$", key):
             config[key] = fitted(value)
-        elif key in VOCABULARIES and type(value) is int:
+        elif "vocab_size" in key and type(value) is int and value > GENERATED_VOCABULARY:
             config[key] = GENERATED_VOCABULARY
 
 

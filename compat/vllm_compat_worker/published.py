@@ -13,13 +13,14 @@ BUILT_IN: dict[str, Config] = {
     "deepseek_v3": BIASED_SIGMOID_ROUTING,
     "glm4_moe": {"head_dim": 128},
     "glm4_moe_lite": {**BIASED_SIGMOID_ROUTING, "first_k_dense_replace": 1},
-    "glm4v_moe_text": {"head_dim": 128},
+    "glm4v_moe_text": {"head_dim": 128, "use_qk_norm": False},
+    "glm4v_text": {"attention_bias": True},
 }
 GLM_SECTIONS = {"mrope_section": [8, 12, 12]}
 ROTATIONS: dict[str, Config] = {
     "glm4v_moe_text": GLM_SECTIONS,
     "glm4v_text": {**GLM_SECTIONS, "partial_rotary_factor": 0.5},
-    "glm_ocr_text": GLM_SECTIONS,
+    "glm_ocr_text": {**GLM_SECTIONS, "partial_rotary_factor": 1.0},
 }
 
 

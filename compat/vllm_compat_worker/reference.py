@@ -10,6 +10,8 @@ import transformers
 from .miniature import trust_options
 from .plain import forward
 
+# More than rounding explains.
+MAX_LEAK = 0.01
 _loaded: dict[str, Any] = {}
 
 
@@ -23,12 +25,17 @@ def load(folder: str, model_class: str, dtype: str, trust: bool) -> dict[str, An
         **trust_options(model_class, trust),
     )
     _loaded["model"] = model.eval()
+    _loaded["test_causality"] = dtype == "float32"
     return {kind: sorted(report[f"{kind}_keys"]) for kind in ("missing", "unexpected")}
 
 
 def log_probabilities(prompt: list[int], tokens: list[int], asked: list[list[int]]) -> list[Any]:
     """For each generated token, the log-probabilities of the `asked` candidates at its step."""
     steps = forward(_loaded["model"], prompt + tokens[:-1], "logits")[len(prompt) - 1 :]
+    if _loaded.pop("test_causality", False):
+        alone = forward(_loaded["model"], prompt, "logits")[-1]
+        if (alone - steps[0]).abs().max() > MAX_LEAK:
+            raise ValueError("its prompt sees later tokens, so one pass cannot score them")
     return [step.log_softmax(-1)[candidates].tolist() for step, candidates in zip(steps, asked)]
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 Config = dict[str, Any]
 
-LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
+LAYERS: tuple[str, ...] = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
+LAYERS += ("encoder_layers", "decoder_layers", "num_decoder_layers")
 WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "dim", "embed_dim")
-HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
+HEADS: tuple[str, ...] = ("num_attention_heads", "n_head", "n_heads", "num_heads")
+HEADS += ("encoder_attention_heads", "decoder_attention_heads")
 KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
 HEAD_SIZE = ("head_dim", "kv_channels")
 EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
@@ -25,6 +27,9 @@ INNER_WIDTHS = (
     "shared_intermediate_size",
     "shared_expert_intermediate_size",
     "dense_intermediate_size",
+    "d_ff",
+    "encoder_ffn_dim",
+    "decoder_ffn_dim",
 )
 # Keys whose value N says that every Nth layer is of another kind.
 PERIODS = (
@@ -41,7 +46,14 @@ PERIODS = (
 # Keys whose value N says that the layers from N on are of another kind.
 BOUNDARIES = ("first_k_dense_replace", "num_dense_layers", "moe_layer_start_index")
 # Keys that list the numbers of some layers.
-LAYER_NUMBERS = ("mlp_only_layers", "moe_layers", "full_attn_idxs", "attn_layer_indices")
+LAYER_NUMBERS = (
+    "cross_attention_layers",
+    "hybrid_layer_ids",
+    "mlp_only_layers",
+    "moe_layers",
+    "full_attn_idxs",
+    "attn_layer_indices",
+)
 # Maps the numbers of some layers to the settings in which they differ.
 PER_LAYER = "per_layer_config"
 # State-space layers: the number of heads, their size, and their total as a multiple of the width.

@@ -22,6 +22,8 @@ def run(cell: Cell, bench: Bench) -> Outcome:
     trial = bench.trial(cell.model)
     outcome = _judge(trial, bench)
     outcome.details["notes"] = trial.subject.notes
+    if trial.implementation:
+        outcome.details["implementation"] = trial.implementation
     return outcome
 
 

@@ -19,6 +19,7 @@ LEFT_OUT = re.compile(
     r"'(b12x|cuda|cudnn|cupy|cutlass|flashinfer|humming|instanttensor|nccl|PyNvVideoCodec|quack"
     r"|tilelang|tokenspeed_\w+|vllm_flash_attn)['.]"
 )
+GPU_BACKEND = re.compile(r"flash_?(infer|attn|attention)", re.IGNORECASE)
 PLATFORM_TEST = re.compile(r"current_platform\b|\bis_cpu\(|\bdevice_type\b|\.is_cuda\b|HAS_TRITON")
 STAND_INS = "vllm_compat_worker.standins"
 # These only pass calls and imports through.
@@ -65,6 +66,7 @@ def is_cpu_limit(crash: Crash) -> bool:
         or any(frame.module.startswith(GPU_LIBRARIES) for frame in beneath)
         or any(frame.module == "triton.runtime.interpreter" for frame in frames)
         or bool(re.search(r"torch\.ops\._|\b(cuda|ipex|triton)\b|vllm\._", last.code))
+        or (crash.deliberate and bool(GPU_BACKEND.search(" ".join([last.code, *last.conditions]))))
         or bool(CPU_ONLY_NAME.search(last.function))
         or last.function == "forward_cuda"
         or (not beneath and any(map(PLATFORM_TEST.search, conditions)))

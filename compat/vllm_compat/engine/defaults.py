@@ -7,6 +7,8 @@ from ..errors import Untested
 from ..workers import Worker
 from .subject import Subject
 
+MODEL_PACKAGES = ("vllm.model_executor.models.", "vllm.models.")
+
 
 def rule_out_gaps(crash: Crash, subject: Subject, worker: Worker, seconds: float) -> None:
     """Published checkpoints have keys, and processor files, that we cannot make up."""
@@ -17,13 +19,25 @@ def rule_out_gaps(crash: Crash, subject: Subject, worker: Worker, seconds: float
     in_processor = any(".processing_" in frame.module for frame in crash.frames)
     if subject.lacks_processor or (is_default and (lacks_key or in_processor)):
         raise Untested(f"This needs a checkpoint's own config and processor files ({crash}).")
+    if subject.has_generated_tokenizer and crash.is_refusal and "tokenizer" in crash.summary:
+        raise Untested(f"This needs a checkpoint's own tokenizer ({crash}).")
     # With overrides, the user asks about just that config.
     if is_default and not subject.model.overrides:
+        if not subject.model.options and _is_turned_down_by_its_class(crash):
+            raise Untested(f"This needs a checkpoint's own config ({crash}).")
         if trouble := subject.config_error or _run_on_text(subject, worker, seconds):
             raise Untested(
                 f"transformers cannot run its own default config on text ({trouble}); "
                 "name a checkpoint."
             )
+
+
+def _is_turned_down_by_its_class(crash: Crash) -> bool:
+    """A model's constructor sees nothing of a checkpoint but the config."""
+    return any(
+        frame.module.startswith(MODEL_PACKAGES) and frame.function == "__init__"
+        for frame in crash.frames[-1:]
+    )
 
 
 def _run_on_text(subject: Subject, worker: Worker, seconds: float) -> Crash | None:

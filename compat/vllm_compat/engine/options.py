@@ -65,7 +65,8 @@ def _in_place_of_files(subject: Subject, known: list[str]) -> dict[str, Any]:
     """Options that say what a published checkpoint says in files that this model lacks."""
     model, options = subject.model, dict[str, Any]()
     # Embedding models come with sentence-transformers' files.
-    if model.folder is None and model.kind == "embed" and not model.options.keys() & TASK_OPTIONS:
+    is_embedder = model.kind == "embed" and not subject.settings.get("is_encoder_decoder")
+    if model.folder is None and is_embedder and not model.options.keys() & TASK_OPTIONS:
         options.update({"runner": "pooling"} if "runner" in known else {"task": "embed"})
     if subject.lacks_processor:
         text_only = {"language_model_only": True}

@@ -17,6 +17,7 @@ from ..settings import Settings
 from ..subjects.models import Model
 from ..workers import Job, Worker
 from . import blame
+from .defaults import MODEL_PACKAGES, rule_out_gaps
 from .options import SAMPLING, engine_options, prompts_for
 from .subject import Subject, add_weights, lay_out, require_trust_if_needed
 
@@ -42,6 +43,7 @@ class Trial:
     prompts: list[list[int]] = field(default_factory=list)
     # The release's engine options, pooler fields and architectures.
     release: dict[str, list[str]] = field(default_factory=dict)
+    implementation: str | None = None
     start_crash: Crash | None = None
     request_crash: Crash | None = None
     answers: list[Any] = field(default_factory=list)
@@ -129,23 +131,11 @@ class Trial:
                     f"The release refuses an option that we chose; set it yourself ({crash})."
                 )
             raise Unsupported(crash.summary)
-        if _needs_a_checkpoint(crash, self.subject):
-            raise Untested(f"This needs a checkpoint's own config and processor files ({crash}).")
+        rule_out_gaps(crash, self.subject, self.worker, self.settings.timeout)
         # Without a reference there are no real tensors, and the shrunken sizes were never tried.
         building = any(frame.function in ("load_model", "forward") for frame in crash.frames)
         if self.subject.no_reference and not self.subject.config_error and building:
             raise Untested(f"No faithful miniature can be made: {self.subject.no_reference}.")
-
-
-def _needs_a_checkpoint(crash: Crash, subject: Subject) -> bool:
-    """Published checkpoints have keys, and processor files, that we cannot make up."""
-    lacks_key = crash.type == "AttributeError" and any(
-        frame.module == "transformers.configuration_utils" for frame in crash.frames[-1:]
-    )
-    model = subject.model
-    needs_processor = bool(subject.config.keys() & {"vision_config", "audio_config"})
-    lacks_processor = not (model.has_weights or model.has("*processor_config.json"))
-    return (lacks_key and model.folder is None) or (needs_processor and lacks_processor)
 
 
 def run_trial(worker: Worker, model: Model, gpu: Gpu | None, settings: Settings) -> Trial:
@@ -163,7 +153,7 @@ def _could_be_our_sizes(crash: Crash, trial: Trial) -> bool:
     """A size that does not fit shows as a bare assertion, or as an error that has numbers in it."""
     if trial.subject.no_reference or (trial.worker.device == "cpu" and blame.is_cpu_limit(crash)):
         return False
-    in_model = any(frame.module.startswith("vllm.model_executor.models.") for frame in crash.frames)
+    in_model = any(frame.module.startswith(MODEL_PACKAGES) for frame in crash.frames)
     return in_model and (not crash.message or bool(re.search(r"(?<![\w.])\d+\b", crash.message)))
 
 
@@ -192,6 +182,7 @@ def _try_at(size: str, worker: Worker, model: Model, gpu: Gpu | None, settings: 
     trial.release = release
     try:
         with trial.engine() as job:
+            trial.implementation = job.call("engine.implementation")
             _ask(job, trial)
     except Crash as crash:
         trial.start_crash = crash

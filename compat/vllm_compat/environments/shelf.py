@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import glob
 import json
 import os
 import shutil
@@ -105,7 +106,10 @@ def _locked(folder: Path) -> set[tuple[str, str]]:
 
 def _drop_downloads(unwanted: set[tuple[str, str]]) -> None:
     """uv's unpacked wheels hold the same files, and it can only forget all versions at once."""
-    for info in list((cache.root() / "uv").glob("archive-*/*/*.dist-info")):
+    downloads = cache.root() / "uv"
+    # Unlike pathlib's, this glob passes over a folder that another run removes meanwhile.
+    for found in glob.glob("archive-*/*/*.dist-info", root_dir=downloads):
+        info = downloads / found
         name, _, version = info.stem.rpartition("-")
         if (canonicalize_name(name), _public(version)) in unwanted:
             # In one step, because uv fetches a missing wheel again but trusts a partial one.

@@ -97,9 +97,11 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Say) -
             say(
                 f"{name}: the index has no upload times, so this takes the oldest transformers allowed"
             )
-        _announce_and_check_disk(name, resolution, folder, say)
-        if resolution.pins:
-            _install(name, python, resolution, say)
+        # Side by side, two installs would each download and keep their own copy of torch.
+        with contextlib.nullcontext() if base else FileLock(folder.with_name("install.lock")):
+            _announce_and_check_disk(name, resolution, folder, say)
+            if resolution.pins:
+                _install(name, python, resolution, say)
         if base:
             _stack(folder, Path(base.python).parents[1])
         else:

@@ -39,6 +39,19 @@ def encode(llm: Any, prompts: list[list[int]], tasks: list[str]) -> list[Any]:
     return [r.data.float().tolist() if hasattr(r, "data") else r.embedding for r in results]
 
 
+def implementation(llm: Any) -> str | None:
+    """Whose model code the engine runs: "native" or "transformers". None if it does not say."""
+    try:
+        from vllm.model_executor.model_loader.utils import get_model_architecture
+
+        model_class, _ = get_model_architecture(llm.llm_engine.model_config)
+    except Exception:
+        return None
+    backend = "vllm.model_executor.models.transformers"
+    is_borrowed = any(base.__module__.startswith(backend) for base in model_class.__mro__)
+    return "transformers" if is_borrowed else "native"
+
+
 def import_model_class(architecture: str) -> None:
     """The registry logs why a model's module does not import, then only says that it failed."""
     entry = getattr(vllm.ModelRegistry, "models", {}).get(architecture)

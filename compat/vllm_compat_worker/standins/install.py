@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -158,6 +159,20 @@ def interpret_quickly(interpreter: Any) -> None:
         object.__setattr__(options, "sanitize_overflow", False)
 
 
+def leave_threads_unbound(module: Any) -> None:
+    """Releases with this module have a new word for it."""
+    os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
+
+
+def waive_fast_allocators(module: Any) -> None:
+    """The worker may insist on two preloaded libraries, which only speed its kernels up."""
+    start = module.CPUWorker.init_device
+    if "libtcmalloc" in start.__code__.co_consts:
+        module.CPUWorker.init_device = mock.patch.dict(
+            os.environ, LD_PRELOAD="libtcmalloc libiomp"
+        )(start)
+
+
 def inspect_models_in_process(registry: Any) -> None:
     # A new interpreter would lack the stand-ins, and would import everything again.
     registry._run_in_subprocess = lambda function: function()
@@ -175,5 +190,7 @@ HOOKS: dict[str, Hook] = {
     "vllm.model_executor.models.registry": inspect_models_in_process,
     "vllm.platforms": choose_cpu_plugin,
     "vllm.platforms.cpu": skip_compiled_kernels,
+    "vllm.utils.ompmultiprocessing": leave_threads_unbound,
     "vllm.v1.attention.backends.cpu_attn": supply_ipex_attention,
+    "vllm.v1.worker.cpu_worker": waive_fast_allocators,
 }

@@ -1,0 +1,66 @@
+"""Print each architecture with the releases on which it works, from runs of `arch:*`.
+
+python benchmarks/architecture_table.py RESULTS_FOLDER...
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from vllm_compat.index.selection import as_ranges
+from vllm_compat.results import STATUSES
+
+COLUMNS = {"works on": "pass", "fails on": "fail", "refused by": "unsupported"}
+Cell = dict[str, Any]
+
+
+def deciding_cells(folders: list[Path]) -> dict[str, dict[str, Cell]]:
+    """By architecture and release. Pooling counts over load, and a later folder over an earlier."""
+    found: dict[str, dict[str, Cell]] = {}
+    for folder in folders:
+        cells = json.loads((folder / "results.json").read_text())["cells"]
+        for check in ("load", "pooling"):
+            for cell in cells:
+                if cell["check"] == check and cell["model"].startswith("arch:"):
+                    known = found.setdefault(cell["model"].removeprefix("arch:"), {})
+                    if check == "pooling":
+                        cell["details"] = known[cell["vllm"]]["details"]
+                    known[cell["vllm"]] = cell
+    return dict(sorted(found.items(), key=lambda entry: entry[0].lower()))
+
+
+def print_table(header: list[str], rows: list[list[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |")
+    print()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folders", nargs="+", type=Path)
+    found = deciding_cells(parser.parse_args().folders)
+    releases = sorted({release for cells in found.values() for release in cells}, key=Version)
+    counts = {r: Counter(c[r]["status"] for c in found.values() if r in c) for r in releases}
+    print_table(
+        ["vLLM", "architectures", *STATUSES],
+        [[r, count.total(), *(count[status] for status in STATUSES)] for r, count in counts.items()],
+    )
+    rows = []
+    for name, cells in found.items():
+        chosen = [[r for r in cells if cells[r]["status"] == status] for status in COLUMNS.values()]
+        if chosen[0] or chosen[1]:
+            backend = [
+                r for r in chosen[0] if cells[r]["details"].get("implementation") == "transformers"
+            ]
+            rows.append([name, *(as_ranges(some, releases) for some in (*chosen, backend))])
+    print_table(["architecture", *COLUMNS, "works through transformers on"], rows)
+
+
+if __name__ == "__main__":
+    main()
