@@ -49,7 +49,10 @@ def main() -> None:
     counts = {r: Counter(c[r]["status"] for c in found.values() if r in c) for r in releases}
     print_table(
         ["vLLM", "architectures", *STATUSES],
-        [[r, count.total(), *(count[status] for status in STATUSES)] for r, count in counts.items()],
+        [
+            [r, count.total(), *(count[status] for status in STATUSES)]
+            for r, count in counts.items()
+        ],
     )
     rows = []
     for name, cells in found.items():

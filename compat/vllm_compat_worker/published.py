@@ -14,6 +14,7 @@ BUILT_IN: dict[str, Config] = {
     "glm4_moe": {"head_dim": 128},
     "glm4_moe_lite": {**BIASED_SIGMOID_ROUTING, "first_k_dense_replace": 1},
     "glm4v_moe_text": {"head_dim": 128, "use_qk_norm": False},
+    "hy_v3": {"first_k_dense_replace": 1},
     "glm4v_text": {"attention_bias": True},
 }
 GLM_SECTIONS = {"mrope_section": [8, 12, 12]}

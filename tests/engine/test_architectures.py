@@ -12,7 +12,8 @@ EXPECTED = {
     "MistralModel": "pass",  # An embedding model.
     "LlamaForSequenceClassification": "fail",  # 0.8.5 has no place for its head.
     "BambaForCausalLM": "untested",  # State-space kernels.
-    "BartForConditionalGeneration": "untested",  # transformers needs more than text.
+    "BartForConditionalGeneration": "untested",  # Only a checkpoint has the right tensor names.
+    "PaliGemmaForConditionalGeneration": "untested",  # Its prompt is not causal.
 }
 
 

@@ -10,7 +10,9 @@ from .subject import Subject
 MODEL_PACKAGES = ("vllm.model_executor.models.", "vllm.models.")
 
 
-def rule_out_gaps(crash: Crash, subject: Subject, worker: Worker, seconds: float) -> None:
+def rule_out_gaps(
+    crash: Crash, subject: Subject, is_registered: bool, worker: Worker, seconds: float
+) -> None:
     """Published checkpoints have keys, and processor files, that we cannot make up."""
     is_default = subject.model.folder is None
     lacks_key = crash.type == "AttributeError" and any(
@@ -25,6 +27,9 @@ def rule_out_gaps(crash: Crash, subject: Subject, worker: Worker, seconds: float
     if is_default and not subject.model.overrides:
         if not subject.model.options and _is_turned_down_by_its_class(crash):
             raise Untested(f"This needs a checkpoint's own config ({crash}).")
+        # vLLM follows the names in published checkpoints, which transformers may spell anew.
+        if not subject.model.options and is_registered and _is_loading_tensors(crash):
+            raise Untested(f"This needs a checkpoint's own tensor names ({crash}).")
         if trouble := subject.config_error or _run_on_text(subject, worker, seconds):
             raise Untested(
                 f"transformers cannot run its own default config on text ({trouble}); "
@@ -38,6 +43,10 @@ def _is_turned_down_by_its_class(crash: Crash) -> bool:
         frame.module.startswith(MODEL_PACKAGES) and frame.function == "__init__"
         for frame in crash.frames[-1:]
     )
+
+
+def _is_loading_tensors(crash: Crash) -> bool:
+    return any(frame.function == "load_weights" for frame in crash.frames)
 
 
 def _run_on_text(subject: Subject, worker: Worker, seconds: float) -> Crash | None:

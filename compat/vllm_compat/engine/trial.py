@@ -131,7 +131,7 @@ class Trial:
                     f"The release refuses an option that we chose; set it yourself ({crash})."
                 )
             raise Unsupported(crash.summary)
-        rule_out_gaps(crash, self.subject, self.worker, self.settings.timeout)
+        rule_out_gaps(crash, self.subject, is_registered, self.worker, self.settings.timeout)
         # Without a reference there are no real tensors, and the shrunken sizes were never tried.
         building = any(frame.function in ("load_model", "forward") for frame in crash.frames)
         if self.subject.no_reference and not self.subject.config_error and building:
