@@ -43,7 +43,8 @@ class Lab:
 
     def __init__(self, settings: Settings, device: str, say: store.Say) -> None:
         self.settings, self.device, self.say = settings, device, say
-        self._held = contextlib.ExitStack()
+        # By thread, the environments that it keeps from being evicted.
+        self._held: dict[int, dict[Request, contextlib.ExitStack]] = {}
         self._benches: dict[int, Bench] = {}
         self._cards: dict[int, Gpu] = {}
         self._locks: dict[Hashable, threading.Lock] = {}
@@ -72,7 +73,26 @@ class Lab:
             yield card
 
     def environment(self, request: Request) -> Environment:
-        return self._once(request, lambda: self._held.enter_context(store.use(request, self.say)))
+        held = self._held.setdefault(threading.get_ident(), {})
+
+        def hold() -> Environment:
+            stack = contextlib.ExitStack()
+            environment = stack.enter_context(store.use(request, self.say, self.device))
+            held[request] = stack
+            return environment
+
+        environment = self._once(request, hold)
+        return environment if request in held or request.python else hold()
+
+    def move_on(self) -> None:
+        """This thread is done with its release, which the cache may now evict."""
+        self._let_go(threading.get_ident())
+
+    def _let_go(self, thread: int) -> None:
+        if bench := self._benches.pop(thread, None):
+            bench.worker.close()
+        for stack in self._held.pop(thread, {}).values():
+            stack.close()
 
     def bench(self, request: Request) -> Bench:
         if self.is_stopped:
@@ -164,6 +184,5 @@ class Lab:
             bench.worker.stop()
 
     def close(self) -> None:
-        while self._benches:
-            self._benches.popitem()[1].worker.close()
-        self._held.close()
+        for thread in {*self._benches, *self._held}:
+            self._let_go(thread)

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import dataclasses
 import functools
 import os
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
-from . import cache, exports
+from . import cache, exports, scheduling
 from .bench import Bench
 from .checks import adapter, client, load, pooling, signature, template
 from .confirm import confirm_errors
-from .devices import choose_device, find_gpus
+from .devices import choose_device
 from .environments.environment import Environment
 from .environments.store import Say
 from .errors import HarnessError, NoUsableGpu, NoVerdict, Untested
@@ -33,8 +30,6 @@ ENGINE_CHECKS: dict[str, Callable[[Cell, Bench], Outcome]] = {
     "load": load.run,
     "pooling": pooling.run,
 }
-BYTES_PER_WORKER = 4 * 2**30
-MAX_WORKERS = 8
 # A time limit is evidence of a hang only if a known-good model finishes well inside it.
 HANG_MARGIN = 2
 
@@ -66,19 +61,6 @@ class Session:
         self.lab.close()
 
     def judge_all(self, cells: list[Cell], report: Callable[[Cell, Judged], None]) -> None:
-        """Cells that share an environment and a model stay together, and share an engine."""
-        units: dict[object, list[Cell]] = {}
-        for cell in cells:
-            key = (
-                "source"
-                if cell.reads_source
-                else (
-                    replace(cell.environment, extras=(), extras_date=None),
-                    cell.model and cell.model.name,
-                )
-            )
-            units.setdefault(key, []).append(cell)
-
         def judge_unit(unit: list[Cell]) -> None:
             self.signatures.prepare([cell for cell in unit if cell.reads_source])
             for cell in unit:
@@ -87,26 +69,7 @@ class Session:
                     return
                 report(cell, judged)
 
-        with concurrent.futures.ThreadPoolExecutor(self._workers()) as pool:
-            try:
-                for done in concurrent.futures.as_completed(
-                    [pool.submit(judge_unit, u) for u in units.values()]
-                ):
-                    done.result()
-            except BaseException:
-                pool.shutdown(wait=False, cancel_futures=True)
-                self.lab.stop()
-                raise
-
-    def _workers(self) -> int:
-        if self.lab.device == "cuda":
-            cards = find_gpus()
-            return (
-                min(self.settings.jobs or len(cards), len(cards)) if isinstance(cards, list) else 1
-            )
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-        room = psutil.virtual_memory().available // BYTES_PER_WORKER
-        return self.settings.jobs or max(min(cores, room, MAX_WORKERS), 1)
+        scheduling.run_units(cells, self.lab, judge_unit)
 
     def judge(self, cell: Cell) -> Judged:
         started = time.monotonic()

@@ -1,0 +1,78 @@
+"""Spread cells over threads, release by release, building the next while this one runs."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+import psutil
+
+from .devices import find_gpus
+from .environments.environment import Request
+from .lab import Lab
+from .matrix.cells import Cell
+
+BYTES_PER_WORKER = 4 * 2**30
+MAX_WORKERS = 8
+Unit = list[Cell]
+
+
+def run_units(cells: list[Cell], lab: Lab, judge_unit: Callable[[Unit], None]) -> None:
+    by_release = units(cells)
+    releases = [release for release in by_release if release]
+    following = dict(zip(releases, releases[1:], strict=False))
+    thread = threading.local()
+
+    def prepare(release: Request) -> None:
+        lab.move_on()
+        with contextlib.suppress(Exception):  # Its own cells meet the same trouble, and report it.
+            lab.gpus()
+            lab.environment(release)
+
+    def run(release: Request | None, unit: Unit) -> None:
+        if getattr(thread, "release", release) != release:
+            lab.move_on()
+        thread.release = release
+        if release and (upcoming := following.pop(release, None)):
+            builder.submit(prepare, release)  # First, so that the two can share their files.
+            builder.submit(prepare, upcoming)
+        judge_unit(unit)
+
+    with (
+        concurrent.futures.ThreadPoolExecutor(1) as builder,
+        concurrent.futures.ThreadPoolExecutor(worker_count(lab)) as pool,
+    ):
+        try:
+            running = [pool.submit(run, r, unit) for r in by_release for unit in by_release[r]]
+            for done in concurrent.futures.as_completed(running):
+                done.result()
+        except BaseException:
+            for threads in (pool, builder):
+                threads.shutdown(wait=False, cancel_futures=True)
+            lab.stop()
+            raise
+
+
+def units(cells: list[Cell]) -> dict[Request | None, list[Unit]]:
+    """Cells with the same pins and model stay together, and share an engine. None reads source."""
+    grouped: dict[Request | None, dict[object, Unit]] = {}
+    for cell in cells:
+        release = None if cell.reads_source else cell.environment.base or cell.environment
+        pins = replace(cell.environment, extras=(), extras_date=None)
+        key = release and (pins, cell.model and cell.model.name)
+        grouped.setdefault(release, {}).setdefault(key, []).append(cell)
+    return {release: list(by_key.values()) for release, by_key in grouped.items()}
+
+
+def worker_count(lab: Lab) -> int:
+    jobs = lab.settings.jobs
+    if lab.device == "cuda":
+        cards = find_gpus()
+        return min(jobs or len(cards), len(cards)) if isinstance(cards, list) else 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    room = psutil.virtual_memory().available // BYTES_PER_WORKER
+    return jobs or max(min(cores, room, MAX_WORKERS), 1)
