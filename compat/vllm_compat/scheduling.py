@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import itertools
 import os
 import threading
 from collections.abc import Callable
@@ -24,7 +25,7 @@ Unit = list[Cell]
 def run_units(cells: list[Cell], lab: Lab, judge_unit: Callable[[Unit], None]) -> None:
     by_release = units(cells)
     releases = [release for release in by_release if release]
-    following = dict(zip(releases, releases[1:], strict=False))
+    following = dict(itertools.pairwise(releases))
     thread = threading.local()
 
     def prepare(release: Request) -> None:

@@ -34,8 +34,17 @@ def default_config(architecture: str, overrides: Config) -> Config | None:
         return None
     config: Config = json.loads(model_class.config_class().to_json_string())  # type: ignore[union-attr]
     config = complete(config)
+    _name_language_model(config.get("text_config") or {})
     _fit_generated_tokenizer(config, {})
     return {**config, "architectures": [architecture], **overrides}
+
+
+def _name_language_model(text: Config) -> None:
+    """vLLM looks the inner model up by its class, where transformers goes by its type."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as classes
+
+    if not text.get("architectures") and text.get("model_type") in classes:
+        text["architectures"] = [classes[text["model_type"]]]
 
 
 def _fit_generated_tokenizer(config: Config, moved: dict[int, int]) -> None:

@@ -10,11 +10,13 @@ UNSET = {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
 BIASED_SIGMOID_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 BUILT_IN: dict[str, Config] = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "deepseek_v3": BIASED_SIGMOID_ROUTING,
+    "deepseek_v3": {**BIASED_SIGMOID_ROUTING, "moe_layer_freq": 1},
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     "glm4_moe": {"head_dim": 128},
     "glm4_moe_lite": {**BIASED_SIGMOID_ROUTING, "first_k_dense_replace": 1},
     "glm4v_moe_text": {"head_dim": 128, "use_qk_norm": False},
     "hy_v3": {"first_k_dense_replace": 1},
+    "modernbert": {"layer_norm_eps": 1e-5},
     "glm4v_text": {"attention_bias": True},
 }
 GLM_SECTIONS = {"mrope_section": [8, 12, 12]}
