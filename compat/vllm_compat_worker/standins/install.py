@@ -98,8 +98,21 @@ def forbid_fallback_to_missing_engine() -> None:
             os.environ["VLLM_USE_V1"] = "1"
 
 
-def skip_compiled_kernels(module: Any) -> None:
-    module.CpuPlatform.import_kernels = classmethod(lambda cls: None)
+def adjust_cpu_platform(module: Any) -> None:
+    platform = module.CpuPlatform
+    platform.import_kernels = classmethod(lambda cls: None)
+    update: Any = getattr(platform, "check_and_update_config", None)
+
+    def stay_in_process(cls: Any, vllm_config: Any) -> None:
+        """Some releases start a further process only to bind its threads."""
+        parallel = vllm_config.parallel_config
+        was_alone = parallel.distributed_executor_backend == "uni"
+        update(vllm_config)
+        if was_alone and os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0":
+            parallel.distributed_executor_backend = "uni"
+
+    if update and Path(module.__file__).parents[1].joinpath("utils/ompmultiprocessing.py").exists():
+        platform.check_and_update_config = classmethod(stay_in_process)
 
 
 def register_kernels(ops: Any) -> None:
@@ -159,11 +172,6 @@ def interpret_quickly(interpreter: Any) -> None:
         object.__setattr__(options, "sanitize_overflow", False)
 
 
-def leave_threads_unbound(module: Any) -> None:
-    """Releases with this module have a new word for it."""
-    os.environ["VLLM_CPU_OMP_THREADS_BIND"] = "nobind"
-
-
 def waive_fast_allocators(module: Any) -> None:
     """The worker may insist on two preloaded libraries, which only speed its kernels up."""
     start = module.CPUWorker.init_device
@@ -189,8 +197,7 @@ HOOKS: dict[str, Hook] = {
     "vllm.model_executor.layers.fused_moe.router.cpu_router": heed_routing_bias,
     "vllm.model_executor.models.registry": inspect_models_in_process,
     "vllm.platforms": choose_cpu_plugin,
-    "vllm.platforms.cpu": skip_compiled_kernels,
-    "vllm.utils.ompmultiprocessing": leave_threads_unbound,
+    "vllm.platforms.cpu": adjust_cpu_platform,
     "vllm.v1.attention.backends.cpu_attn": supply_ipex_attention,
     "vllm.v1.worker.cpu_worker": waive_fast_allocators,
 }
