@@ -31,6 +31,13 @@ def test_a_reward_model_behind_a_client(triaged):
     run.assert_fix_works(run.finding)
 
 
+def test_the_same_crash_with_no_version_and_no_client_named(triaged):
+    run = triaged("no-versions.txt")
+    assert run.triage["packages"] == {"vllm": "0.8.5"}
+    assert (run.triage["verdict"], run.triage["layer"]) == ("reproduced", "client")
+    assert run.triage["fix"]["verified"]
+
+
 def test_a_cut_off_traceback_gets_its_end_and_the_matrix_reruns(triaged, compat):
     run = triaged("export-cut-off.txt")
     error = 'TypeError: can only concatenate str (not "NoneType") to str'

@@ -120,11 +120,14 @@ class Releases:
 
     def _moment(self, project: str) -> datetime | None:
         """The environment cannot be older than the newest release in it."""
+        known = {other: versions[0] for other, versions in self.report.versions.items()}
+        if project != "vllm" and self._frames("vllm") and self.of("vllm").basis == "frames":
+            known["vllm"] = self.of("vllm").versions[0]
         dates = [
             release.uploaded
-            for other, versions in self.report.versions.items()
+            for other, version in known.items()
             if other != project
-            if (release := sources.published(other).get(Version(versions[0]).base_version))
+            if (release := sources.published(other).get(Version(version).base_version))
         ]
         return max(filter(None, dates), default=None)
 

@@ -49,7 +49,11 @@ NOT_REBUILT = {
 SCORES = re.compile(
     r"reward|(?<![a-z])rm(?![a-z ])|\bscor(?:e|er|ing)\b|rerank|打分|奖励|评分", FLAGS
 )
-EXPORTED = re.compile(r"\bexport(?:ed|_dir)?\b(?! [A-Z_]+=)|\bmerg(?:e|ed|ing)\b|导出|合并", FLAGS)
+# Training saves a tokenizer too, as an export does.
+EXPORTED = re.compile(
+    r"\bexport(?:ed|_dir)?\b(?! [A-Z_]+=)|\bmerg(?:e|ed|ing)\b|\btrained\b|fine-?tun|导出|合并|微调",
+    FLAGS,
+)
 
 
 def _distinct(values: Iterable[str]) -> list[str]:

@@ -83,6 +83,10 @@ def _reproduced(case: Case, failure: Failure, group: Group, cells: list[Judged])
     )
     result = runs.reproduced(case, failure, group, judged, finding)
     result.fix = result.fix or _fix_of_model(cells)
+    if (finding.code, finding.severity) == ("pooling.crash", "warning"):
+        # The check only warns, since the request is one that vLLM should have turned down.
+        result.layer = "client"
+        result.cause += " It is the caller that must stop sending it."
     return result
 
 

@@ -149,7 +149,9 @@ def _reproduced(case: Case, failure: Failure, group: Group, cells: list[Judged])
     result.cause = finding.message.partition(", and ")[0].rstrip(".") + "."
     for other in sorted({str(f.error) for _, f in matches if not failure.error} - {finding.error}):
         result.remarks.append(f"With other messages, the same frames end in {other}")
-    if finding.layer == "template" and _was_exported(case):
+    # An export that keeps the base's template is not to blame for it.
+    is_changed = "base" not in group or finding.details.get("diff")
+    if finding.layer == "template" and _was_exported(case) and is_changed:
         _blame_export(case, group, finding, result)
     return result
 
