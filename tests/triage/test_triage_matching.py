@@ -1,8 +1,11 @@
 import pytest
 
-from vllm_compat.results import Finding
+from vllm_compat.results import CellResult, Finding, Outcome
+from vllm_compat.session import Judged
+from vllm_compat.triage.case import Case
 from vllm_compat.triage.matching import is_same_crash
 from vllm_compat.triage.reading.report import read
+from vllm_compat.triage.routes import runs
 
 ERROR = "ValueError: size 64 does not fit the tensor in /tmp/model-1"
 OURS = [
@@ -75,3 +78,25 @@ def test_the_class_that_lacks_an_attribute_may_differ_but_not_the_attribute():
     assert matches(OURS, "AttributeError: Qwen2Tokenizer has no attribute special. Did you", ours)
     assert not matches(OURS, "AttributeError: TokenizersBackend has no attribute spec", ours)
     assert not matches(OURS, "AttributeError: 'NoneType' object has no attribute 'special'", ours)
+
+
+@pytest.mark.parametrize(
+    ("status", "error", "is_faithful", "verdict"),
+    [
+        ("pass", None, True, "not-reproduced"),
+        ("fail", "KeyError: 'other'", True, "not-reproduced"),
+        ("fail", ERROR, True, "needs-info"),
+        ("pass", None, False, "needs-info"),
+        ("untested", None, True, "needs-info"),
+    ],
+)
+def test_only_a_faithful_run_without_the_error_is_not_reproduced(
+    status, error, is_faithful, verdict
+):
+    report = read(ERROR)
+    case = Case(report, None, True, *[None] * 5)
+    findings = [Finding("", "load.crash", "error", "vllm", "", error)] if error else []
+    cell = Judged(
+        CellResult("", "load", status, "", "0.8.5", "cpu"), Outcome(status, "", findings), None
+    )
+    assert runs.unmatched(case, report.failures[0], [cell], is_faithful).verdict == verdict

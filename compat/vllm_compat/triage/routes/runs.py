@@ -8,7 +8,8 @@ from ...results import Finding
 from ...session import Judged
 from ..account import Answer, Group
 from ..case import Case
-from ..reading.tracebacks import Failure
+from ..matching import is_same_error
+from ..reading.tracebacks import Error, Failure
 
 # Each release is gigabytes.
 MAX_RELEASES = 2
@@ -42,6 +43,11 @@ def reproduced(
     return result
 
 
+def _has_its_error(failure: Failure, cells: list[Judged]) -> bool:
+    ours = (Error.from_line(f.error) for j in cells for f in j.outcome.findings if f.error)
+    return any(failure.error and is_same_error(failure.error, error) for error in ours)
+
+
 def _other_torch(case: Case, cells: list[Judged]) -> list[str]:
     """A matrix does not pin torch, since each release is compiled against one."""
     stated = case.report.versions.get("torch", [])[:1]
@@ -65,6 +71,9 @@ def unmatched(
     versions = ", ".join(dict.fromkeys(judged.result.vllm for judged in cells))
     if failure is None:
         result = Answer("needs-info", "The report has no error to compare a run with.")
+    elif _has_its_error(failure, cells):
+        cause = f"The same error occurred on vLLM {versions}, but not through the same frames."
+        result = Answer("needs-info", cause)
     elif stopped or not cells:
         result = Answer("needs-info", "The set-up could not be rebuilt here in full.")
     elif is_faithful and not is_guess:
