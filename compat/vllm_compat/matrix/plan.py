@@ -9,7 +9,6 @@ from ..errors import UsageError
 from ..settings import Settings
 from .cells import Cell
 from .groups import AXES, DEFAULTS, Group
-from .product import READABLE_RELEASES as READABLE_RELEASES
 from .product import product
 from .rules import apply_rules, named_values
 from .tables import Origin, Table, read_matrix

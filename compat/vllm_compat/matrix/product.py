@@ -45,9 +45,9 @@ def product(group: Group) -> Iterator[Cell]:
             yield from (
                 cell for cell in _engine_cells(model, lives, environment) if cell.check in checks
             )
-        for model, template in _chats(models, templates) if "template" in checks else ():
+        for owner, template in _chats(models, templates) if "template" in checks else ():
             yield from (
-                Cell("template", environment, model, template, **settings) for settings in chat
+                Cell("template", environment, owner, template, **settings) for settings in chat
             )
     for client in clients if "signature" in checks else ():
         if client in lives and lives[client].is_route:

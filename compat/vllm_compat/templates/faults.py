@@ -12,7 +12,7 @@ from .marks import CALL, LATER_CALL, RESULT, Marked, Piece
 from .shapes import Request
 
 Render = Callable[[Request], str]
-TEMPLATE_FILES = ("<template>", "<unknown>")
+JINJA_SOURCES = ("<template>", "<unknown>")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def find_faults(request: Request, render: Render) -> list[Fault]:
 
 
 def _from_crash(crash: Crash, request: Request) -> Fault:
-    in_template = [frame for frame in crash.frames if frame.file in TEMPLATE_FILES]
+    in_template = [frame for frame in crash.frames if frame.file in JINJA_SOURCES]
     line = in_template[-1].line if in_template else None
     if crash.ending or crash.type in ("MemoryError", "RecursionError", "OverflowError"):
         return Fault("template.runaway", crash.type, None, crash, request)

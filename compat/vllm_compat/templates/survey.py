@@ -8,13 +8,13 @@ import json
 from dataclasses import dataclass
 
 from ..crash import Crash
+from ..drawing import draw
 from ..matrix.cells import Cell
 from ..results import SEVERITIES
 from ..subjects.templates import choose_variant
 from . import marks, shapes
 from .examples import by_capability
 from .faults import Fault, find_faults
-from .generated import generated_conversations
 from .lines import line_that_prints
 from .renderer import Renderer
 from .shapes import Request
@@ -67,7 +67,7 @@ class Survey:
             self.capabilities[capability] = (
                 faults[0].code.removeprefix("template.") if faults else "ok"
             )
-        for request in generated_conversations(via):
+        for request in draw("templates.strategies", via):
             self._try(request, None)
         if self.witnesses and "ok" not in self.capabilities.values():
             first = next(iter(self.witnesses.values()))

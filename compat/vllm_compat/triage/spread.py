@@ -12,7 +12,7 @@ from ..environments.environment import Request
 from ..errors import NoVerdict
 from ..index.selection import as_ranges
 from ..matrix.cells import Cell
-from ..matrix.plan import READABLE_RELEASES
+from ..matrix.product import READABLE_RELEASES
 from ..results import Finding
 from ..session import Judged
 from ..subjects.clients import Client

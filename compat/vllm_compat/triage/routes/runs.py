@@ -86,7 +86,11 @@ def unmatched(
     errors = {f.id: f for j in cells for f in j.outcome.findings if f.severity == "error"}
     for finding in list(errors.values())[:MAX_OTHER_FINDINGS]:
         error = f" ({finding.error})" if finding.code.endswith("crash") else ""
-        fix = f" Verified fix: {finding.fix['summary']}" if finding.fix else ""
+        fix = (
+            f" Verified fix: {finding.fix['summary']}"
+            if finding.fix and finding.fix["verified"]
+            else ""
+        )
         result.remarks.append(f"This set-up does have a fault. {finding.message}{error}{fix}")
     result.remarks += _other_torch(case, cells)
     if case.report.not_rebuilt:

@@ -131,7 +131,7 @@ def _run(case: Case, failure: Failure, match: Match, result: Answer) -> None:
             result.groups += live.groups
             result.fix = live.fix or result.fix
             return
-        with store.use(Request(release), case.say) as environment:
+        with store.use(Request(release), case.say, case.settings.device) as environment:
             confirm(finding, match.judged.outcome, environment, case.settings.timeout)
     except (NoVerdict, UsageError) as stop:
         result.remarks.append(f"It could not be run here. {stop}")
