@@ -38,7 +38,7 @@ def count(folder: Path, **wanted: object) -> int:
 def show(name: str, small: tuple[float, ...], large: tuple[float, ...]) -> None:
     figures = [f"{wall:.1f} s ({processor:.1f} s)" for wall, processor, _ in (small, large)]
     ratio = f"{large[0] / small[0]:.1f} ({large[1] / small[1]:.1f})"
-    print(f"| {name} | {' | '.join(figures)} | {ratio} | {large[2]:.0f} MB |")
+    print(f"| {name} | {' | '.join(figures)} | {ratio} |")
 
 
 def rerun(folder: Path, release: str) -> None:
@@ -63,6 +63,7 @@ def growth(folder: Path) -> None:
             figures.append(measured(command, folder, statuses=(0, 1, 3)))
             assert count(folder, status="untested") == models * len(releases)
         show(f"{name}: 1,000 cells, and 10,000", *figures)
+        print(f"| {name}: peak memory at 10,000 | | {figures[1][2]:.0f} MB | |")
 
 
 def main() -> None:

@@ -79,7 +79,8 @@ class ChatHandler:
 
     async def _build(self) -> tuple[Any, Callable[[Any], Awaitable[Any]]]:
         known = self.known
-        known["engine"] = known["engine_client"] = self._absent_engine()
+        names = ("engine", "async_engine_client", "engine_client")
+        known.update(dict.fromkeys(names, self._absent_engine()))
         if path_class := find("BaseModelPath"):
             known["base_model_paths"] = [path_class(name=SERVED_NAME, model_path=SERVED_NAME)]
         if registry_class := find("OpenAIModelRegistry"):
