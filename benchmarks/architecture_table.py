@@ -29,7 +29,7 @@ def deciding_cells(folders: list[Path]) -> dict[str, dict[str, Cell]]:
             for cell in cells:
                 if cell["check"] == check and cell["model"].startswith("arch:"):
                     known = found.setdefault(cell["model"].removeprefix("arch:"), {})
-                    if check == "pooling":
+                    if check == "pooling":  # Only the load cell names the implementation.
                         cell["details"] = known[cell["vllm"]]["details"]
                     known[cell["vllm"]] = cell
     return dict(sorted(found.items(), key=lambda entry: entry[0].lower()))
@@ -58,10 +58,11 @@ def main() -> None:
     for name, cells in found.items():
         chosen = [[r for r in cells if cells[r]["status"] == status] for status in COLUMNS.values()]
         if chosen[0] or chosen[1]:
-            backend = [
-                r for r in chosen[0] if cells[r]["details"].get("implementation") == "transformers"
-            ]
+            used = {r: cells[r]["details"].get("implementation") for r in chosen[0]}
+            backend = [r for r in used if used[r] == "transformers"]
             rows.append([name, *(as_ranges(some, releases) for some in (*chosen, backend))])
+            if unknown := as_ranges([r for r in used if not used[r]], releases):
+                rows[-1][-1] = f"{rows[-1][-1]} (not recorded on {unknown})".strip()
     print_table(["architecture", *COLUMNS, "works through transformers on"], rows)
 
 
