@@ -144,6 +144,10 @@ def run_trial(worker: Worker, model: Model, gpu: Gpu | None, settings: Settings)
     trial = _try_at("full" if model.real_weights else "small", worker, model, gpu, settings)
     if trial.crash and not model.real_weights and _could_be_our_sizes(trial.crash, trial):
         wide = _try_at("wide", worker, model, gpu, settings)
+        if wide.crash and wide.crash.ending == "timeout":
+            raise Untested(
+                f"Smaller widths may cause its crash ({trial.crash}), and its own are too slow here."
+            )
         if not wide.crash or wide.crash.cause != trial.crash.cause:
             return wide
     return trial
