@@ -18,7 +18,7 @@ def test_commands_parse_and_links_lead_somewhere(page):
     text = page.read_text()
     for block in re.findall(r"(?ms)^```sh\n(.*?)^```", text):
         for arguments in re.findall(r"(?m)(?:^|&& )vllm-compat (.*)", block):
-            assert _parse(shlex.split(arguments, comments=True)).command
+            assert _parse(shlex.split(arguments.partition(" < ")[0], comments=True)).command
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists(), path
