@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import os
 import re
+import signal
 import subprocess
+import sys
 
 from uv import find_uv_bin
 
 from . import cache
+
+PR_SET_PDEATHSIG = 1
+# Otherwise an install outlives a killed run, and writes into the folder of the next.
+_END_WITH_US = (
+    functools.partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGKILL)
+    if sys.platform == "linux"
+    else None
+)
 
 
 def run(
@@ -27,6 +39,7 @@ def run(
         errors="replace",
         env=environment,
         check=False,
+        preexec_fn=_END_WITH_US,
     )
 
 

@@ -166,10 +166,7 @@ class Job:
             raise Crash("TimeoutError", message, ending="timeout") from None
         if "exit" in reply:
             self.is_alive = False
-            code = reply["exit"]
-            ending = signal.Signals(-code).name if code < 0 else "exit"
-            how = f"by {ending}" if code < 0 else f"with status {code}"
-            raise Crash("ProcessDied", f"the process ended {how}", ending=ending)
+            raise Crash.from_exit(reply["exit"])
         if "crash" in reply:
             raise Crash.from_json(reply["crash"])
         return reply["value"]

@@ -16,7 +16,7 @@ def read_config(folder: str) -> None:
 
 
 def attach(path: str) -> None:
-    with_adapter(engine._running["llm"], path)
+    with_adapter(engine.running["llm"], path)
 
 
 def with_adapter(llm: Any, path: str) -> None:

@@ -9,7 +9,7 @@ import vllm
 from .releases import engine_api
 
 MAX_STEPS = 100
-_running: dict[str, Any] = {}
+running: dict[str, Any] = {}
 
 
 def describe_release() -> dict[str, Any]:
@@ -22,18 +22,18 @@ def describe_release() -> dict[str, Any]:
 
 def start(folder: str, architecture: str, options: dict[str, Any]) -> None:
     try:
-        _running["llm"] = vllm.LLM(folder, **engine_api.as_objects(options))
+        running["llm"] = vllm.LLM(folder, **engine_api.as_objects(options))
     except Exception:
         engine_api.import_model_class(architecture)
         raise
 
 
 def implementation() -> str | None:
-    return engine_api.implementation(_running["llm"])
+    return engine_api.implementation(running["llm"])
 
 
 def generate(prompts: list[list[int]], sampling: dict[str, Any]) -> list[dict[str, Any]]:
-    outputs = _running["llm"].generate(
+    outputs = running["llm"].generate(
         _as_inputs(prompts), vllm.SamplingParams(**sampling), use_tqdm=False
     )
     return [
@@ -47,17 +47,17 @@ def generate(prompts: list[list[int]], sampling: dict[str, Any]) -> list[dict[st
 
 
 def pool(prompts: list[list[int]], tasks: list[str]) -> list[Any]:
-    return engine_api.encode(_running["llm"], prompts, tasks)
+    return engine_api.encode(running["llm"], prompts, tasks)
 
 
 def submit_generation(prompt: list[int]) -> None:
     """Go beneath `LLM`'s own checks, as clients that hold an engine do."""
     (inputs,) = _as_inputs([prompt])
-    _running["llm"].llm_engine.add_request("probe", inputs, vllm.SamplingParams(max_tokens=2))
+    running["llm"].llm_engine.add_request("probe", inputs, vllm.SamplingParams(max_tokens=2))
 
 
 def finish_requests() -> None:
-    engine = _running["llm"].llm_engine
+    engine = running["llm"].llm_engine
     for _ in range(MAX_STEPS):
         if not engine.has_unfinished_requests():
             return

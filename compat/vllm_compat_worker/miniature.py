@@ -18,7 +18,7 @@ from .shrinking import Config, shrink
 
 GENERATED_TEMPLATE = """\
 {% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
-{% for m in messages %}{{ m.role }}:
+{% for m in messages %}{{ m.role }}:{% for tool in m.tools or [] %}{{ tool | tojson }}{% endfor %}{{ "" }}
 {% if m.content is string %}{{ m.content }}
 {% else %}{% for part in m.content or [] %}{{ part.text }}{% endfor %}{% endif %}
 {% for call in m.tool_calls or [] %}{% set given = call.function.arguments %}

@@ -11,7 +11,7 @@ from . import engine
 
 
 def score(pairs: list[list[str]]) -> list[dict[str, Any]]:
-    return score_pairs(engine._running["llm"], pairs)
+    return score_pairs(engine.running["llm"], pairs)
 
 
 def score_pairs(llm: Any, pairs: list[list[str]]) -> list[dict[str, Any]]:
@@ -26,12 +26,12 @@ def describe_requests() -> dict[str, list[str]]:
     """The release's own request fields, and the tasks that it knows and this engine offers."""
     return {
         "fields": list(inspect.signature(vllm.PoolingParams).parameters),
-        "offered": list(getattr(engine._running["llm"], "supported_tasks", ())),
+        "offered": list(getattr(engine.running["llm"], "supported_tasks", ())),
     }
 
 
 def send(prompt: list[int], task: str | None, params: dict[str, Any] | None) -> Any:
-    return encode_with(engine._running["llm"], prompt, task, params)
+    return encode_with(engine.running["llm"], prompt, task, params)
 
 
 def encode_with(

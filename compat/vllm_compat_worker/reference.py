@@ -12,7 +12,7 @@ from .plain import forward
 
 # More than rounding explains.
 MAX_LEAK = 0.01
-_loaded: dict[str, Any] = {}
+loaded: dict[str, Any] = {}
 
 
 def load(folder: str, model_class: str, dtype: str, trust: bool) -> dict[str, Any]:
@@ -24,27 +24,27 @@ def load(folder: str, model_class: str, dtype: str, trust: bool) -> dict[str, An
         output_loading_info=True,
         **trust_options(model_class, trust),
     )
-    _loaded["model"] = model.eval()
-    _loaded["test_causality"] = dtype == "float32"
+    loaded["model"] = model.eval()
+    loaded["test_causality"] = dtype == "float32"
     return {kind: sorted(report[f"{kind}_keys"]) for kind in ("missing", "unexpected")}
 
 
 def log_probabilities(prompt: list[int], tokens: list[int], asked: list[list[int]]) -> list[Any]:
     """For each generated token, the log-probabilities of the `asked` candidates at its step."""
-    steps = forward(_loaded["model"], prompt + tokens[:-1], "logits")[len(prompt) - 1 :]
-    if _loaded.pop("test_causality", False):
-        alone = forward(_loaded["model"], prompt, "logits")[-1]
+    steps = forward(loaded["model"], prompt + tokens[:-1], "logits")[len(prompt) - 1 :]
+    if loaded.pop("test_causality", False):
+        alone = forward(loaded["model"], prompt, "logits")[-1]
         if (alone - steps[0]).abs().max() > MAX_LEAK:
             raise ValueError("its prompt sees later tokens, so one pass cannot score them")
     return [step.log_softmax(-1)[candidates].tolist() for step, candidates in zip(steps, asked)]
 
 
 def logits(prompt: list[int]) -> Any:
-    return forward(_loaded["model"], prompt, "logits").tolist()
+    return forward(loaded["model"], prompt, "logits").tolist()
 
 
 def hidden_states(prompt: list[int]) -> Any:
-    return forward(_loaded["model"].base_model, prompt, "last_hidden_state").tolist()
+    return forward(loaded["model"].base_model, prompt, "last_hidden_state").tolist()
 
 
 def load_tokenizer(folder: str, trust: bool) -> None:

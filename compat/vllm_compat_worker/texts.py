@@ -20,7 +20,7 @@ def outputs(folder: str, trust: bool, inputs: list[dict[str, Any]], states: bool
     tokenizer = None
     if any("prompt" not in given for given in inputs):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
-    model = reference._loaded["model"]
+    model = reference.loaded["model"]
     return [output_for(model, tokenizer, given, states).tolist() for given in inputs]
 
 

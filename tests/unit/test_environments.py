@@ -1,6 +1,8 @@
 """Real uv against a loopback index. The packages are empty, since only their versions matter."""
 
+import io
 import shutil
+import tarfile
 import types
 from pathlib import Path
 
@@ -92,3 +94,26 @@ def test_a_layer_holds_only_what_its_base_lacks(build, index):
 def test_a_pair_that_cannot_be_installed_is_unsupported_with_the_reason(build):
     with pytest.raises(Unsupported, match=r"transformers>=4\.44"):
         build(extras=("transformers<4.1",))
+
+
+def test_a_dependency_that_the_index_lacks_is_no_incompatibility(build):
+    with pytest.raises(HarnessError, match="absent"):
+        build(extras=("absent",))
+
+
+def test_a_version_that_cannot_be_built_gives_way_to_one_with_a_wheel(build, index):
+    index.publish("codec", "1.0", uploaded="2024-01-01")
+    archive, files = (
+        io.BytesIO(),
+        {"PKG-INFO": b"Metadata-Version: 2.2\nName: codec\nVersion: 2.0\n"},
+    )
+    files["pyproject.toml"] = b'[build-system]\nrequires = []\nbuild-backend = "absent"\n'
+    with tarfile.open(fileobj=archive, mode="w:gz") as source:
+        for name, data in files.items():
+            member = tarfile.TarInfo(f"codec-2.0/{name}")
+            member.size = len(data)
+            source.addfile(member, io.BytesIO(data))
+    index.files["/files/codec-2.0.tar.gz"] = archive.getvalue()
+    entry = {"filename": "codec-2.0.tar.gz", "url": "/files/codec-2.0.tar.gz", "hashes": {}}
+    index.listings["codec"].append((entry, "2024-02-01T00:00:00Z"))
+    assert build(extras=("codec",)).packages["codec"] == "1.0"

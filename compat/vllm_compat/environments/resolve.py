@@ -160,7 +160,11 @@ def _compile(
         settings=settings.configured().uv_environment,
     )
     if result.returncode:
-        kind = conflict if "No solution found" in result.stderr else HarnessError
+        # A package that the index lacks or withholds is no conflict.
+        is_absent = re.search(
+            r"not found in|could not be queried|returned a 40", " ".join(result.stderr.split())
+        )
+        kind = conflict if "No solution found" in result.stderr and not is_absent else HarnessError
         names = " with ".join(requirement for requirement in wanted if "==" in requirement)
         raise kind(f"Cannot install {names}: {uv.complaint(result)}")
 

@@ -8,6 +8,7 @@ import dataclasses
 import fcntl
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from packaging.version import Version
 
 from .. import cache, uv
 from ..devices import choose_device
-from ..errors import HarnessError
+from ..errors import HarnessError, Unsupported
 from ..files import digest, write_atomically
 from ..index import http, projects, settings
 from . import bytecode
@@ -31,6 +32,7 @@ Say = Callable[[str], None]
 LEAN_SUFFIX = "-cpu"
 UNPACKED_PER_BYTE = 2.4
 USUAL_DOWNLOAD = 4e9
+MAX_AVOIDED = 3
 PROGRESS_SECONDS = 30
 BYTECODE_DONORS = 3
 
@@ -107,8 +109,11 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Say) -
         else:
             for other in sorted(filter(read, folders()), key=last_used)[-BYTECODE_DONORS:]:
                 bytecode.share(other, folder)
-    except BaseException:
+    except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
+        if narrower := _avoiding_unbuildable(request, error):
+            with contextlib.suppress(Unsupported):  # The first error is then the cause.
+                return _build(narrower, folder, base, say)
         raise
     environment = dataclasses.replace(
         inspect_interpreter(str(python)),
@@ -118,6 +123,17 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Say) -
     )
     write_atomically(folder / RECORD, json.dumps(dataclasses.asdict(environment)))
     return environment
+
+
+def _avoiding_unbuildable(request: Request, error: BaseException) -> Request | None:
+    """A client's dependency may lack a wheel in just one version, and need C libraries to build."""
+    unbuilt = re.search(r"Failed to build `([\w.-]+)==([^`]+)`", str(error))
+    if (
+        not (unbuilt and request.extras)
+        or sum("!=" in e for e in request.extras[-MAX_AVOIDED:]) == MAX_AVOIDED
+    ):
+        return None
+    return dataclasses.replace(request, extras=(*request.extras, f"{unbuilt[1]}!={unbuilt[2]}"))
 
 
 def _stack(layer: Path, base: Path) -> None:
