@@ -56,12 +56,12 @@ def add_environment_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="limit for each step",
     )
-    add(
-        "--jobs",
-        type=lambda text: math.ceil(positive(text)),
-        metavar="N",
-        help="engines to run at once",
-    )
+    add("--jobs", type=count, metavar="N", help="engines to run at once")
+
+
+def add_fix_arguments(parser: argparse.ArgumentParser) -> None:
+    meaning = "look for a fix in the N nearest releases of the client and of vLLM (gigabytes each)"
+    parser.add_argument("--try-releases", type=count, default=0, metavar="N", help=meaning)
 
 
 def add_conversation_arguments(parser: argparse.ArgumentParser) -> None:
@@ -87,6 +87,10 @@ def positive(text: str) -> float:
         if 0 < float(text) < 1e9:
             return float(text)
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def count(text: str) -> int:
+    return math.ceil(positive(text))
 
 
 def say(text: str) -> None:

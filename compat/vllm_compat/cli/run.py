@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import math
 
 from ..errors import UsageError
 from ..settings import CHECKS
@@ -37,13 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="E",
         help="also check a LoRA adapter and its merge, by peft or llamafactory==0.9.0:glm4",
     )
-    add(
-        "--try-releases",
-        type=lambda text: math.ceil(common.positive(text)),
-        default=0,
-        metavar="N",
-        help="look for a fix in the N nearest releases of the client and of vLLM (gigabytes each)",
-    )
+    common.add_fix_arguments(parser)
     add("--shard", metavar="I/N", help="run only this part of the cells; `report` merges the parts")
     add(
         "--list-shards",

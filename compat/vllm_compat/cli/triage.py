@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import functools
-import math
 import os
 from pathlib import Path
 
@@ -21,13 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", default=DEFAULT_OUT, help="where results go (default: %(default)s)")
     add("--fresh", action="store_true", help="reuse no earlier verdict")
     add("--device", choices=DEVICES, default="auto")
-    add(
-        "--try-releases",
-        type=lambda text: math.ceil(common.positive(text)),
-        default=0,
-        metavar="N",
-        help="look for a fix in the N nearest releases, as `run` does",
-    )
+    common.add_fix_arguments(parser)
     limit = "limit for each step"
     add("--timeout", type=common.positive, default=Settings.timeout, metavar="SECONDS", help=limit)
 
