@@ -11,7 +11,7 @@ permissions:
 jobs:
   tests:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
         with:
@@ -23,3 +23,6 @@ jobs:
       - name: Make room for the vLLM releases
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
       - run: .ci/run
+      - name: Run the long tests
+        if: github.event_name == 'push'
+        run: .ci/venv/bin/pytest -m thorough -n 2 --dist loadfile

@@ -33,6 +33,7 @@ def test_each_kind_of_architecture_gets_its_verdict(in_order):
     assert {name: cell["status"] for name, cell in in_order.items()} == EXPECTED
 
 
+@pytest.mark.thorough
 def test_order_and_the_number_of_workers_change_nothing(compat, in_order):
     shuffled = random.Random(1).sample(list(EXPECTED), len(EXPECTED))
     assert shuffled != list(EXPECTED)

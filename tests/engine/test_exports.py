@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+pytestmark = pytest.mark.thorough
 OLD, NEW = "llamafactory==0.9.0:glm4", "llamafactory==0.9.2:glm4"
 
 

@@ -85,6 +85,7 @@ def gateways(tmp_path):
         yield flags
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_remote", [False, True])
 def test_xdist_gives_the_same_verdicts(run, request, tmp_path, monkeypatch, is_remote):
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
@@ -107,6 +108,7 @@ def test_xdist_gives_the_same_verdicts(run, request, tmp_path, monkeypatch, is_r
     )
 
 
+@pytest.mark.thorough
 def test_three_shards_merge_into_the_same_verdicts(run, compat):
     shards = [compat("run", "founding", "--device", "cpu", "--shard", f"{n}/3") for n in (3, 1, 2)]
     assert all(shard.results["cells"] for shard in shards)

@@ -74,6 +74,7 @@ def test_controls_pass(run, client):
     assert (cell["status"], cell["findings"]) == ("pass", []), cell
 
 
+@pytest.mark.thorough
 def test_an_override_that_lacks_an_argument_raises_the_real_error(compat, folder):
     # The fix is the control: the published release, run in the same way.
     arguments = ["--vllm", "0.5.4", "--check", "load", "--device", "cpu", "--try-releases", "1"]

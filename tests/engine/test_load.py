@@ -214,6 +214,7 @@ def test_a_missing_head_fails_whether_or_not_the_release_notices(compat, checkpo
     assert all(f["layer"] == "checkpoint" and "lm_head.weight" in f["message"] for f in findings)
 
 
+@pytest.mark.thorough
 def test_a_tokenizer_that_is_too_new_is_mended_by_a_pin(compat, checkpoint):
     folder = checkpoint(vocab_size=49152)
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
@@ -276,6 +277,7 @@ def test_an_interrupted_run_keeps_its_finished_cells_and_leaves_no_worker(tmp_pa
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
 
 
+@pytest.mark.thorough
 def test_the_float16_tolerance_still_catches_a_fault(compat, root, tmp_path):
     wrong = "sin = -sin if query.dtype == torch.float16 else sin\n    width = table.shape[-1]"
     fault = sabotaged(root, tmp_path, "layers.py", "width = table.shape[-1]", wrong)
