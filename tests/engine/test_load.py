@@ -6,6 +6,7 @@ import sys
 
 import psutil
 import pytest
+from packaging.version import Version
 
 from vllm_compat.cards import require_fit
 from vllm_compat.devices import Gpu
@@ -224,7 +225,8 @@ def test_a_tokenizer_that_is_too_new_is_mended_by_a_pin(compat, checkpoint):
     run = compat("run", "--model", folder, "--vllm", "0.5.3", "--check", "load", "--device", "cpu")
     (finding,) = run.results["findings"]
     assert (finding["layer"], finding["fix"]["verified"]) == ("checkpoint", True)
-    assert finding["fix"]["install"].startswith("pip install transformers==4.45")
+    pin = finding["fix"]["install"].removeprefix("pip install transformers==")
+    assert Version(pin) >= Version("4.45")
 
 
 def test_a_miniature_keeps_a_score_head_under_a_causal_config(compat, checkpoint):

@@ -32,7 +32,8 @@ def send_the_users(trial: Trial, outcome: Outcome) -> None:
             answer = sender.send(request)
             if isinstance(answer, Crash):
                 blame.rule_out_machine(answer, trial.worker.device)
-                raise Unsupported(f"The release refuses {_spelt(request)}: {answer}")
+                why = answer.summary.replace(str(trial.subject.folder), trial.subject.model.source)
+                raise Unsupported(f"The release refuses {_spelt(request)}: {why}")
             if answer:
                 _report(sender, request, answer, "error", outcome)
 
