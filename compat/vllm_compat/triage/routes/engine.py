@@ -69,12 +69,7 @@ def _groups(
 
 
 def _reproduced(case: Case, failure: Failure, group: Group, cells: list[Judged]) -> Answer | None:
-    matches = [
-        (judged, finding)
-        for judged in cells
-        for finding in judged.outcome.findings
-        if matching.is_same_crash(failure, finding)
-    ]
+    matches = runs.same_crashes(failure, cells)
     if not matches:
         return _refused(case, failure, group, cells)
     # A plain engine may show the same crash as a warning; the client's cell says whose it is.

@@ -8,7 +8,7 @@ from ...results import Finding
 from ...session import Judged
 from ..account import Answer, Group
 from ..case import Case
-from ..matching import is_same_error
+from ..matching import is_same_crash, is_same_error
 from ..reading.tracebacks import Error, Failure
 
 # Each release is gigabytes.
@@ -27,6 +27,15 @@ def environment(case: Case, release: str) -> Group:
             return {"vllm": release, "transformers": version}
     case.account.note("assumed", "transformers is the one that was current for that vLLM release.")
     return {"vllm": release}
+
+
+def same_crashes(failure: Failure, cells: list[Judged]) -> list[tuple[Judged, Finding]]:
+    return [
+        (judged, finding)
+        for judged in cells
+        for finding in judged.outcome.findings
+        if is_same_crash(failure, finding)
+    ]
 
 
 def reproduced(

@@ -131,12 +131,7 @@ def _as_json(conversations: object) -> str:
 
 
 def _reproduced(case: Case, failure: Failure, group: Group, cells: list[Judged]) -> Answer | None:
-    matches = [
-        (judged, finding)
-        for judged in cells
-        for finding in judged.outcome.findings
-        if matching.is_same_crash(failure, finding)
-    ]
+    matches = runs.same_crashes(failure, cells)
     # Every crash of a template has the same outer frames, so one on an odd conversation that the
     # report does not speak of says nothing about a traceback without its end.
     if failure.error is None:
