@@ -10,8 +10,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from . import processes
 from .environments.environment import Environment
 from .results import Finding, Outcome
+from .secrets import scrub
 from .workers import SETTINGS
 
 
@@ -40,23 +42,14 @@ def confirm(finding: Finding, outcome: Outcome, environment: Environment, second
         for name, text in outcome.files.items():
             if Path(name).parent == folder:
                 Path(scratch, Path(name).name).write_text(text, encoding="utf-8")
-        command, variables = (
-            [environment.python, Path(finding.repro).name],
-            {**os.environ, **SETTINGS},
-        )
+        command = [environment.python, Path(finding.repro).name]
         try:
-            ran = subprocess.run(
-                command,
-                cwd=scratch,
-                env=variables,
-                capture_output=True,
-                timeout=seconds,
-                check=False,
-            )
+            variables = {**os.environ, **SETTINGS}
+            ran = processes.run(command, cwd=scratch, variables=variables, seconds=seconds)
         except subprocess.TimeoutExpired:
             finding.details["confirmation"] = f"not confirmed: no answer within {seconds:g} s"
             return
-    release, errors = environment.packages["vllm"], ran.stderr.decode(errors="replace").strip()
+    release, errors = environment.packages["vllm"], scrub(ran.stderr).strip()
     if ran.returncode == 0:
         finding.severity, answer = "note", f"refuted on {release}"
     elif finding.error and finding.error in errors:

@@ -6,6 +6,7 @@ import base64
 import dataclasses
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,12 @@ def pack(position: int, judged: Judged, with_files: bool) -> str:
     return json.dumps([position, dataclasses.asdict(judged), files])
 
 
-def unpack(payload: str, scratch: Path) -> tuple[int, Judged]:
+def unpack(payload: str, scratch: Callable[[], Path]) -> tuple[int, Judged]:
     position, data, files = json.loads(payload)
     judged = Judged.from_json(data)
     for name, source in judged.outcome.copies.items():
         if source in files:
-            here = scratch / digest(files[source])
+            here = scratch() / digest(files[source])
             here.write_bytes(base64.b64decode(files[source]))
             judged.outcome.copies[name] = str(here)
     return position, judged

@@ -5,12 +5,11 @@ from __future__ import annotations
 import functools
 import importlib.metadata
 import json
-import subprocess
 import sys
 import tempfile
 from typing import Any
 
-from . import cache
+from . import cache, processes
 from .errors import HarnessError
 from .files import digest
 
@@ -25,7 +24,7 @@ def draw(module: str, argument: str) -> list[Any]:
         # Hypothesis draws on whichever modules are loaded, and writes to the working folder.
         with tempfile.TemporaryDirectory() as scratch:
             command = [sys.executable, "-m", f"{__package__}.{module}", argument]
-            ran = subprocess.run(command, capture_output=True, text=True, cwd=scratch, check=False)
+            ran = processes.run(command, cwd=scratch)
         if ran.returncode:
             raise HarnessError(f"Cannot draw examples: {ran.stderr.strip().splitlines()[-1:]}")
         drawn = json.loads(ran.stdout)

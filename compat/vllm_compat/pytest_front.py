@@ -89,7 +89,7 @@ class MatrixPlugin:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         # Under xdist the verdict arrives on the report, and only the controller writes files.
         if (payload := getattr(report, "compat", None)) and not self.is_worker:
-            self._open_output().add(*distributing.unpack(payload, self._received))
+            self._open_output().add(*distributing.unpack(payload, lambda: self._received))
 
     @property
     def is_worker(self) -> bool:

@@ -2,25 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import os
 import re
-import signal
 import subprocess
-import sys
 
 from uv import find_uv_bin
 
-from . import cache
-
-PR_SET_PDEATHSIG = 1
-# Otherwise an install outlives a killed run, and writes into the folder of the next.
-_END_WITH_US = (
-    functools.partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGKILL)
-    if sys.platform == "linux"
-    else None
-)
+from . import cache, processes
 
 
 def run(
@@ -31,16 +19,7 @@ def run(
     environment.update(settings or {})
     # A cutoff of the user's would clash with the release's own, and with `--resolve today`.
     environment.pop("UV_EXCLUDE_NEWER", None)
-    return subprocess.run(
-        [find_uv_bin(), *arguments],
-        input=stdin,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        env=environment,
-        check=False,
-        preexec_fn=_END_WITH_US,
-    )
+    return processes.run([find_uv_bin(), *arguments], stdin=stdin, variables=environment)
 
 
 def complaint(result: subprocess.CompletedProcess[str]) -> str:

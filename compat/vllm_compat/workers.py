@@ -25,7 +25,7 @@ import importlib.util, sys
 spec = importlib.util.spec_from_file_location("vllm_compat_worker", sys.argv[1] + "/__init__.py")
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 from vllm_compat_worker.server import main
-main(sys.argv[2])
+main(*sys.argv[2:])
 """
 # vLLM and its libraries stay on this machine, and the engine stays where its errors show.
 SETTINGS = {
@@ -43,6 +43,7 @@ SINGLE_THREADED = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 STARTUP_SECONDS = 900
+STOP_SECONDS = 30
 
 
 class Worker:
@@ -54,10 +55,10 @@ class Worker:
         self.scratch = Path(self._scratch.name)
         self._pending = b""
         self._job: Job | None = None
-        command = [environment.python, "-c", BOOTSTRAP, str(cache.worker_folder()), device]
+        arguments = [str(cache.worker_folder()), device, str(self.scratch)]
         with open(self.scratch / "worker.log", "wb") as log:
             self._server = subprocess.Popen(
-                command,
+                [environment.python, "-c", BOOTSTRAP, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -127,18 +128,21 @@ class Worker:
             if not select.select([self._server.stdout], [], [], remaining)[0]:
                 raise TimeoutError
             if not (data := self._server.stdout.read(2**20)):
-                self._server.wait()
-                lines = (self.scratch / "worker.log").read_text(errors="replace").splitlines()
-                last = lines[-1] if lines else f"exit status {self._server.returncode}"
-                raise HarnessError(f"The worker stopped: {last}")
+                raise HarnessError(f"The worker stopped: {self._last_words()}")
             self._pending += data
 
+    def _last_words(self) -> str:
+        status = self._server.wait()
+        with contextlib.suppress(OSError, IndexError):
+            return (self.scratch / "worker.log").read_text(errors="replace").splitlines()[-1]
+        return f"exit status {status}"
+
     def stop(self) -> None:
-        """Safe from any thread. The server kills its child when its input closes."""
+        """Safe from any thread. When its input closes, the worker ends all that it started."""
         assert self._server.stdin is not None
         self._server.stdin.close()
         try:
-            self._server.wait(2)
+            self._server.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
             self._server.kill()
             self._server.wait()

@@ -12,15 +12,17 @@ import faulthandler
 import importlib
 import json
 import os
-import select
 import signal
 from typing import Any, BinaryIO
 
+from . import keeper
 from .crashes import describe
 from .releases.preloading import preload
 
 
-def main(device: str) -> None:
+def main(device: str, scratch: str) -> None:
+    keeper.stand_guard(scratch)
+    keeper.adopt_orphans()
     # Libraries print to stdout and prompt on stdin, so the protocol moves off both.
     requests = os.fdopen(os.dup(0), "rb")
     replies = os.fdopen(os.dup(1), "wb")
@@ -45,6 +47,7 @@ def main(device: str) -> None:
 
 
 def _run_child(log: str, requests: BinaryIO, replies: BinaryIO) -> None:
+    libraries_own = keeper.children()
     pid = os.fork()
     if pid == 0:
         try:
@@ -57,7 +60,9 @@ def _run_child(log: str, requests: BinaryIO, replies: BinaryIO) -> None:
             _answer_calls(requests, replies)
         finally:
             os._exit(1)
-    _send(replies, {"exit": _wait_for(pid, requests)})
+    status = _wait_for(pid)
+    keeper.end_children(spared=libraries_own)
+    _send(replies, {"exit": status})
 
 
 def _answer_calls(requests: BinaryIO, replies: BinaryIO) -> None:
@@ -71,16 +76,14 @@ def _answer_calls(requests: BinaryIO, replies: BinaryIO) -> None:
             _send(replies, {"crash": describe(error)})
 
 
-def _wait_for(pid: int, requests: BinaryIO) -> int:
-    """Return the child's exit code. Its process group outlives neither it nor the host."""
-    hangup = select.poll()
-    hangup.register(requests, select.POLLHUP)
+def _wait_for(pid: int) -> int:
+    """Return the child's exit code, and meanwhile bury the orphans that end."""
     while True:
-        host_is_gone = bool(hangup.poll(10))
-        if host_is_gone or os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        ended, status = os.wait()
+        if ended == pid:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
-            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+            return os.waitstatus_to_exitcode(status)
 
 
 def _send(replies: BinaryIO, message: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ import pytest
 from vllm_compat import cache
 from vllm_compat.crash import Crash
 from vllm_compat.environments.environment import Environment
+from vllm_compat.errors import HarnessError
 from vllm_compat.workers import Worker
 
 FAULTS = """
@@ -17,7 +18,10 @@ def echo(value): print("noise"); return value
 def hang(): time.sleep(600)
 def segfault(): ctypes.string_at(0)
 def leave(): os._exit(7)
-def spawn(): return subprocess.Popen(["sleep", "600"]).pid
+def spawn():
+    # As a daemon does: in a session of its own, and without its parent.
+    daemon = "setsid sleep 600 > /dev/null & echo $!"
+    return [subprocess.Popen(["sleep", "600"]).pid, int(subprocess.check_output(daemon, shell=True))]
 def wrapped():
     try: None.size
     except AttributeError as error: raise ValueError from error
@@ -61,11 +65,18 @@ def test_the_root_cause_comes_back(worker, fault, kind, is_refusal):
     )
 
 
-def test_nothing_outlives_the_host(worker):
-    with worker.job(60) as job:
-        processes = [psutil.Process(job.pid), psutil.Process(job.call("faults.spawn"))]
-        worker.send({"call": "faults.hang", "args": {}})
+@pytest.mark.parametrize("ending", ["job", "host", "server"])
+def test_nothing_that_a_job_started_outlives_it(worker, ending):
+    job = worker.start_job(60, uses_vllm=False)
+    pids = [job.pid, *job.call("faults.spawn")]
+    worker.send({"call": "faults.hang", "args": {}})
+    if ending == "job":
+        job.end()
+    elif ending == "host":
         worker.stop()  # Closes the pipe, as the host's death would.
-        job.is_alive = False
-    _, left = psutil.wait_procs(processes, timeout=3)
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
+    else:
+        psutil.Process(job.pid).parent().kill()
+        with pytest.raises(HarnessError, match="exit status 137"):
+            worker.receive(60)
+    assert not any(map(psutil.pid_exists, pids))
+    assert worker.scratch.exists() == (ending != "host")

@@ -19,7 +19,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from .. import cache
+from .. import cache, processes
 from ..errors import HarnessError, UsageError, suggesting
 from ..files import building, digest, missing_path, write_atomically
 from ..index import http, projects, selection
@@ -132,28 +132,17 @@ def _from_git(source: str) -> Client:
         # Links are checked out as text, so none can lead to a file outside.
         git = ["git", "-C", scratch, "-c", "core.symlinks=false"]
         steps = (["init"], ["fetch", "--depth=1", "--", url, ref], ["checkout", "FETCH_HEAD"])
+        variables = {**os.environ, "GIT_TERMINAL_PROMPT": "0", "GIT_LFS_SKIP_SMUDGE": "1"}
         for step in steps:
             try:
-                variables = {**os.environ, "GIT_TERMINAL_PROMPT": "0", "GIT_LFS_SKIP_SMUDGE": "1"}
-                subprocess.run(
-                    [*git, *step],
-                    capture_output=True,
-                    check=True,
-                    env=variables,
-                    timeout=GIT_SECONDS,
-                )
-            except subprocess.CalledProcessError as error:
-                cause = (
-                    error.stderr.decode(errors="replace")
-                    .strip()
-                    .partition("\n")[0]
-                    .replace(url, shown)
-                )
-                raise UsageError(f"Cannot fetch {shown!r} ({cause}).") from None
+                ran = processes.run([*git, *step], variables=variables, seconds=GIT_SECONDS)
             except (FileNotFoundError, subprocess.TimeoutExpired):
                 raise HarnessError(
                     f"Cannot fetch {shown!r}: git is missing or did not finish."
                 ) from None
+            if ran.returncode:
+                cause = ran.stderr.strip().partition("\n")[0].replace(url, shown)
+                raise UsageError(f"Cannot fetch {shown!r} ({cause}).")
         files = {name: file.read_bytes() for name, file in sources_in(Path(scratch)).items()}
         client = Client(shown, LocalTree(files), _declared_in_folder(Path(scratch)))
         kept = cache.section("sources") / f"git-{client.fingerprint}"
