@@ -42,10 +42,7 @@ def run(
     axes = {key: value if isinstance(value, str) else list(value) for key, value in given.items()}
     settings = Settings(device=choose("device", device, DEVICES), fresh=fresh)
     cells = plan([os.fspath(matrix)] if matrix else [], axes, settings)
-    output, places = Output(Path(out)), {cell.id: place for place, cell in enumerate(cells)}
-    with contextlib.closing(Session(settings, progress)) as session:
-        try:
-            session.judge_all(cells, lambda cell, judged: output.add(places[cell.id], judged))
-        finally:
-            results = output.save()
-    return results
+    output = Output(Path(out))
+    with output.awaiting(cells) as add, contextlib.closing(Session(settings, progress)) as session:
+        session.judge_all(cells, add)
+    return output.save()

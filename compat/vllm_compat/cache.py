@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -14,6 +15,8 @@ import platformdirs
 from .files import write_atomically
 
 SECTIONS = ("environments", "uv", "index", "sources", "verdicts")
+# Marks a folder as one that backups may skip. uv's own tag lacks the newline.
+TAG_FILE, TAG = "CACHEDIR.TAG", "Signature: 8a477f597d28d172789f06886806bc55\n"
 
 
 def root() -> Path:
@@ -25,9 +28,16 @@ def section(name: str) -> Path:
     folder = root() / name
     if not folder.is_dir():
         folder.mkdir(parents=True, exist_ok=True)
-        # Marks the folder as ours to clear, and as one that backups may skip.
-        (folder / "CACHEDIR.TAG").write_text("Signature: 8a477f597d28d172789f06886806bc55\n")
+        (folder / TAG_FILE).write_text(TAG)
     return folder
+
+
+def is_ours(name: str) -> bool:
+    """The cache may have been pointed at a folder that had such a section already."""
+    try:
+        return (root() / name / TAG_FILE).read_bytes() == TAG.encode()
+    except OSError:
+        return False
 
 
 def load(name: str, key: str) -> Any:
@@ -38,7 +48,8 @@ def load(name: str, key: str) -> Any:
 
 
 def store(name: str, key: str, value: Any) -> None:
-    write_atomically(section(name) / f"{key}.json", json.dumps(value))
+    with contextlib.suppress(OSError):  # A full cache must not cost a verdict that is at hand.
+        write_atomically(section(name) / f"{key}.json", json.dumps(value))
 
 
 def worker_folder() -> Path:

@@ -39,6 +39,12 @@ def read_text(path: Path, what: str, limit: int = MAX_TEXT_BYTES) -> str:
         raise UsageError(f"{path}:{line}: the {what} is not UTF-8; save it as UTF-8.") from None
 
 
+def is_plain_utf8(path: Path) -> bool:
+    """By its first bytes."""
+    with open(path, "rb") as file:
+        return json.detect_encoding(file.read(4)) == "utf-8"
+
+
 def parse_json(text: str, path: Path, first_line: int = 1) -> Any:
     try:
         return json.loads(text)

@@ -10,11 +10,13 @@ from .errors import HarnessError, UsageError
 from .files import write_atomically
 from .reports import html, junit, markdown, sarif
 from .results import RESULTS_FILE, Results
+from .secrets import without_tokens
 
 MARKDOWN_FILE = "results.md"
 HTML_FILE = "results.html"
 JUNIT_FILE = "results.junit.xml"
 SARIF_FILE = "results.sarif"
+TEXT_SUFFIXES = (".json", ".py", ".jinja", ".txt", ".yaml", ".yml", ".toml", ".md")
 # How each file of ours begins.
 OPENINGS = {
     RESULTS_FILE: '{\n "schema":',
@@ -45,11 +47,9 @@ class ResultsFolder:
         """`files` are texts and `copies` are sources, both by their path under the folder."""
 
         def read(name: str) -> str | None:
-            return (
-                Path(copies[name]).read_text(errors="replace")
-                if name in copies
-                else files.get(name)
-            )
+            text = Path(copies[name]).read_text(errors="replace") if name in copies else None
+            text = text or files.get(name)
+            return text and without_tokens(text)
 
         try:
             # First, so that a full disk costs a report before it costs a verdict.
@@ -74,14 +74,19 @@ class ResultsFolder:
 
     def _put(self, name: str, text: str) -> None:
         if self._written.get(name) != text:
-            write_atomically(self.path / name, text)
+            write_atomically(self.path / name, without_tokens(text))
             self._written[name] = text
 
     def _copy(self, name: str, source: str) -> None:
         target = self.path / name
         if self._copied.get(name) != source and not (target.exists() and target.samefile(source)):
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source, target)
+            if target.suffix in TEXT_SUFFIXES:
+                # Latin-1 keeps every byte.
+                text = without_tokens(Path(source).read_bytes().decode("latin-1"))
+                write_atomically(target, text.encode("latin-1"))
+            else:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, target)
             self._copied[name] = source
 
 

@@ -17,6 +17,7 @@ from .checks import load
 from .devices import Gpu
 from .environments import store
 from .environments.environment import Environment, Request
+from .environments.shelf import Say
 from .errors import HarnessError, NoUsableGpu, NoVerdict
 from .files import digest
 from .matrix.cells import Cell
@@ -41,7 +42,7 @@ class Proof:
 class Lab:
     """Shared by a run's threads. Each thread has a worker of its own."""
 
-    def __init__(self, settings: Settings, device: str, say: store.Say) -> None:
+    def __init__(self, settings: Settings, device: str, say: Say) -> None:
         self.settings, self.device, self.say = settings, device, say
         # By thread, the environments that it keeps from being evicted.
         self._held: dict[int, dict[Request, contextlib.ExitStack]] = {}
@@ -111,7 +112,7 @@ class Lab:
 
     def engine_request(self, request: Request) -> Request:
         """Without its client, where that moves no key package, so that the two share a worker."""
-        alone = dataclasses.replace(request, extras=(), extras_date=None)
+        alone = request.without_client
         is_same = self.environment(request).pins == self.environment(alone).pins
         return alone if is_same else request
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from .errors import HarnessError
 from .folder import ResultsFolder
+from .matrix.cells import Cell
 from .results import Results, Shard
 from .session import Judged
 
@@ -21,21 +25,56 @@ class Output:
         self.triage: dict[str, Any] | None = None
         self._shards = [shard] if shard else []
         self._judged: list[tuple[int, Judged]] = []
-        self._lock = threading.Lock()
-        self._next_save = 0.0
+        self._awaited: dict[str, int] = {}
+        self._lock = threading.RLock()
+        self._saved_at = self._pause = 0.0
+        self._late_save: threading.Timer | None = None
         self._folder = ResultsFolder(folder)
+
+    @contextlib.contextmanager
+    def awaiting(self, cells: list[Cell]) -> Iterator[Callable[[Cell, Judged], None]]:
+        """Yield the function that takes each verdict. What has come is saved if the run breaks off."""
+        positions = {cell.id: place for place, cell in enumerate(cells, len(self._judged))}
+        self._awaited = dict(positions)
+        try:
+            yield lambda cell, judged: self.add(positions[cell.id], judged)
+        except BaseException:
+            if self._judged:  # Otherwise an earlier run's results are worth more.
+                self.save()
+            raise
 
     def add(self, position: int, judged: Judged) -> None:
         """`position` is the cell's place in the plan, so the order of finishing leaves no trace."""
         with self._lock:
             self._judged.append((position, judged))
-            started = time.monotonic()
-            if started >= self._next_save:
+            self._awaited.pop(judged.result.id, None)
+            wait = self._saved_at + self._pause - time.monotonic()
+            if wait <= 0 or judged.result.seconds >= self._pause:
                 self.save()
-                self._next_save = started + (time.monotonic() - started) / SAVING_SHARE
+            elif self._late_save is None:  # The next cell may be minutes away.
+                self._late_save = threading.Timer(wait, self._save_late)
+                self._late_save.daemon = True
+                self._late_save.start()
+
+    def _save_late(self) -> None:
+        with self._lock, contextlib.suppress(HarnessError):  # The next save meets it too.
+            if self._late_save is threading.current_thread():
+                self.save()
 
     def save(self) -> Results:
+        with self._lock:
+            if self._late_save:
+                self._late_save.cancel()
+            self._late_save, started = None, time.monotonic()
+            results, files, copies = self._gather()
+            self._folder.write(results, files, copies)
+            self._saved_at = time.monotonic()
+            self._pause = (self._saved_at - started) / SAVING_SHARE
+            return results
+
+    def _gather(self) -> tuple[Results, dict[str, str], dict[str, str]]:
         results = Results(triage=self.triage, shards=self._shards, is_partial=bool(self._shards))
+        results.unfinished = list(self._awaited)
         files: dict[str, str] = {}
         copies: dict[str, str] = {}
         for _, judged in sorted(self._judged, key=lambda entry: entry[0]):
@@ -44,5 +83,4 @@ class Output:
                 results.environments.append(judged.environment)
             for kept, new in ((files, judged.outcome.files), (copies, judged.outcome.copies)):
                 kept.update({name: value for name, value in new.items() if name not in kept})
-        self._folder.write(results, files, copies)
-        return results
+        return results, files, copies

@@ -137,6 +137,8 @@ class Results:
     shards: list[Shard] = field(default_factory=list)
     # A shard's own run does not answer for the others.
     is_partial: bool = False
+    # The ids of the cells that the run had yet to judge.
+    unfinished: list[str] = field(default_factory=list)
 
     def add(self, cell: CellResult, findings: list[Finding]) -> None:
         self.cells.append(cell)
@@ -152,18 +154,19 @@ class Results:
 
     @property
     def gaps(self) -> list[str]:
-        """A sentence for each shard that is missing or unfinished."""
-        if self.is_partial:
-            return []
-        present, gaps = {cell.id for cell in self.cells}, []
-        for plan, count in dict.fromkeys((shard.plan, shard.count) for shard in self.shards):
-            own = {s.index: s for s in self.shards if (s.plan, s.count) == (plan, count)}
+        """A sentence for each run or shard that is missing or unfinished."""
+        shards = [] if self.is_partial else self.shards
+        left = set(self.unfinished).difference(*(shard.cells for shard in shards))
+        gaps = [f"The run did not finish {len(left)} of its cells."] if left else []
+        present = {cell.id for cell in self.cells}
+        for plan, count in dict.fromkeys((shard.plan, shard.count) for shard in shards):
+            own = {s.index: s for s in shards if (s.plan, s.count) == (plan, count)}
             for index in range(1, count + 1):
                 if index not in own:
                     gaps.append(f"Shard {index}/{count} is missing.")
                 elif lacking := len(own[index].cells.keys() - present):
                     gaps.append(f"Shard {index}/{count} did not finish {lacking} of its cells.")
-        if gaps and len({shard.plan for shard in self.shards}) > 1:
+        if gaps and len({shard.plan for shard in shards}) > 1:
             gaps.append("The shards come from matrices with different cells.")
         return list(dict.fromkeys(gaps))
 
@@ -184,4 +187,5 @@ class Results:
             "findings": [vars(finding) for finding in self.findings.values()],
             **({"triage": self.triage} if self.triage else {}),
             **({"shards": [vars(shard) for shard in self.shards]} if self.shards else {}),
+            **({"unfinished": self.unfinished} if self.unfinished else {}),
         }

@@ -8,7 +8,6 @@ import itertools
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 
 import psutil
 
@@ -63,8 +62,7 @@ def units(cells: list[Cell]) -> dict[Request | None, list[Unit]]:
     grouped: dict[Request | None, dict[object, Unit]] = {}
     for cell in cells:
         release = None if cell.reads_source else cell.environment.base or cell.environment
-        pins = replace(cell.environment, extras=(), extras_date=None)
-        key = release and (pins, cell.model and cell.model.name)
+        key = release and (cell.environment.without_client, cell.model and cell.model.name)
         grouped.setdefault(release, {}).setdefault(key, []).append(cell)
     return {release: list(by_key.values()) for release, by_key in grouped.items()}
 

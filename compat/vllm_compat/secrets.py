@@ -5,15 +5,39 @@ from __future__ import annotations
 import os
 import re
 
-HIDDEN = "<hidden>"
+HIDDEN = "[hidden]"
 SECRET_NAME = re.compile(r"(?i)(^|_)(token|password|secret|api_?key)(_|$)")
 # Shorter values, such as "true", are switches or would match ordinary words.
 SHORTEST = 12
-BY_SHAPE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/@\s]{1,500}(?=@)")
+# Nothing else looks like these, so they can be taken out of any file without harm to it.
+UNMISTAKABLE = re.compile(
+    r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,})"
+)
+TOKEN = re.compile(
+    r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{16,}|gh[pousr]_\w{16,}|github_pat_\w{16,}"
+    r"|(?:sk|ms|glpat|xox[a-z])-[\w-]{16,}|AKIA[A-Z0-9]{16}|eyJ[\w.-]{30,})"
+)
+NAMED_SECRET = re.compile(
+    r"(?i)((?:(?<![a-z])token|api[_-]?key|access[_-]?key|secret(?:[_-]key)?|passw(?:or)?d)"
+    r"""['"]? {0,3}[=:] {0,3}['"]?|--[a-z_-]{0,20}(?:token|key|password) {1,3}|Bearer {1,3})"""
+    r"""[^\s'",;&)\]\[]{4,}"""
+)
+LOGIN = re.compile(r"(?<=://)[^\s/@]{1,500}@")
+
+
+def without_tokens(text: str) -> str:
+    """For whole files, such as a config into which a training script saved its token."""
+    return UNMISTAKABLE.sub(HIDDEN, text)
 
 
 def scrub(text: str) -> str:
+    """For an error raised on this machine."""
     for name, value in os.environ.items():
         if SECRET_NAME.search(name) and len(value) >= SHORTEST and not value.startswith("/"):
             text = text.replace(value, HIDDEN)
-    return BY_SHAPE.sub(HIDDEN, text)
+    return without_tokens(LOGIN.sub("", text))
+
+
+def scrub_stranger(text: str) -> str:
+    """For somebody else's log, whose secrets we can only guess at."""
+    return NAMED_SECRET.sub(rf"\1{HIDDEN}", TOKEN.sub(HIDDEN, LOGIN.sub("", text)))

@@ -30,7 +30,7 @@ MODELS: list[dict[str, Any]] = [
 def judge_all(
     cells: list[Cell],
     settings: Settings,
-    say: store.Say,
+    say: shelf.Say,
     report: Callable[[Cell, Judged], None],
     keep: bool,
 ) -> None:
@@ -60,7 +60,7 @@ def judge_all(
 
 
 def _in_turn(
-    requests: list[Request], device: str, say: store.Say, keep: bool
+    requests: list[Request], device: str, say: shelf.Say, keep: bool
 ) -> Generator[Request]:
     """Build the next while this one runs. It goes only then, so that the two share their files."""
     there = set(shelf.folders())

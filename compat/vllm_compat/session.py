@@ -17,13 +17,14 @@ from .checks import adapter, client, load, pooling, signature, template
 from .confirm import confirm_errors
 from .devices import choose_device
 from .environments.environment import Environment
-from .environments.store import Say
+from .environments.shelf import Say
 from .errors import HarnessError, NoUsableGpu, NoVerdict, Untested
 from .files import digest
 from .fixes.search import Fixer
 from .lab import Lab
 from .matrix.cells import Cell
 from .results import CellResult, Outcome
+from .secrets import scrub
 from .settings import Settings
 
 ENGINE_CHECKS: dict[str, Callable[[Cell, Bench], Outcome]] = {
@@ -89,10 +90,9 @@ class Session:
         except NoVerdict as stop:
             outcome = Outcome(stop.status, str(stop))
         except Exception as error:  # One cell's trouble must not cost the others their verdicts.
-            outcome = Outcome(
-                "error", f"The check could not finish: {type(error).__name__}: {error}"
-            )
-            outcome.details["traceback"] = traceback.format_exc()
+            cause = scrub(f"{type(error).__name__}: {error}")
+            outcome = Outcome("error", f"The check could not finish: {cause}")
+            outcome.details["traceback"] = scrub(traceback.format_exc())
         result = self._result(cell, outcome, environment)
         result.seconds, result.reused = round(time.monotonic() - started, 2), reused
         return Judged(result, outcome, environment.as_json() if environment else None)
@@ -117,7 +117,8 @@ class Session:
         if not self.settings.fresh and (kept := cache.load("verdicts", key)):
             return Outcome.from_json(kept), True
         outcome = self._run(cell)
-        if not _timed_out(outcome):
+        # An interrupt may have cut short the shrinking, or the search for a fix.
+        if not (_timed_out(outcome) or self.lab.is_stopped):
             cache.store("verdicts", key, dataclasses.asdict(outcome))
         return outcome, False
 

@@ -8,6 +8,29 @@ DEVICES = ("auto", "cpu", "cuda")
 RESOLVE_MODES = ("release", "today")
 CHECKS = ("load", "pooling", "signature", "template")
 VIAS = ("vllm", "transformers")
+# The kinds of conversation that a template can be required to carry.
+CAPABILITIES = (
+    "chat",
+    "system",
+    "multi-turn",
+    "text-parts",
+    "tools",
+    "tool-call",
+    "tool-result",
+    "json-result",
+    "parallel-calls",
+    "text-beside-call",
+    "object-arguments",
+    "string-arguments",
+    "no-call-id",
+    "empty-tool-calls",
+    "null-content",
+    "empty-content",
+    "reasoning",
+    "non-ascii",
+    "no-generation-prompt",
+    "tools-in-system",
+)
 DEFAULT_OUT = "vllm-compat-results"
 
 

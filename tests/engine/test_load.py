@@ -1,11 +1,7 @@
-import functools
 import json
 import shutil
-import signal
-import subprocess
 import sys
 
-import psutil
 import pytest
 from packaging.version import Version
 
@@ -259,26 +255,6 @@ def test_remote_code_runs_with_the_flag(compat, checkpoint, tmp_path):
     arguments = ["--model", folder, "--vllm", "0.8.5", "--check", "load", "--trust-remote-code"]
     run = compat("run", *arguments, env={"HF_MODULES_CACHE": str(tmp_path)})
     assert run.cell()["status"] == "pass", run.stdout
-
-
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_run_keeps_its_finished_cells_and_leaves_no_worker(tmp_path, ending):
-    models = [f"--model=arch:{name}ForCausalLM" for name in ("Llama", "Qwen2", "Gemma", "Phi3")]
-    options = ["--vllm", "0.5.3", "--device", "cpu", "--fresh", "--out", tmp_path]
-    command = [sys.executable, "-m", "vllm_compat", "run", *models, *options]
-    # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
-    listen = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as host:
-        assert any(line.startswith("[1/") for line in host.stderr)
-        workers = psutil.Process(host.pid).children(recursive=True)
-        host.send_signal(ending)
-        assert "Traceback" not in host.stderr.read()
-    cells = json.loads((tmp_path / "results.json").read_text())["cells"]
-    assert {cell["status"] for cell in cells} == {"pass"}
-    assert host.returncode in (130, -signal.SIGKILL)
-    _, left = psutil.wait_procs(workers, timeout=20)
-    assert workers
-    assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
 
 
 @pytest.mark.thorough

@@ -3,7 +3,10 @@
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+
+# `pytest -m cpu` collects this file too, and needs no test extras.
+sync_api = pytest.importorskip("playwright.sync_api")
+expect, sync_playwright = sync_api.expect, sync_api.sync_playwright
 
 HOSTILE = "</script><img src=x onerror=alert(1)> <!-- $data `x` & #a=b"
 # Chromium's own traffic, which is not the page's.

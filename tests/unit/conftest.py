@@ -3,8 +3,8 @@ import json
 import threading
 import time
 import zipfile
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import loopback
 import pytest
 
 from vllm_compat.index import http, projects, settings
@@ -12,14 +12,14 @@ from vllm_compat.index import http, projects, settings
 RELEASES = ("0.5.3", "0.8.4", "0.8.5", "0.9.0rc1", "0.10.0", "0.11.0")
 
 
-class Index(ThreadingHTTPServer):
+class Index(loopback.Server):
     """A package index on loopback, whose faults a test can set."""
 
     def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}/simple"
+        super().__init__(Handler)
+        self.url = f"{self.address}/simple"
         self.files, self.listings, self.logins = {}, {}, []
-        self.failures, self.has_ranges, self.has_times = [], True, True
+        self.has_ranges, self.has_times = True, True
         # Requests for paths with this ending get no answer.
         self.stall, self.stalled = None, threading.Event()
 
@@ -47,20 +47,15 @@ class Index(ThreadingHTTPServer):
         self.listings.setdefault(name, []).append((entry, f"{uploaded}T00:00:00Z"))
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
+class Handler(loopback.Handler):
+    content_type = "application/vnd.pypi.simple.v1+json"
+
+    def serve(self):
         index, name = self.server, self.path.strip("/").rpartition("/")[2]
         index.logins.append(self.headers["Authorization"])
         if index.stall and self.path.endswith(index.stall):
             index.stalled.set()
             return time.sleep(30)
-        if index.failures:
-            failure = index.failures.pop(0)
-            if failure == "slow":
-                return time.sleep(0.4)
-            return (
-                self.answer(200, b"{", length=99) if failure == "cut" else self.answer(failure, b"")
-            )
         if name in index.listings:
             files = [
                 {**e, **({"upload-time": t} if index.has_times else {})}
@@ -73,22 +68,9 @@ class Handler(BaseHTTPRequestHandler):
         if not (index.has_ranges and self.headers["Range"]):
             return self.answer(200, data)
         start, end = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-        return self.answer(206, data[start : end + 1], span=f"bytes {start}-{end}/{len(data)}")
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, length=None, span=None):
-        self.send_response(status)
-        self.send_header("Content-Type", "application/vnd.pypi.simple.v1+json")
-        self.send_header("Content-Length", length or len(body))
-        if span:
-            self.send_header("Content-Range", span)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
+        return self.answer(
+            206, data[start : end + 1], {"Content-Range": f"bytes {start}-{end}/{len(data)}"}
+        )
 
 
 @pytest.fixture
@@ -107,15 +89,13 @@ def index(monkeypatch, tmp_path, forget):
     server = Index()
     for version in RELEASES:
         server.publish("vllm", version, requires=["transformers>=4.44", "pyairports"])
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     monkeypatch.setenv("UV_DEFAULT_INDEX", server.url)
     monkeypatch.setenv("VLLM_COMPAT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(http, "RETRY_DELAYS", (0, 0))
     monkeypatch.chdir(tmp_path)
     forget()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with server.running():
+        yield server
 
 
 @pytest.fixture

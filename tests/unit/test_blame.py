@@ -47,6 +47,15 @@ def test_exhaustion_and_our_own_mistakes_are_never_the_models():
 
 
 @pytest.mark.parametrize(
+    "message",
+    ["[Errno 28] No space left on device", "I/O error: No space left on device (os error 28)"],
+)
+def test_a_full_disk_is_our_trouble_whichever_library_meets_it(message):
+    with pytest.raises(HarnessError):
+        blame.rule_out_machine(Crash("Error", message, frames=crash(POOLER).frames), "cpu")
+
+
+@pytest.mark.parametrize(
     ("error", "is_refusal"),
     [
         (crash("vllm.config", function="create_engine_config"), True),

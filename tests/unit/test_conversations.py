@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vllm_compat.errors import UsageError
+from vllm_compat.settings import CAPABILITIES
 from vllm_compat.subjects.conversations import read_conversations
 from vllm_compat.templates import shapes, strategies
 from vllm_compat.templates.examples import by_capability
@@ -96,7 +97,7 @@ def test_a_faithful_rendering_has_no_fault(via, data, ordinary):
 
 def test_each_example_shows_its_capability():
     examples = by_capability("vllm")
-    assert tuple(examples) == shapes.CAPABILITIES
+    assert tuple(examples) == CAPABILITIES
     assert all(
         name in shapes.features(request) for name, request in examples.items() if name != "chat"
     )

@@ -2,12 +2,15 @@
 
 import io
 import shutil
+import subprocess
 import tarfile
 import types
 from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
+from vllm_compat import cache
 from vllm_compat.cli import main
 from vllm_compat.environments import shelf, store
 from vllm_compat.environments.environment import Request
@@ -72,15 +75,40 @@ def test_a_full_disk_is_noticed_before_any_download(build, monkeypatch):
     assert shelf.folders() == []
 
 
-def test_clearing_spares_what_is_in_use_and_what_is_not_ours(build, tmp_path):
+def test_clearing_spares_what_is_in_use(build):
     with store.use(Request("0.8.5"), print):
-        (tmp_path / "cache/notes.txt").write_text("mine")
         assert main(["cache", "clear"]) == 0
         assert len(shelf.folders()) == 1
     main(["cache", "prune"])
     assert len(shelf.folders()) == 1
     main(["cache", "clear"])
-    assert (shelf.folders(), (tmp_path / "cache/notes.txt").read_text()) == ([], "mine")
+    assert shelf.folders() == []
+
+
+def test_clearing_removes_all_of_ours_and_nothing_else(build, index):
+    index.publish("tool", "1.0", {"tool.py": "import vllm"})
+    index.publish("vllm", "1.0", {"vllm/__init__.py": ""})
+    build()
+    assert main(["api", "tool", "--vllm", "1.0"]) == 0
+    root = cache.root()
+    folders = [root, *root.iterdir(), *root.glob("sources/??"), root / "environments/vllm-mine"]
+    theirs = {folder / name for folder in folders for name in ("notes.json", "my/work.txt")}
+    for path in theirs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    for action in ("prune", "clear"):
+        assert main(["cache", action]) == 0
+    left = {path for path in root.rglob("*") if path.is_file() and path.stat().st_size}
+    assert {path for path in left if path.name != cache.TAG_FILE} == theirs
+
+
+def test_a_uv_cache_that_was_there_first_is_not_cleared(index, tmp_path):
+    root = cache.root()
+    subprocess.run([find_uv_bin(), "venv", "--cache-dir", root / "uv", "mine"], check=True)
+    before = set(root.rglob("*"))
+    main(["cache", "clear"])
+    assert len(before) > 3
+    assert set(root.rglob("*")) == before
 
 
 def test_a_layer_holds_only_what_its_base_lacks(build, index):

@@ -1,5 +1,6 @@
 """Faults of the machine, injected into runs that only read source."""
 
+import contextlib
 import errno
 import json
 import subprocess
@@ -17,6 +18,8 @@ from vllm_compat.environments import store
 from vllm_compat.environments.environment import Request
 from vllm_compat.index import http, projects
 from vllm_compat.matrix import plan as planning
+from vllm_compat.matrix import size
+from vllm_compat.session import Session
 from vllm_compat.settings import Settings
 
 BUILD = """
@@ -81,6 +84,65 @@ def test_a_failing_index_is_never_an_incompatibility(client, index, monkeypatch,
     assert (main(client), statuses()) == (3, ["error", "error"])
 
 
+@pytest.mark.parametrize("failure", [429, 503, "cut"])
+def test_an_index_that_fails_under_uv_is_no_conflict(installable, index, monkeypatch, failure):
+    index.publish("client", "1.0", uploaded="2024-01-01")
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+    projects.releases("vllm")
+    for request in (Request("0.8.5"), Request("0.8.5", extras=("client==1.0",))):
+        index.failures = [failure] * 1000
+        with pytest.raises(api.HarnessError), store.use(request, print):
+            pass
+        index.failures = []
+        with store.use(request, print) as environment:
+            assert ("client" in environment.packages) == bool(request.extras)
+
+
+def test_a_full_cache_costs_no_verdict(client, monkeypatch):
+    write = Path.write_bytes
+
+    def fill(path, data):
+        if "cache" in path.parts:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, data)
+
+    monkeypatch.setattr(Path, "write_bytes", fill)
+    assert (main(client), statuses()) == (1, ["pass", "fail"])
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    """Ctrl-C, as the cell of this release begins."""
+    judge = Session.judge
+
+    def at(release):
+        def judge_or_stop(session, cell):
+            if cell.environment.vllm == release:
+                raise KeyboardInterrupt
+            return judge(session, cell)
+
+        monkeypatch.setattr(Session, "judge", judge_or_stop)
+
+    return at
+
+
+def test_an_interrupted_run_says_that_it_is_incomplete(client, interrupt):
+    interrupt("2.0")
+    assert (main(client), statuses()) == (130, ["pass"])
+    assert "did not finish 1 of its cells" in Path("out/results.md").read_text()
+    assert main(["report", "out", "--out", "again"]) == 3
+    interrupt(None)
+    assert main(["api", "app.py", "--vllm", "2.0", "--out", "rest"]) == 1
+    main(["report", "out", "rest", "--out", "whole"])
+    assert (api.read_results("whole").gaps, statuses("whole")) == ([], ["pass", "fail"])
+
+
+def test_a_run_that_judged_nothing_leaves_the_earlier_results(client, interrupt):
+    main(client)
+    interrupt("1.0")
+    assert (main(client), statuses()) == (130, ["pass", "fail"])
+
+
 def test_warm_caches_need_no_index(client, installable, index, forget, monkeypatch):
     def work():
         with store.use(Request("0.8.5"), print) as environment:
@@ -117,10 +179,24 @@ def test_a_killed_build_leaves_no_process_and_is_not_trusted(installable, index)
         assert environment.packages["vllm"] == "0.8.5"
 
 
-def test_too_many_cells_are_refused(index, model, monkeypatch):
-    monkeypatch.setattr(planning, "MAX_CELLS", 3)
-    with pytest.raises(api.UsageError, match="over 3 cells"):
-        planning.plan([], {"models": str(model()), "vllm": "all"}, Settings())
+@pytest.mark.parametrize(
+    ("models", "more", "words"),
+    [(21_000, "", "over 100,000 cells"), (5000, 'transformers = "all"\n[[exclude]]', "exclusions")],
+)
+def test_too_many_cells_are_refused_before_any_model_is_looked_up(index, models, more, words):
+    for minor in range(41):
+        index.publish("transformers", f"4.{minor}")
+    names = json.dumps([f"./absent{number}" for number in range(models)])
+    Path("m.toml").write_text(f'vllm = "all"\nmodels = {names}\n{more}')
+    with pytest.raises(api.UsageError, match=words):
+        planning.plan(["m.toml"], {}, Settings())
+
+
+@pytest.mark.parametrize(("limit", "is_refused"), [(9, True), (10, False)])
+def test_cells_that_only_the_models_reveal_count_too(index, model, monkeypatch, limit, is_refused):
+    monkeypatch.setattr(size, "MAX_CELLS", limit)
+    with pytest.raises(api.UsageError, match="over 9") if is_refused else contextlib.nullcontext():
+        assert len(planning.plan([], {"models": str(model()), "vllm": "all"}, Settings())) == 10
 
 
 def test_no_member_of_a_wheel_leaves_its_folder(index, model, tmp_path):
@@ -143,7 +219,7 @@ def test_tokens_reach_no_message_and_no_result(index, model, monkeypatch, tmp_pa
     monkeypatch.setenv("MY_API_KEY", "a-long-private-value")
     text = "a-long-private-value at https://me:hunter2@host/ with hf_" + "x" * 34
     crash = Crash.from_json({"type": "OSError", "message": text, "frames": []})
-    assert crash.summary == "OSError: <hidden> at https://<hidden>@host/ with <hidden>"
+    assert crash.summary == "OSError: [hidden] at https://host/ with [hidden]"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     main(
         [

@@ -5,13 +5,12 @@ import json
 import os
 import subprocess
 import sys
-import threading
-import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import loopback
 import pytest
 
 CONFIG = json.dumps({"architectures": ["LlamaForCausalLM"]}).encode()
+FILES = {"config.json": CONFIG, "tokenizer_config.json": b"{}"}
 COMMIT = "c" * 40
 TOKEN = "hf_" + "s3cret" * 6
 # Plans a model, which fetches its small files, with waits that suit a test.
@@ -24,52 +23,30 @@ sys.exit(main(["run", "--model", sys.argv[1], "--list-shards"]))
 """
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        failures = self.server.failures
-        failure = failures.pop(0) if failures else None
-        files = {"type": "file", "path": "config.json", "size": len(CONFIG), "oid": "1"}
-        if failure == "cut":
-            self.answer(200, b"{", **{"Content-Length": 99})
-        elif failure == "silent":
-            time.sleep(0.1)  # The connection then closes without an answer.
-        elif failure:
-            self.answer(failure, b"{}")
-        elif "/org/gated" in self.path:
-            self.answer(401, b"{}", **{"X-Error-Code": "GatedRepo"})
+class Handler(loopback.Handler):
+    def serve(self):
+        name = self.path.rpartition("/")[2]
+        if "/org/gated" in self.path:
+            self.answer(401, b"{}", {"X-Error-Code": "GatedRepo"})
         elif "/org/model" not in self.path:
-            self.answer(404, b"{}", **{"X-Error-Code": "RepoNotFound"})
+            self.answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
         elif "/tree/" in self.path:
-            self.answer(200, json.dumps([files]).encode())
+            files = [{"type": "file", "path": n, "size": len(FILES[n]), "oid": "1"} for n in FILES]
+            self.answer(200, json.dumps(files).encode())
         elif self.path.startswith("/api/"):
-            info = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": "config.json"}]}
+            info = {"id": "org/model", "sha": COMMIT, "siblings": [{"rfilename": n} for n in FILES]}
             self.answer(200, json.dumps(info).encode())
         else:
-            self.answer(
-                200, CONFIG, ETag=hashlib.sha1(CONFIG).hexdigest(), **{"X-Repo-Commit": COMMIT}
-            )
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, **headers):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **headers}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
+            tag = hashlib.sha1(FILES[name]).hexdigest()
+            self.answer(200, FILES[name], {"ETag": tag, "X-Repo-Commit": COMMIT})
 
 
 @pytest.fixture
 def fetch(index, tmp_path):
-    hub = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+    hub = loopback.Server(Handler)
     variables = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     variables |= {
-        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_ENDPOINT": hub.address,
         "HF_HOME": str(tmp_path / "hf"),
         "HF_TOKEN": TOKEN,
     }
@@ -83,12 +60,11 @@ def fetch(index, tmp_path):
         assert TOKEN not in ran.stderr
         return ran.returncode, ran.stderr
 
-    yield run
-    hub.shutdown()
-    hub.server_close()
+    with hub.running():
+        yield run
 
 
-@pytest.mark.parametrize("failure", [429, 503, "cut", "silent"])
+@pytest.mark.parametrize("failure", [429, 503, "cut", "slow"])
 def test_a_lasting_fault_is_our_trouble_a_passing_one_is_retried_and_a_warm_cache_needs_no_hub(
     fetch, failure
 ):
@@ -96,6 +72,20 @@ def test_a_lasting_fault_is_our_trouble_a_passing_one_is_retried_and_a_warm_cach
     assert (status, "from the hub" in said) == (3, True)
     assert fetch(failures=[failure] * 2)[0] == 0
     assert fetch(failures=[failure] * 50)[0] == 0
+
+
+def test_a_part_of_a_model_is_not_taken_for_the_whole(fetch, tmp_path):
+    # As another program leaves it, having read only the config.
+    cached = tmp_path / "hf/hub/models--org--model"
+    for name, content in {
+        "refs/main": COMMIT.encode(),
+        f"snapshots/{COMMIT}/config.json": CONFIG,
+    }.items():
+        (cached / name).parent.mkdir(parents=True)
+        (cached / name).write_bytes(content)
+    status, said = fetch(failures=[503] * 50)
+    assert (status, "only a part" in said) == (3, True)
+    assert fetch()[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import ast
 import json
+import threading
 
 import pytest
 from hypothesis import given
@@ -50,6 +51,31 @@ def test_cells_are_saved_as_they_finish_and_in_plan_order(tmp_path):
     (merged,) = output.save().findings.values()
     assert (merged.vllm, (tmp_path / "repro/a.py").read_text()) == (["0.9.0", "0.10.0"], "0.9.0")
     Output(tmp_path)
+
+
+def test_a_quick_cell_is_saved_without_waiting_for_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr("vllm_compat.output.SAVING_SHARE", 0.5)
+    output = Output(tmp_path)
+    for position, vllm in enumerate(("0.9.0", "0.10.0")):
+        output.add(position, Judged(cell("pass", vllm), Outcome("pass", ""), None))
+    for timer in threading.enumerate():
+        if isinstance(timer, threading.Timer):
+            timer.join()
+    assert len(json.loads((tmp_path / "results.json").read_text())["cells"]) == 2
+
+
+def test_a_token_in_a_models_files_reaches_no_report_and_no_reproduction(tmp_path):
+    token = "hf_" + "Ab1" * 12
+    (tmp_path / "config.json").write_text(json.dumps({"token": token, "note": "你好"}))
+    finding = Finding.of("load.crash", 1, "error", "vllm", message=token, repro="repro/a/repro.py")
+    copies = {"repro/a/config.json": str(tmp_path / "config.json")}
+    outcome = Outcome("fail", "", [finding], {finding.repro: f"x = {token!r}"}, copies)
+    output = Output(tmp_path / "out")
+    output.add(0, Judged(cell("fail", findings=[finding.id]), outcome, None))
+    texts = [path.read_text() for path in output.folder.rglob("*.*")]
+    assert not any(token in text for text in [*texts, terminal.render(output.save(), tmp_path)])
+    copy = json.loads((output.folder / "repro/a/config.json").read_text())
+    assert copy == {"token": "[hidden]", "note": "你好"}
 
 
 def test_somebody_elses_results_file_is_left_alone(tmp_path):

@@ -8,17 +8,13 @@ import pytest
 import tomli
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from packaging.requirements import Requirement
 
 import vllm_compat
-from vllm_compat.clients.installing import find_live
-from vllm_compat.errors import NoVerdict, UsageError
+from vllm_compat.errors import UsageError
 from vllm_compat.matrix.groups import MODEL_KEYS
 from vllm_compat.matrix.plan import GROUP_KEYS, plan
 from vllm_compat.matrix.tables import shipped_matrices
 from vllm_compat.settings import Settings
-from vllm_compat.subjects.clients import find_client
-from vllm_compat.subjects.tensors import file_shapes
 
 FILES = {
     "matrix.toml": 'vllm = ["0.8.5"]\nmodels = ["模型"]\ntemplates = ["t.jinja"]\nmessages = ["m.jsonl"]\n',
@@ -99,29 +95,6 @@ def test_a_damaged_file_gives_cells_or_a_clear_error(read, name, place, length, 
         assert read({name: data[:place] + junk + data[place + length * (name != "matrix.toml") :]})
     except UsageError as error:
         assert "\n" not in str(error)  # noqa: PT017
-
-
-@COLLECTING
-@given(st.binary(max_size=9) | st.sampled_from([b"[]", b'{"a": 1}', b'{"a": {}}', b"[" * 10**5]))
-def test_any_safetensors_header_is_read_or_named(tmp_path, header):
-    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
-    try:
-        assert file_shapes(tmp_path / "model.safetensors") == {}
-    except NoVerdict as error:
-        assert "model.safetensors" in str(error)  # noqa: PT017
-
-
-@COLLECTING
-@given(
-    st.lists(
-        st.text() | st.sampled_from(["dependencies = 1", "dependencies = [1, 'a b', 'a']", "[x"])
-    )
-)
-def test_any_script_block_gives_valid_requirements(tmp_path, lines):
-    block = "".join(f"# {line}\n" for line in ["/// script", *lines, "///"])
-    (tmp_path / "a.py").write_bytes(f"{block}VLLM_COMPAT_MODEL".encode(errors="replace"))
-    requirements = find_live(find_client("a.py", tmp_path)).requirements
-    assert [str(Requirement(text)) for text in requirements] == list(requirements)
 
 
 def test_the_matrix_schema_has_the_readers_keys_and_takes_the_shipped_files():

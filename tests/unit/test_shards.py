@@ -61,6 +61,6 @@ def test_files_travel_from_a_worker_that_shares_no_disk(tmp_path):
         7, Judged(CellResult("a", "load", "fail", "", "1", "cpu"), outcome, None), True
     )
     (tmp_path / "far.json").unlink()
-    position, judged = distributing.unpack(payload, tmp_path)
+    position, judged = distributing.unpack(payload, lambda: tmp_path)
     with open(judged.outcome.copies["repro/a/model/far.json"], "rb") as copy:
         assert (position, copy.read()) == (7, b"\xff")

@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from ..bench import Bench
+from ..engine.subject import ODDLY_SAVED
 from ..errors import Unsupported, Untested
 from ..matrix.cells import Cell
 from ..repro import template_scripts
@@ -49,6 +50,7 @@ def run(cell: Cell, bench: Bench) -> Outcome:
     renderer = _open(bench, model, str(cell.via), notes)
     has_tokenizer = renderer.subject.model.has_tokenizer
     notes += [] if has_tokenizer else [WITHOUT_TOKENIZER]
+    notes += map(ODDLY_SAVED.format, renderer.subject.model.oddly_saved)
     own = as_variants(renderer.tokenizer["template"])
     survey = Survey(
         cell, renderer, cell.template.variants if cell.template and not is_own else own, is_own

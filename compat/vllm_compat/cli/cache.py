@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import shutil
 import time
 
 from .. import cache
@@ -16,22 +15,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from .. import uv
+    from .. import clearing
     from ..environments import shelf
     from ..reports.terminal import table
 
-    if arguments.action != "list":
-        oldest = time.time() - (arguments.days * 86400 if arguments.action == "prune" else 0)
-        for folder in shelf.folders():
-            if shelf.last_used(folder) <= oldest:
-                print(f"{'removed' if shelf.remove(folder) else 'in use, kept'}: {folder.name}")
-        # Pruning keeps the downloads that later environments can share with the remaining ones.
-        if (cache.root() / "uv" / "CACHEDIR.TAG").exists():
-            action = "prune" if arguments.action == "prune" and shelf.folders() else "clean"
-            uv.run("cache", action, "--cache-dir", cache.root() / "uv")
-        for name in ("index", "sources", "verdicts") if arguments.action == "clear" else ():
-            if (cache.root() / name / "CACHEDIR.TAG").exists():
-                shutil.rmtree(cache.root() / name)
+    if arguments.action == "prune":
+        clearing.prune(arguments.days, print)
+    elif arguments.action == "clear":
+        clearing.clear(print)
     rows = [["environment", "transformers", "size", "last used"]]
     for folder in shelf.folders():
         environment = shelf.read(folder)

@@ -11,6 +11,7 @@ import math
 import signal
 import sys
 import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -123,10 +124,8 @@ def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> in
         return 0
     cells, shard = shards.take(cells, settings.shard)
     output = Output(Path(arguments.out), shard)
-    try:
-        judge_cells(settings, output, cells)
-    finally:
-        results = output.save()
+    judge_cells(settings, output, cells)
+    results = output.save()
     show(results, output.folder)
     return results.exit_status
 
@@ -138,18 +137,27 @@ def show(results: Results, folder: Path) -> None:
     github.publish(results)
 
 
-def judge_cells(
-    settings: Settings, output: Output, cells: list[Cell], first: int = 0
-) -> list[Judged]:
-    """Show progress, and add the cells to `output` from position `first` on."""
+def judge_cells(settings: Settings, output: Output, cells: list[Cell]) -> list[Judged]:
     from ..session import Session
 
-    positions = {cell.id: position for position, cell in enumerate(cells, first)}
-    finished = itertools.count(1)
     done: list[Judged] = []
+    with (
+        reporting(output, cells, done) as report,
+        contextlib.closing(Session(settings, say)) as session,
+    ):
+        session.judge_all(cells, report)
+    return done
+
+
+@contextlib.contextmanager
+def reporting(
+    output: Output, cells: list[Cell], done: list[Judged]
+) -> Iterator[Callable[[Cell, Judged], None]]:
+    """Yield the function that saves a verdict, adds it to `done` and shows the progress."""
+    finished = itertools.count(1)
 
     def report(cell: Cell, judged: Judged) -> None:
-        output.add(positions[cell.id], judged)
+        add(cell, judged)
         done.append(judged)
         number, result = next(finished), judged.result
         if not cell.reads_source:
@@ -158,6 +166,5 @@ def judge_cells(
 
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with contextlib.closing(Session(settings, say)) as session:
-        session.judge_all(cells, report)
-    return done
+    with output.awaiting(cells) as add:
+        yield report

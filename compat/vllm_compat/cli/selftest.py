@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import signal
 from pathlib import Path
 
 from ..settings import DEVICES
@@ -24,10 +23,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from .. import selftest
     from ..index.selection import select
-    from ..matrix.cells import Cell
     from ..matrix.plan import plan
     from ..output import Output
-    from ..session import Judged
 
     settings = common.settings_of(arguments)
     releases = arguments.vllm
@@ -38,16 +35,8 @@ def execute(arguments: argparse.Namespace) -> int:
         further = {"vllm": releases, "models": arguments.model, "checks": ["load", "pooling"]}
         cells += plan([], further, settings)
     output = Output(Path(arguments.out))
-    positions = {cell.id: position for position, cell in enumerate(cells)}
-
-    def report(cell: Cell, judged: Judged) -> None:
-        output.add(positions[cell.id], judged)
-        common.say(f"{cell.id}: {judged.result.status}{' (reused)' * judged.result.reused}")
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    with common.reporting(output, cells, []) as report:
         selftest.judge_all(cells, settings, common.say, report, arguments.keep)
-    finally:
-        results = output.save()
+    results = output.save()
     common.show(results, output.folder)
     return results.exit_status

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import email
+import os
 import re
 import shutil
-import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ from ..errors import UsageError
 from ..files import building, read_text
 from ..index import projects
 from ..subjects.clients import ASYNC_ENGINE, Client
-from ..subjects.trees import DATA_FOLDER, MAX_ARCHIVE_BYTES
+from ..subjects.trees import DATA_FOLDER, MAX_ARCHIVE_BYTES, open_wheel
 from . import registry
 
 # A script that reads this variable has asked to be run with the model that it names.
@@ -115,18 +115,18 @@ def _version_in(package: Path) -> Version | None:
 def _declared_requirements(root: Path) -> list[str]:
     for record in root.glob("*.dist-info/METADATA"):
         return email.message_from_bytes(record.read_bytes()).get_all("Requires-Dist", [])
-    if (project := root / "pyproject.toml").is_file():
-        if (
-            listed := _toml(read_text(project, "project file"))
-            .get("project", {})
-            .get("dependencies")
-        ):
-            return list(listed)
+    if (root / "pyproject.toml").is_file():
+        project = _toml(read_text(root / "pyproject.toml", "project file")).get("project")
+        listed = project.get("dependencies") if isinstance(project, dict) else None
+        if listed and isinstance(listed, list):
+            return listed
     return list(_requirement_lines(root / "requirements.txt", depth=3))
 
 
 def _requirement_lines(path: Path, depth: int) -> Iterator[str]:
-    for line in read_text(path, "requirements").splitlines() if depth and path.is_file() else ():
+    for line in (
+        read_text(path, "requirements").splitlines() if depth and os.path.isfile(path) else ()
+    ):
         if line.startswith("-r "):
             yield from _requirement_lines(path.parent / line[3:].strip(), depth - 1)
         else:
@@ -142,7 +142,7 @@ def _script_requirements(text: str) -> list[str]:
 def _toml(text: str) -> dict[str, Any]:
     try:
         return tomli.loads(text)
-    except tomli.TOMLDecodeError:
+    except (ValueError, RecursionError):
         return {}
 
 
@@ -167,7 +167,7 @@ def _unpacked(client: Client) -> Path:
     folder = cache.section("sources") / f"unpacked-{client.fingerprint}"
     with building(folder) as partial:
         if partial:
-            with zipfile.ZipFile(client.location) as wheel:
+            with open_wheel(client.location) as wheel:
                 if sum(member.file_size for member in wheel.infolist()) > MAX_ARCHIVE_BYTES:
                     raise UsageError(f"{client.source!r} is too large to unpack.")
                 for member in wheel.infolist():

@@ -6,6 +6,8 @@ counts here is the operating system's or Python's: an exhausted resource, or a m
 
 from __future__ import annotations
 
+import errno
+import os
 import re
 
 from ..crash import Crash
@@ -26,12 +28,14 @@ STAND_INS = "vllm_compat_worker.standins"
 STAND_IN_PLUMBING = (f"{STAND_INS}.hooks", f"{STAND_INS}.install")
 # The kernel's out-of-memory killer, and instructions that this processor lacks.
 MACHINE_SIGNALS = ("SIGKILL", "SIGILL")
+EXHAUSTED = (errno.ENOMEM, errno.EMFILE, errno.ENOSPC, errno.EDQUOT)
 
 
 def rule_out_exhaustion(crash: Crash) -> None:
     if crash.ending in MACHINE_SIGNALS or crash.type.endswith("MemoryError"):
         raise Untested(f"This machine could not carry the model ({crash}).")
-    if re.match(r"\[Errno (12|24|28)\]", crash.message):  # Out of memory, files or disk.
+    # Libraries in Rust and C++ quote the system's words inside errors of their own.
+    if any(os.strerror(code) in crash.message for code in EXHAUSTED):
         raise HarnessError(f"This machine ran out of a resource ({crash}).")
 
 

@@ -57,7 +57,7 @@ def pooling_modes(model: Model) -> list[str]:
     try:
         listed = json.loads(read_text(model.folder / "modules.json", "module list"))
         modules = {entry["type"].rpartition(".")[2]: entry["path"] for entry in listed}
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         raise Untested("Its modules.json is not a sentence-transformers module list.") from None
     if extra := modules.keys() - set(PLAIN_MODULES):
         raise Untested(f"No reference covers its sentence-transformers module {min(extra)}.")

@@ -14,7 +14,6 @@ import psutil
 
 from ..crash import Crash
 from ..errors import HarnessError, Unsupported, Untested
-from ..files import read_text
 from ..subjects import hub
 from ..subjects.models import WEIGHT_SUFFIXES, Model
 from ..subjects.tensors import checkpoint_shapes, file_shapes
@@ -23,6 +22,10 @@ from .tensor_names import differences
 
 # The weights, and a second copy while they are converted.
 BYTES_PER_PARAMETER = 8
+ODDLY_SAVED = (
+    "save {} as UTF-8 without a byte order mark, or transformers will misread it; "
+    "the verdict is for the file saved so"
+)
 MEDIA_CONFIG = re.compile(r"(vision|audio|thinker|encoder|vlm|vq)\w*_config")
 
 
@@ -68,10 +71,8 @@ def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Sub
     subject = Subject(model, folder, trust)
     for name, path in model.small_files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if path.name.endswith("config.json"):
-            (folder / name).write_text(read_text(path, "model file"), encoding="utf-8")
-        else:
-            shutil.copyfile(path, folder / name)
+        shutil.copyfile(path, folder / name)
+    subject.notes += map(ODDLY_SAVED.format, model.oddly_saved)
     config = model.config
     if model.folder is None:
         arguments = {"architecture": model.architecture, "overrides": config}

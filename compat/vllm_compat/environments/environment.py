@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,10 @@ class Request:
     def is_stock(self) -> bool:
         """Whether the pins are ours, so that a broken environment is our trouble."""
         return self.python is not None or self == Request(self.vllm)
+
+    @property
+    def without_client(self) -> Request:
+        return replace(self, extras=(), extras_date=None)
 
     @property
     def base(self) -> Request | None:

@@ -91,7 +91,8 @@ def remove(folder: Path) -> bool:
         (folder / RECORD).unlink(missing_ok=True)
         if folder.exists():
             shutil.rmtree(folder)
-    _drop_downloads(locked.difference(*map(_locked, folders())))
+    if cache.is_ours("uv"):
+        _drop_downloads(locked.difference(*map(_locked, folders())))
     return True
 
 

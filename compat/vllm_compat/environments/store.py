@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import date
 from pathlib import Path
 
@@ -26,9 +26,8 @@ from ..index import http, projects, settings
 from . import bytecode
 from .environment import Environment, Request, inspect_interpreter
 from .resolve import Resolution, python_request, resolve, resolve_layer
-from .shelf import RECORD, folders, last_used, make_room, read
+from .shelf import RECORD, Say, folders, last_used, make_room, read
 
-Say = Callable[[str], None]
 LEAN_SUFFIX = "-cpu"
 UNPACKED_PER_BYTE = 2.4
 USUAL_DOWNLOAD = 4e9

@@ -11,6 +11,7 @@ from ..errors import HarnessError, UsageError, suggesting
 from . import projects
 
 KEYWORDS = ("latest", "minors", "all")
+MAX_SPEC = 1000
 
 
 def select(project: str, specs: Iterable[str]) -> list[str]:
@@ -25,8 +26,12 @@ def select(project: str, specs: Iterable[str]) -> list[str]:
 def _select_one(
     project: str, spec: str, published: dict[Version, projects.Release]
 ) -> list[Version]:
+    if len(spec) > MAX_SPEC:
+        raise UsageError(f"A {project} release or range has at most {MAX_SPEC} characters.")
     text = spec.strip().lower()
     current = [v for v, release in published.items() if not (release.yanked or v.is_prerelease)]
+    if not current and text in KEYWORDS:
+        raise UsageError(f"Every {project} release is yanked or a pre-release; name one exactly.")
     if text == "all":
         return current
     if text == "latest":
@@ -54,8 +59,8 @@ def _select_range(project: str, spec: str, current: list[Version]) -> list[Versi
         raise suggesting(problem, spec, [*KEYWORDS, *map(str, current)])
     if matching := list(allowed.filter(current)):
         return matching
-    span = f"{current[0]} to {current[-1]}"
-    raise UsageError(f"No {project} release matches {spec!r}; releases run from {span}.")
+    span = f"; releases run from {current[0]} to {current[-1]}" if current else ""
+    raise UsageError(f"No {project} release matches {spec!r}{span}.")
 
 
 def _distance(wanted: Version, other: Version) -> tuple[int, ...]:

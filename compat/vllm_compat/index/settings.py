@@ -55,7 +55,7 @@ def _pip_index() -> str | None:
     try:
         settings.read([*files, os.environ.get("PIP_CONFIG_FILE", "")], encoding="utf-8-sig")
     except (configparser.Error, UnicodeDecodeError) as error:
-        raise UsageError(f"Cannot read pip's settings: {' '.join(str(error).split())}") from None
+        raise UsageError(f"Cannot read pip's settings ({' '.join(str(error).split())}).") from None
     places = [
         (section, key) for section in ("install", "global") for key in ("index-url", "index_url")
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 import struct
@@ -23,6 +24,16 @@ SOURCE_SUFFIXES = (".py", ".pyi", "/METADATA")
 READ_AHEAD = 2**18
 TAIL = 2**16
 MAX_MEMBER_BYTES = 64 * 2**20
+# `zipfile` lets through whatever its seeks, decoders and decompressors raise.
+UNREADABLE_ARCHIVE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    struct.error,
+    EOFError,
+    OSError,
+    RuntimeError,
+    ValueError,
+)
 LOCAL_HEADER = struct.Struct("<8xH16xHH")
 
 
@@ -127,13 +138,14 @@ class RemoteWheel:
             return path.read_bytes()
         except FileNotFoundError:
             content = self._download(name, Member(*self._listing[name]))
-            write_atomically(path, content)
+            with contextlib.suppress(OSError):  # As in `cache.store`.
+                write_atomically(path, content)
             return content
 
     def _read_directory(self) -> dict[str, Any]:
         try:
             archive = zipfile.ZipFile(self.remote)
-        except zipfile.BadZipFile:
+        except UNREADABLE_ARCHIVE:
             raise HarnessError(f"The index served a damaged {self.file.filename}.") from None
         entries = sorted(archive.infolist(), key=lambda entry: entry.header_offset)
         ends = [entry.header_offset for entry in entries[1:]] + [archive.start_dir]
@@ -146,12 +158,12 @@ class RemoteWheel:
     def _download(self, name: str, member: Member) -> bytes:
         nearby = (end for _, end, *_ in self._listing.values() if end <= member.start + READ_AHEAD)
         raw = self.remote.span(member.start, member.end, max(nearby, default=0))
-        method, name_length, extra_length = LOCAL_HEADER.unpack_from(raw)
-        body = raw[LOCAL_HEADER.size + name_length + extra_length :]
         try:
+            method, name_length, extra_length = LOCAL_HEADER.unpack_from(raw)
+            body = raw[LOCAL_HEADER.size + name_length + extra_length :]
             if method == zipfile.ZIP_DEFLATED:
                 body = zlib.decompressobj(-zlib.MAX_WBITS).decompress(body, MAX_MEMBER_BYTES)
-        except zlib.error:
+        except (zlib.error, struct.error):
             body = b""
         if zlib.crc32(body[: member.size]) != member.crc:
             raise HarnessError(f"The index served a damaged {name} in {self.file.filename}.")

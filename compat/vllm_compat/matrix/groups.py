@@ -9,13 +9,13 @@ from typing import Any
 
 from ..errors import UsageError, choose
 from ..index import selection
-from ..settings import CHECKS, VIAS, Settings
+from ..secrets import HIDDEN
+from ..settings import CAPABILITIES, CHECKS, VIAS, Settings
 from ..subjects.clients import Client, find_client
 from ..subjects.conversations import read_conversations
 from ..subjects.exporters import Exporter, find_exporter
 from ..subjects.models import Model, find_model
 from ..subjects.templates import Template, find_template
-from ..templates.shapes import CAPABILITIES
 from .tables import Table
 
 AXES = ("models", "vllm", "transformers", "templates", "clients", "exports", "checks", "via")
@@ -23,6 +23,7 @@ DEFAULTS = ("messages", "base", "require", "weights", "options", "config", "pool
 MODEL_KEYS = ("id", "name", "weights", "options", "config", "pooling_params")
 # Options that would load something other than the model under test.
 RESERVED_OPTIONS = ("model", "load_format")
+SECRET_KEYS = ("hf_token", "api_key", "token", "use_auth_token")
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,8 @@ class Group:
         )
         # Engines load local folders and need no token, and options are shown in every report.
         options.pop("hf_token", None)
+        for values in (options, overrides):
+            values.update(dict.fromkeys(values.keys() & SECRET_KEYS, HIDDEN))
         if options.get("trust_remote_code") and not self.settings.trust_remote_code:
             raise entry.refuse(
                 "trust_remote_code", "Remote code runs only with --trust-remote-code"

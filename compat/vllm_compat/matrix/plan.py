@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import UsageError
 from ..settings import Settings
+from . import size
 from .cells import Cell
 from .groups import AXES, DEFAULTS, Group
 from .product import product
@@ -14,7 +15,6 @@ from .rules import apply_rules, named_values
 from .tables import Origin, Table, read_matrix
 
 GROUP_KEYS = (*AXES, *DEFAULTS, "exclude", "expect")
-MAX_CELLS = 100_000
 
 
 def plan(matrices: list[str], flags: dict[str, Any], settings: Settings) -> list[Cell]:
@@ -27,7 +27,9 @@ def plan(matrices: list[str], flags: dict[str, Any], settings: Settings) -> list
         groups = matrix.allow_only((*GROUP_KEYS, "group")).tables("group", GROUP_KEYS)
         named = named_values([matrix, *groups, given])
         for own in [[matrix, group] for group in groups] or [[matrix]]:
-            for cell in apply_rules(product(Group((*own, given), settings)), own, named):
+            layered = Group((*own, given), settings)
+            size.check_group(layered)
+            for cell in apply_rules(product(layered), own, named):
                 _keep(cells, cell)
     if not cells:
         raise UsageError("There is nothing to test: no chosen check applies to what was named.")
@@ -45,5 +47,4 @@ def _keep(cells: dict[str, Cell], cell: Cell) -> None:
             cell, expected=tuple(dict.fromkeys(known.expected + cell.expected))
         )
     cells[cell.id] = cell
-    if len(cells) > MAX_CELLS:
-        raise UsageError(f"The matrix has over {MAX_CELLS:,} cells; split it into several.")
+    size.require_at_most(len(cells), size.MAX_CELLS)

@@ -48,7 +48,7 @@ def divide(cells: list[Cell], count: int | None = None) -> list[list[Cell]]:
         groups.setdefault(group_of(cell), []).append(cell)
     units = list(groups.values())
     count = count or len(units)
-    while len(units) < count:
+    while 0 < len(units) < count:
         largest = max(units, key=lambda unit: len(_subjects(unit)))
         subjects = _subjects(largest)
         if len(subjects) < 2:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..index.selection import as_ranges
 from ..results import SEVERITIES, STATUSES, CellResult, Finding, Results
+from ..secrets import without_tokens
 
 # Past this, releases no longer fit across a page, and each row lists ranges instead.
 MAX_COLUMNS = 8
@@ -31,7 +32,8 @@ class Entry:
 
 def printable(text: str) -> str:
     """Names and errors come from strangers' files, and must not steer a terminal."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    shown = without_tokens(text)
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in shown)
 
 
 def inert(text: str) -> str:

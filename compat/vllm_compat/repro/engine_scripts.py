@@ -255,7 +255,7 @@ for file in Path({source}).iterdir():
 
 def _write_pooling_files(trial: Trial) -> str:
     files = {
-        name: path.read_text(encoding="utf-8-sig")
+        name: path.read_text(encoding="utf-8")
         for name, path in trial.subject.model.small_files.items()
         if name in POOLING_FILES or name.endswith("/config.json")
     }

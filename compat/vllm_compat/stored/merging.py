@@ -30,6 +30,9 @@ def merge(parts: list[Part]) -> tuple[Results, dict[str, str]]:
         merged.add(cell, findings)
     for results, _ in parts:
         merged.environments += [e for e in results.environments if e not in merged.environments]
+    present = {cell.id for cell in merged.cells}
+    awaited = dict.fromkeys(name for results, _ in parts for name in results.unfinished)
+    merged.unfinished = [name for name in awaited if name not in present]
     return merged, copies
 
 

@@ -45,6 +45,7 @@ def read_results(name: str | os.PathLike[str]) -> Results:
         {entry["id"]: _known(Finding, entry) for entry in data["findings"]},
         data.get("triage"),
         [_known(Shard, entry) for entry in data.get("shards", [])],
+        unfinished=data.get("unfinished", []),
     )
     _check_references(results, path)
     return results

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import time
 from collections.abc import Callable
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,14 +24,18 @@ OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "coreml/*", "runs/*", "ch
 @functools.cache
 def small_files(repository: str) -> Path:
     """Everything but the weights."""
-    return _snapshot(repository, SMALL_FILES)
+    folder = _snapshot(repository, SMALL_FILES)
+    _require_whole(repository, folder, SMALL_FILES, (folder / "tokenizer_config.json").exists())
+    return folder
 
 
 def with_weights(repository: str) -> Path:
-    folder = _snapshot(repository, [*SMALL_FILES, "model*.safetensors"])
-    if any(folder.glob("*.safetensors")):
-        return folder
-    return _snapshot(repository, [*SMALL_FILES, "*.safetensors", "pytorch_model*.bin"])
+    for weights in (["model*.safetensors"], ["*.safetensors", "pytorch_model*.bin"]):
+        folder = _snapshot(repository, [*SMALL_FILES, *weights])
+        if is_there := any(any(folder.glob(pattern)) for pattern in weights):
+            break
+    _require_whole(repository, folder, weights, is_there)
+    return folder
 
 
 def tensor_shapes(repository: str, revision: str) -> dict[str, list[int]]:
@@ -77,6 +83,31 @@ def _snapshot(repository: str, patterns: list[str]) -> Path:
             raise _unknown(repository, problem) from None
         cause = f"HTTP {status}" if status else type(error).__name__
         raise HarnessError(f"Cannot fetch {repository!r} from the hub ({cause}).") from None
+
+
+def _require_whole(repository: str, folder: Path, patterns: list[str], looks_whole: bool) -> None:
+    """Without the hub, its client may hand back a part, and we would blame the model for the rest."""
+    from huggingface_hub import model_info
+
+    key = f"files-{digest(repository, folder.name)}"
+    names: list[str] | None = cache.load("index", key)
+    if names is None:
+        listing = functools.partial(
+            model_info, repository, revision=folder.name, timeout=http.TIMEOUT[0]
+        )
+        with contextlib.suppress(Exception):  # Any HTTP library's.
+            info = listing() if looks_whole else _with_retries(listing)
+            names = [file.rfilename for file in info.siblings or ()]
+            cache.store("index", key, names)
+    wanted = (n for n in names or () if _matches(n, patterns) and not _matches(n, OTHER_FORMATS))
+    if not (looks_whole if names is None else all((folder / name).exists() for name in wanted)):
+        raise HarnessError(
+            f"Cannot fetch {repository!r} from the hub, and only a part of it is in the cache."
+        )
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
 
 
 def _with_retries(fetch: Callable[[], T]) -> T:

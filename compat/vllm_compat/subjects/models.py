@@ -9,19 +9,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from .. import cache
 from ..errors import UsageError
-from ..files import digest, missing_path, read_json_object
+from ..files import (
+    digest,
+    is_plain_utf8,
+    missing_path,
+    read_json_object,
+    read_text,
+    write_atomically,
+)
 from . import architectures, hub
 from .exporters import Exporter
 
 ARCH_PREFIX = "arch:"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+EDITED_SUFFIXES = (".json", ".jinja")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 # In the order in which transformers prefers them.
 TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")
 # For rendering templates where the model's own config is absent or of no use.
 PLAIN_CONFIG = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+TABLE_KEYS = ("auto_map", "text_config")
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 KIND_BY_SUFFIX = {
@@ -97,7 +107,7 @@ class Model:
         if natural == "generate" and (asked & {"pooling", "reward"} or self.has("modules.json")):
             return "embed"
         # Some chat models call their class `...Model`, and map it to the causal auto class.
-        is_causal = "AutoModelForCausalLM" in self.config.get("auto_map", {})
+        is_causal = "AutoModelForCausalLM" in (self.config.get("auto_map") or {})
         return (
             "generate"
             if natural == "embed" and is_causal and not self.has("modules.json")
@@ -138,6 +148,23 @@ class Model:
     @functools.cached_property
     def small_files(self) -> dict[str, Path]:
         """The config, tokenizer and pooling files, by path within the model."""
+        return {
+            name: _plain_copy(path) if name in self.oddly_saved else path
+            for name, path in self._own_files.items()
+        }
+
+    @functools.cached_property
+    def oddly_saved(self) -> list[str]:
+        """Files that people edit, and that have a byte order mark or are not in UTF-8."""
+        return [
+            name
+            for name, path in self._own_files.items()
+            if path.suffix in EDITED_SUFFIXES and not any(map(path.match, TOKENIZER_FILES))
+            if not is_plain_utf8(path)
+        ]
+
+    @functools.cached_property
+    def _own_files(self) -> dict[str, Path]:
         if self.folder is None:
             return {}
         patterns: tuple[str, ...] = TEMPLATE_FILES if self.only_template else ("*", "[0-9]_*/*")
@@ -153,7 +180,7 @@ class Model:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Changes when anything that could change a verdict does."""
-        files = list(self.small_files.values())
+        files = list(self._own_files.values())
         if self.folder is not None and not self.on_hub:
             files += sorted(p for p in self.folder.iterdir() if p.suffix in WEIGHT_SUFFIXES)
         stamps = [
@@ -197,6 +224,9 @@ def find_model(
         raise UsageError(
             f"The config.json of {source!r} needs an 'architectures' list to be served."
         )
+    for key in TABLE_KEYS:
+        if not isinstance(model.config.get(key) or {}, dict):
+            raise UsageError(f"In the config.json of {source!r}, {key!r} must be an object.")
     if real_weights and not (model.has_weights or model.is_bare_adapter):
         raise UsageError(f"The model {source!r} has no weights, so it can only run as a miniature.")
     return model
@@ -220,6 +250,13 @@ def _require_config(source: str, folder: Path) -> None:
     inner = [f"{source.rstrip('/')}/{p.parent.name}" for p in sorted(folder.glob("*/config.json"))]
     ending = f"; did you mean {inner[-1]!r}?" if inner else "."
     raise UsageError(f"The model {source!r} has no config.json{ending}")
+
+
+def _plain_copy(path: Path) -> Path:
+    text = read_text(path, "model file")
+    copy = cache.section("sources") / f"plain-{digest(text)}"
+    write_atomically(copy, text)
+    return copy
 
 
 def _with_label_names(overrides: dict[str, Any]) -> dict[str, Any]:

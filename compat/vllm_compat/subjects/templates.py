@@ -80,4 +80,4 @@ def as_variants(value: Any) -> dict[str, str]:
         value = {"default": value or ""}
     elif not isinstance(value, dict):
         value = {entry["name"]: entry["template"] for entry in value}
-    return {name: text for name, text in value.items() if str.strip(text)}
+    return {name: text for name, text in value.items() if str.strip(name) and str.strip(text)}

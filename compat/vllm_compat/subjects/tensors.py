@@ -43,10 +43,9 @@ def file_shapes(path: Path) -> Shapes:
         length = int.from_bytes(file.read(8), "little")
         try:
             header = json.loads(file.read(length if length < MAX_HEADER_BYTES else 0))
-            return {
-                name: entry["shape"] for name, entry in header.items() if name != "__metadata__"
-            }
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            header.pop("__metadata__", None)
+            return {name: list(map(int, entry["shape"])) for name, entry in header.items()}
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
             raise Untested(
                 f"{path.name} is not a safetensors file; was it fully downloaded?"
             ) from None

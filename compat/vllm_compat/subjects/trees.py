@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import functools
 import hashlib
 import os
 import re
 import subprocess
 import zipfile
-import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -17,7 +18,7 @@ from packaging.version import Version
 
 from ..errors import HarnessError, UsageError
 from ..index import projects
-from ..index.wheels import MAX_MEMBER_BYTES, RemoteWheel
+from ..index.wheels import MAX_MEMBER_BYTES, UNREADABLE_ARCHIVE, RemoteWheel
 
 SOURCE_SUFFIXES = (".py", ".pyi", ".so")
 DATA_FOLDER = re.compile(r"^[^/]+\.data/(?:purelib|platlib)/")
@@ -130,18 +131,23 @@ def sources_in(folder: Path) -> dict[str, Path]:
     return files
 
 
+@contextlib.contextmanager
+def open_wheel(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except UNREADABLE_ARCHIVE as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UsageError(f"{path.name!r} is not a readable wheel.") from None
+
+
 def unpack_sources(wheel: Path) -> dict[str, bytes]:
     """Read into memory, so no member's name ever becomes a path."""
-    try:
-        with zipfile.ZipFile(wheel) as archive:
-            wanted = [
-                m
-                for m in archive.infolist()
-                if m.filename.endswith((".py", ".pyi", ".dist-info/METADATA"))
-            ]
-            sizes = [member.file_size for member in wanted]
-            if sum(sizes) > MAX_ARCHIVE_BYTES or max(sizes, default=0) > MAX_MEMBER_BYTES:
-                raise UsageError(f"The sources in {wheel.name!r} are too large to read.")
-            return {DATA_FOLDER.sub("", member.filename): archive.read(member) for member in wanted}
-    except (zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError, EOFError):
-        raise UsageError(f"{wheel.name!r} is not a readable wheel.") from None
+    suffixes = (".py", ".pyi", ".dist-info/METADATA")
+    with open_wheel(wheel) as archive:
+        wanted = [member for member in archive.infolist() if member.filename.endswith(suffixes)]
+        sizes = [member.file_size for member in wanted]
+        if sum(sizes) > MAX_ARCHIVE_BYTES or max(sizes, default=0) > MAX_MEMBER_BYTES:
+            raise UsageError(f"The sources in {wheel.name!r} are too large to read.")
+        return {DATA_FOLDER.sub("", member.filename): archive.read(member) for member in wanted}

@@ -76,7 +76,7 @@ class Marked:
         given = function.get("arguments")
         try:
             arguments = json.loads(given) if isinstance(given, str) else given
-        except ValueError:
+        except (ValueError, RecursionError):
             return
         if not isinstance(arguments, dict):
             return

@@ -82,6 +82,7 @@ def open_renderer(worker: Worker, settings: Settings, model: Model | None, via: 
             )
         job.call("chat.limit_memory", extra_bytes=RENDER_BYTES)
     except Crash as crash:
+        blame.rule_out_exhaustion(crash)
         if model and model.has_tokenizer and tokenizer is None:
             raise UnusableTokenizer(f"Its tokenizer does not load here ({crash}).") from None
         raise _why_not(crash, subject if model else None) from None

@@ -9,28 +9,6 @@ from typing import Any
 Request = dict[str, Any]
 TOOL_USE = frozenset({"tools", "tool-call", "tool-result"})
 ORDINARY = frozenset({"system", "multi-turn", "text-parts", *TOOL_USE})
-CAPABILITIES = (
-    "chat",
-    "system",
-    "multi-turn",
-    "text-parts",
-    "tools",
-    "tool-call",
-    "tool-result",
-    "json-result",
-    "parallel-calls",
-    "text-beside-call",
-    "object-arguments",
-    "string-arguments",
-    "no-call-id",
-    "empty-tool-calls",
-    "null-content",
-    "empty-content",
-    "reasoning",
-    "non-ascii",
-    "no-generation-prompt",
-    "tools-in-system",
-)
 # OpenAI's protocol sends arguments as text; transformers documents them as an object.
 USUAL_ARGUMENTS = {"vllm": "string-arguments", "transformers": "object-arguments"}
 # One letter a message: system, user, assistant, call, tool result.
@@ -93,11 +71,13 @@ def _of_message(message: dict[str, Any]) -> set[str]:
 def reads(template: str, pattern: str) -> bool:
     """Whether the template's code, as opposed to its literal text, uses such a name."""
     code = " ".join(
-        re.findall(r"\{[{%].*?[%}]\}", re.sub(r"(?s)\{#.*?#\}", "", template), re.DOTALL)
+        re.findall(
+            r"\{[{%].*?(?:[%}]\}|\Z)", re.sub(r"(?s)\{#.*?(?:#\}|\Z)", "", template), re.DOTALL
+        )
     )
     # A string of one word may be a key, and is kept as an attribute; longer ones are prose.
     code = re.sub(
-        r"""(?s)(["'])((?:\\.|(?!\1).)*)\1""",
+        r"""(?s)(["'])((?:\\.|(?!\1)[^\\])*)\1""",
         lambda m: f".{m[2]}" if m[2].isidentifier() else " ",
         code,
     )

@@ -6,9 +6,9 @@ import json
 import sys
 from typing import Any
 
-from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from ..sampling import distinct_examples
 from .examples import TOOLS, Message, parts, round_trip, say
 from .shapes import Request
 
@@ -67,30 +67,10 @@ def conversations(draw: st.DrawFn, via: str, ordinary: bool) -> Request:
     return request
 
 
-def sample(via: str, ordinary: bool, count: int) -> list[Request]:
-    drawn: list[Request] = []
-
-    @seed(0)
-    @settings(
-        max_examples=count,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-        deadline=None,
-    )
-    @given(conversations(via, ordinary))
-    def keep(request: Request) -> None:
-        if request not in drawn:
-            drawn.append(request)
-
-    keep()
-    return drawn
+def sample(via: str) -> list[Request]:
+    ordinary = distinct_examples(conversations(via, True), ORDINARY_EXAMPLES)
+    return ordinary + distinct_examples(conversations(via, False), UNUSUAL_EXAMPLES)
 
 
 if __name__ == "__main__":
-    print(
-        json.dumps(
-            sample(sys.argv[1], True, ORDINARY_EXAMPLES)
-            + sample(sys.argv[1], False, UNUSUAL_EXAMPLES)
-        )
-    )
+    print(json.dumps(sample(sys.argv[1])))

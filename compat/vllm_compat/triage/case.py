@@ -17,8 +17,8 @@ from .candidates import Releases
 from .folder import Folder, matrix_text
 from .reading.report import Report
 
-# Judges these cells, and files them in the output from this position on.
-Judge = Callable[[list[Cell], int], list[Judged]]
+# Judges these cells, and adds them to the output.
+Judge = Callable[[list[Cell]], list[Judged]]
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Case:
         if keep and group not in self.groups:
             self.groups.append(group)
         if new := [cell for cell in cells if cell.id not in self.judged]:
-            self.judged.update({j.result.id: j for j in self.judge(new, len(self.judged))})
+            self.judged.update({j.result.id: j for j in self.judge(new)})
         return [self.judged[cell.id] for cell in cells if cell.id in self.judged]
 
     def record(self, finding: Finding, check: str, vllm: str, row: str, status: str) -> None:
