@@ -1,12 +1,14 @@
 """Run the commands of the README and the how-to pages as written, in a clone with empty caches.
 
-This installs several vLLM releases afresh, so it is not part of `.ci/run`. Name pages to run only those.
+This installs several vLLM releases afresh and runs the tests, so it is not part of `.ci/run`.
+Name pages to run only those, after the README's first command.
 """
 
 from __future__ import annotations
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -15,42 +17,52 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-HOW_TO = ("checkpoints", "templates", "clients", "live", "triage", "matrix", "ci")
+HOW_TO = ("checkpoints", "templates", "clients", "live", "triage", "matrix", "ci", "python")
 PAGES = ["README.md", *(f"docs/{name}.md" for name in HOW_TO)]
-# `.ci/run` runs the tests, and each benchmark is run for its own figures.
-LEFT_OUT = re.compile(r"# needs (a GPU|GitHub)|&& pytest\b|benchmarks/")
+LEFT_OUT = re.compile(r"# needs (a GPU|GitHub)")
+# An example that shows a fault says so.
+FAILS = re.compile(r"# .*\bexits 1\b")
+# Exit status 1 would hide a cell that ended in our own trouble.
+TROUBLE = re.compile(r"(?m)^[\w ,()]*\b\d+ error\b.*Results: |^Traceback")
 CACHES = ("VLLM_COMPAT_CACHE", "HF_HOME", "PIP_CACHE_DIR")
 
 
 def commands(page: str) -> list[str]:
-    blocks = re.findall(r"(?ms)^```sh\n(.*?)^```", (ROOT / page).read_text())
-    return [line for block in blocks for line in block.splitlines() if not LEFT_OUT.search(line)]
+    text = (ROOT / page).read_text(encoding="utf-8")
+    lines = "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", text)).splitlines()
+    programs = re.findall(r"(?ms)^```python\n(from vllm_compat.*?)^```", text)
+    lines += [shlex.join(["python", "-c", program]) for program in programs]
+    return [line for line in lines if not LEFT_OUT.search(line)]
+
+
+def works(line: str, folder: str, variables: dict[str, str]) -> bool:
+    started = time.monotonic()
+    ran = subprocess.run(
+        line,
+        shell=True,
+        cwd=folder,
+        env=variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    is_right = ran.returncode == bool(FAILS.search(line)) and not TROUBLE.search(ran.stdout)
+    took = f"status {ran.returncode}, {time.monotonic() - started:.0f} s"
+    print(f"{'ok' if is_right else 'BROKEN'} ({took}): {line}")
+    print(*ran.stdout.splitlines()[-1 if is_right else -200 :], sep="\n", flush=True)
+    return is_right
 
 
 def main(pages: list[str]) -> int:
-    broken = 0
+    lines = [line for page in pages for line in commands(page)]
+    lines = lines if pages[0] == PAGES[0] else [commands(PAGES[0])[0], *lines]
     with tempfile.TemporaryDirectory() as scratch:
         subprocess.run(["git", "clone", "--quiet", ROOT, f"{scratch}/clone"], check=True)
         venv.create(f"{scratch}/venv", with_pip=True)
         variables = {**os.environ, **{name: f"{scratch}/{name}" for name in CACHES}}
         variables.update(PATH=f"{scratch}/venv/bin:{os.environ['PATH']}", PYTHONPATH="")
-        for line in [line for page in dict.fromkeys([PAGES[0], *pages]) for line in commands(page)]:
-            started = time.monotonic()
-            place = {"cwd": f"{scratch}/clone", "env": variables}
-            ran = subprocess.run(line, shell=True, capture_output=True, text=True, **place)
-            # Most examples show a fault, which is status 1.
-            is_verdict = (
-                ran.returncode == 1
-                and line.startswith("vllm-compat")
-                and "Traceback" not in ran.stderr
-            )
-            print(
-                f"status {ran.returncode}, {time.monotonic() - started:4.0f} s: {line}", flush=True
-            )
-            if ran.returncode and not is_verdict:
-                broken += 1
-                print(ran.stdout[-2000:], ran.stderr[-2000:], flush=True)
-    return 1 if broken else 0
+        outcomes = [works(line, f"{scratch}/clone", variables) for line in lines]
+    return 0 if all(outcomes) else 1
 
 
 if __name__ == "__main__":

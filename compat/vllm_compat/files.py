@@ -15,6 +15,7 @@ from typing import Any
 from .errors import UsageError, suggesting
 
 MAX_TEXT_BYTES = 20 * 2**20
+MAX_NESTING = 50
 
 
 def missing_path(what: str, path: Path) -> UsageError:
@@ -26,9 +27,10 @@ def missing_path(what: str, path: Path) -> UsageError:
 def read_text(path: Path, what: str, limit: int = MAX_TEXT_BYTES) -> str:
     """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
-        if path.stat().st_size > limit:
+        with open(path, "rb") as file:  # A pipe has no size to ask for.
+            is_too_large = path.stat().st_size > limit or len(data := file.read(limit + 1)) > limit
+        if is_too_large:
             raise UsageError(f"The {what} {str(path)!r} is over {limit >> 20} MiB.")
-        data = path.read_bytes()
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except FileNotFoundError:
         raise missing_path(what, path) from None
@@ -61,7 +63,20 @@ def read_json_object(path: Path, what: str) -> dict[str, Any]:
     value = parse_json(read_text(path, what), path)
     if not isinstance(value, dict):
         raise UsageError(f"The {what} {str(path)!r} must hold a JSON object.")
+    if is_too_deep(value):
+        raise UsageError(f"The {what} {str(path)!r} is nested more than {MAX_NESTING} levels deep.")
     return value
+
+
+def is_too_deep(value: Any) -> bool:
+    """Reproductions hold such values as Python literals, whose nesting is limited."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        holders = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        )
+        level = [inner for holder in holders for inner in holder]
+    return bool(level)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -71,6 +86,9 @@ def write_atomically(path: Path, content: str | bytes) -> None:
     try:
         partial.write_bytes(data)
         partial.replace(path)
+    except OSError as error:
+        error.filename = str(path)  # A full disk names none.
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

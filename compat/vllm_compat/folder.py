@@ -47,7 +47,7 @@ class ResultsFolder:
         """`files` are texts and `copies` are sources, both by their path under the folder."""
 
         def read(name: str) -> str | None:
-            text = Path(copies[name]).read_text(errors="replace") if name in copies else None
+            text = Path(copies[name]).read_text("utf-8", "replace") if name in copies else None
             text = text or files.get(name)
             return text and without_tokens(text)
 

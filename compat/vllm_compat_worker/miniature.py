@@ -72,7 +72,7 @@ def generate_tokenizer(folder: str, with_template: bool) -> None:
     own = json.loads(path.read_bytes()).get("chat_template") if path.exists() else None
     save_byte_tokenizer(Path(folder))
     template = GENERATED_TEMPLATE if with_template else own
-    path.write_text(json.dumps({**json.loads(path.read_text()), "chat_template": template}))
+    path.write_text(json.dumps({**json.loads(path.read_bytes()), "chat_template": template}))
 
 
 def write_config(folder: str, config: Config, size: str, trust: bool) -> dict[str, Any]:

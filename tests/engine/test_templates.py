@@ -186,16 +186,16 @@ def test_faults_that_need_the_tokenizer(tokenized, code):
     run.assert_reproduces(finding)
 
 
-def test_a_template_file_that_old_transformers_cannot_read(compat, tokenized):
+def test_a_template_file_that_old_transformers_cannot_read(compat, tokenized, tmp_path):
     run, folders = tokenized
     assert run.cell(template=folders["separate"])["status"] == "pass"
-    old = compat("template", folders["separate"], "--vllm", "0.5.3", "--via", "transformers")
-    (finding,) = old.findings(old.cell())
-    assert (finding["code"], finding["layer"], old.status) == (
-        "template.missing",
-        "transformers",
-        1,
-    )
+    (tmp_path / "chat_template.jinja").write_text(CHATML)  # Without a tokenizer.
+    old = compat("template", folders["separate"], tmp_path, "--vllm=0.5.3", "--via=transformers")
+    assert (old.status, len(old.results["findings"])) == (1, 2)
+    for finding in old.results["findings"]:
+        assert (finding["code"], finding["layer"]) == ("template.missing", "transformers")
+        old.assert_reproduces(finding)
+        assert old.reproduce(finding, run.python("0.8.5")).returncode == 0
 
 
 def test_our_generated_template_is_blameless_and_a_bypassed_one_is_not_judged(compat):

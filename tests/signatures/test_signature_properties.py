@@ -5,7 +5,7 @@ import copy
 import importlib
 import textwrap
 
-from hypothesis import given
+from hypothesis import given, reject
 from hypothesis import strategies as st
 from signature_kit import outcomes
 from signature_patterns import HEAD, HELPERS, cases
@@ -58,7 +58,10 @@ def spliced(draw):
         if all(spots):
             (holder, key), (other, its_key) = (s[draw(st.integers(0, len(s) - 1))] for s in spots)
             holder[key] = copy.deepcopy(other[its_key])
-    return ast.unparse(tree)
+    try:
+        return ast.unparse(tree)
+    except ValueError:  # Not everything can stand in an f-string.
+        reject()
 
 
 @given(spliced())

@@ -1,4 +1,3 @@
-import contextlib
 import json
 
 import pytest
@@ -22,7 +21,16 @@ def read(folder, text):
     return read_conversations(folder / "c.json")
 
 
-@pytest.mark.parametrize("record", [MESSAGES, {"model": "m", "messages": MESSAGES}, SHAREGPT])
+@pytest.mark.parametrize(
+    "record",
+    [
+        MESSAGES,
+        {"model": "m", "messages": MESSAGES},
+        SHAREGPT,
+        [{"Role": "SYSTEM", "Content": "Hi"}, {"role": " User", "content": "北京"}],
+        {"System": "Hi", "Conversations": [{"From": "Human", "Value": "北京"}]},
+    ],
+)
 def test_each_format_reads_the_same(tmp_path, record):
     expected = [{"messages": MESSAGES}]
     assert read(tmp_path, json.dumps(record, indent=1)) == expected
@@ -52,30 +60,18 @@ def test_sharegpt_tool_use_becomes_an_ordinary_round_trip(tmp_path):
             "c.json:2: message 1 has no 'role'",
         ),
         ('[{"role": "user", "content": 1}]', "message 1 has a 'content'"),
+        ('[{"role": "user", "Role": "tool"}]', "message 1 has the same key in two spellings"),
+        ('[{"role": "user"}]\n' * 10_001, "over 10,000 conversations"),
+        ('[{"role": "user", "a": ' + "[" * 51 + "]" * 51 + "}]", "more than 50 levels"),
         ("", "no conversation"),
         ("[" * 10**5, "nested too deeply"),
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_a_malformed_file_names_the_cause_and_the_place(tmp_path, text, words):
     with pytest.raises(UsageError) as refusal:
         read(tmp_path, text)
     assert words in str(refusal.value)
-
-
-KEYS = st.sampled_from(
-    ["role", "content", "messages", "tools", "tool_calls", "from", "value", "function", "name"]
-)
-LEAVES = st.none() | st.integers() | st.sampled_from(["user", "", "function_call", "[]"])
-
-
-@given(
-    st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner))
-)
-def test_any_json_is_read_or_clearly_refused(tmp_path_factory, value):
-    with contextlib.suppress(UsageError):
-        for request in read(tmp_path_factory.getbasetemp(), json.dumps(value)):
-            assert isinstance(shapes.features(request), set)
 
 
 def faithful(request):

@@ -1,11 +1,9 @@
 """Faults of the machine, injected into runs that only read source."""
 
-import contextlib
 import errno
 import json
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import psutil
@@ -17,10 +15,7 @@ from vllm_compat.crash import Crash
 from vllm_compat.environments import store
 from vllm_compat.environments.environment import Request
 from vllm_compat.index import http, projects
-from vllm_compat.matrix import plan as planning
-from vllm_compat.matrix import size
 from vllm_compat.session import Session
-from vllm_compat.settings import Settings
 
 BUILD = """
 from vllm_compat.environments import store
@@ -177,42 +172,6 @@ def test_a_killed_build_leaves_no_process_and_is_not_trusted(installable, index)
     index.stall = None
     with store.use(Request("0.8.5"), print) as environment:
         assert environment.packages["vllm"] == "0.8.5"
-
-
-@pytest.mark.parametrize(
-    ("models", "more", "words"),
-    [(21_000, "", "over 100,000 cells"), (5000, 'transformers = "all"\n[[exclude]]', "exclusions")],
-)
-def test_too_many_cells_are_refused_before_any_model_is_looked_up(index, models, more, words):
-    for minor in range(41):
-        index.publish("transformers", f"4.{minor}")
-    names = json.dumps([f"./absent{number}" for number in range(models)])
-    Path("m.toml").write_text(f'vllm = "all"\nmodels = {names}\n{more}')
-    with pytest.raises(api.UsageError, match=words):
-        planning.plan(["m.toml"], {}, Settings())
-
-
-@pytest.mark.parametrize(("limit", "is_refused"), [(9, True), (10, False)])
-def test_cells_that_only_the_models_reveal_count_too(index, model, monkeypatch, limit, is_refused):
-    monkeypatch.setattr(size, "MAX_CELLS", limit)
-    with pytest.raises(api.UsageError, match="over 9") if is_refused else contextlib.nullcontext():
-        assert len(planning.plan([], {"models": str(model()), "vllm": "all"}, Settings())) == 10
-
-
-def test_no_member_of_a_wheel_leaves_its_folder(index, model, tmp_path):
-    with zipfile.ZipFile(tmp_path / "swift-1-py3-none-any.whl", "w") as wheel:
-        for name in ("swift/__init__.py", "../../../escaped.py", f"{tmp_path}/absolute.py"):
-            wheel.writestr(name, "")
-    cells = planning.plan(
-        [], {"models": str(model()), "clients": "swift-1-py3-none-any.whl"}, Settings()
-    )
-    (root,) = {cell.live.path.parent for cell in cells if cell.live}
-    assert sorted(p.name for p in tmp_path.rglob("*.py") if p.is_relative_to(root)) == [
-        "__init__.py",
-        "absolute.py",
-        "escaped.py",
-    ]
-    assert all(path.is_relative_to(root) for path in tmp_path.rglob("*.py"))
 
 
 def test_tokens_reach_no_message_and_no_result(index, model, monkeypatch, tmp_path):

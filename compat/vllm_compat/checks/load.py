@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 from typing import Any
 
 from ..bench import Bench
 from ..crash import Crash
 from ..engine import numbers
 from ..engine.trial import MissingTensor, Trial
-from ..errors import Untested, UsageError
+from ..errors import Untested
 from ..matrix.cells import Cell
 from ..repro import engine_scripts
 from ..repro.script import Script
@@ -70,9 +71,11 @@ def crashed(code: str, what: str, crash: Crash, trial: Trial, bench: Bench) -> O
 
 def _is_damaged(model: Model) -> bool:
     """Whether no version of transformers could read its tokenizer."""
+    if not (path := model.small_files.get("tokenizer.json")):
+        return False
     try:
-        return not isinstance(model.optional_json("tokenizer.json").get("model", {}), dict)
-    except UsageError:
+        return not isinstance(json.loads(path.read_text("utf-8")).get("model", {}), dict)
+    except (ValueError, AttributeError, RecursionError):
         return True
 
 

@@ -142,7 +142,9 @@ def _required_by(
     listing.write_text("".join(f"{name}=={version}\n" for name, version in pins.items()))
     options = ["-o", str(listing), "--annotation-style", "line", *options]
     _compile(python, wanted, options, HarnessError)
-    lines = re.findall(r"^([\w.-]+)==\S+\s+# via (.*)", listing.read_text(), re.MULTILINE)
+    lines = re.findall(
+        r"^([\w.-]+)==\S+\s+# via (.*)", listing.read_text(encoding="utf-8"), re.MULTILINE
+    )
     asked = {canonicalize_name(re.split(r"[^\w.-]", text)[0]) for text in wanted}
     return {name: set(via.split(", ")) for name, via in lines if name not in asked}
 
@@ -170,7 +172,10 @@ def _compile(
 
 
 def read_lock(lock: Path) -> dict[str, Any]:
-    return {package["name"]: package for package in tomli.loads(lock.read_text())["packages"]}
+    return {
+        package["name"]: package
+        for package in tomli.loads(lock.read_text(encoding="utf-8"))["packages"]
+    }
 
 
 def _size(package: dict[str, Any]) -> int:

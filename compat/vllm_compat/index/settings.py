@@ -37,7 +37,9 @@ def configured() -> Indexes:
         if result.returncode:
             raise UsageError(f"uv cannot read its settings: {uv.complaint(result)}")
         lines = [
-            line.split(maxsplit=1) for line in listing.read_text().splitlines() if line.strip()
+            line.split(maxsplit=1)
+            for line in listing.read_text(encoding="utf-8").splitlines()
+            if line.strip()
         ]
     extras = [url for flag, url in lines if flag == "--extra-index-url"]
     default = next((url for flag, url in lines if flag == "--index-url"), PYPI_SIMPLE_ENDPOINT)

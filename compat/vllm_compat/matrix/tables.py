@@ -13,7 +13,7 @@ from typing import Any
 import tomli
 
 from ..errors import UsageError, nearest, suggesting
-from ..files import missing_path, read_text
+from ..files import MAX_NESTING, is_too_deep, missing_path, read_text
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ class Table:
 
     def mapping(self, key: str) -> dict[str, Any]:
         value = self.values.get(key, {})
+        if is_too_deep(value):
+            raise self.refuse(key, f"{key!r} is nested more than {MAX_NESTING} levels deep")
         try:
             return dict(json.loads(json.dumps({**value}, allow_nan=False)))
         except (TypeError, ValueError):

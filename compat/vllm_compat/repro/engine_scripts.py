@@ -226,8 +226,8 @@ def model_setup(trial: Trial, own_tokenizer: bool) -> tuple[str, dict[str, Path]
     else:
         setup += "save_byte_tokenizer(folder)\n" + _write_pooling_files(trial)
         if own_tokenizer:  # With its chat template.
-            text = (subject.folder / "tokenizer_config.json").read_text()
-            setup += f'(folder / "tokenizer_config.json").write_text({text!r})\n'
+            text = (subject.folder / "tokenizer_config.json").read_text(encoding="utf-8")
+            setup += f'(folder / "tokenizer_config.json").write_text({text!r}, "utf-8")\n'
     setup += f'(folder / "config.json").write_text(json.dumps({literal(subject.config)}))\n'
     if not (model.real_weights or subject.no_reference):
         setup += f"save_random_weights(folder, {subject.model_class!r}{_trust(trial)})\n"
@@ -264,5 +264,5 @@ def _write_pooling_files(trial: Trial) -> str:
     return f"""\
 for name, text in {literal({name: " ".join(text.split()) for name, text in files.items()})}.items():
     (folder / name).parent.mkdir(exist_ok=True)
-    (folder / name).write_text(text)
+    (folder / name).write_text(text, "utf-8")
 """

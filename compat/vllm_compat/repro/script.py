@@ -155,7 +155,7 @@ def ending_in(crash: Crash | None, code: str) -> str:
 @functools.cache
 def worker_function(module: str, name: str) -> str:
     """The worker's own source for a step, so that the script does exactly what the check did."""
-    source = (cache.worker_folder() / f"{module}.py").read_text()
+    source = (cache.worker_folder() / f"{module}.py").read_text(encoding="utf-8")
     node = next(
         n for n in ast.parse(source).body if isinstance(n, ast.FunctionDef) and n.name == name
     )
@@ -170,14 +170,15 @@ def worker_function(module: str, name: str) -> str:
 
 
 def worker_module(module: str) -> str:
-    source = (cache.worker_folder() / f"{module}.py").read_text()
+    source = (cache.worker_folder() / f"{module}.py").read_text(encoding="utf-8")
     return source.partition("from __future__ import annotations\n")[2].lstrip()
 
 
 @functools.cache
 def stand_ins_file() -> str:
     sources = [
-        (cache.worker_folder() / "standins" / f"{name}.py").read_text() for name in STAND_IN_MODULES
+        (cache.worker_folder() / "standins" / f"{name}.py").read_text(encoding="utf-8")
+        for name in STAND_IN_MODULES
     ]
     own_imports = re.compile(r"^from (__future__|\.\w+) import (\([^)]*\)|.*)\n", re.MULTILINE)
     return (

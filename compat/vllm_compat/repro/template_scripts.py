@@ -78,7 +78,15 @@ def for_fault(survey: Survey, fault: Fault) -> Script:
             "tool_use" if "tools" in fault.shown_by else "default"
         ) or survey.variants.get("default")
     trust = f", trust_remote_code={renderer.subject.trust}" if uses_own_files else ""
+    copies = _own_files(renderer)
     setup = NEW_FOLDER + (COPY_MODEL if uses_own_files else "save_byte_tokenizer(folder)\n")
+    if (
+        is_missing and not uses_own_files and survey.is_own
+    ):  # One that this transformers cannot read.
+        copies = {name: path for name, path in copies.items() if name.endswith(".jinja")}
+        setup += COPY_MODEL if copies else ""
+    elif not uses_own_files:
+        copies = {}
     setup += f"tokenizer = transformers.AutoTokenizer.from_pretrained(folder{trust})\n"
     data = f"template = {literal(template)}\n" + (
         "" if is_missing else f"request = {literal(fault.shown_by)}\n"
@@ -96,7 +104,7 @@ def for_fault(survey: Survey, fault: Fault) -> Script:
         setup,
         ending_in(fault.crash, code + _assertion(renderer, fault)),
     )
-    script.copies = _own_files(renderer) if uses_own_files else {}
+    script.copies = copies
     return script
 
 

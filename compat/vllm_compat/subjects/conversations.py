@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UsageError
-from ..files import parse_json, read_text
+from ..files import MAX_NESTING, is_too_deep, parse_json, read_text
 
 Request = dict[str, Any]
 # The parts of a request that reach a template.
 REQUEST_KEYS = ("messages", "tools", "add_generation_prompt", "chat_template_kwargs")
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function": "tool"}
+# These count in any letter case. Other keys and roles are the template's business.
+KEYS = (*REQUEST_KEYS, "conversations", "system", "role", "content", "from", "value", "tool_calls")
+ROLES = ("system", "developer", "user", "assistant", "tool", "function_call", *SHAREGPT_ROLES)
 MAX_CONVERSATIONS = 10_000
-MAX_NESTING = 50
 
 
 class Malformed(Exception):
@@ -23,16 +25,16 @@ class Malformed(Exception):
 
 def read_conversations(path: Path) -> list[Request]:
     """JSON or JSON Lines, of OpenAI requests, bare message lists or ShareGPT records."""
-    requests = []
-    for place, record in _records(path):
+    requests, records = [], _records(path)
+    if len(records) > MAX_CONVERSATIONS:
+        raise UsageError(f"{path}: the file holds over {MAX_CONVERSATIONS:,} conversations.")
+    for place, record in records:
         try:
             requests.append(_as_request(record))
         except Malformed as error:
             raise UsageError(f"{place}: {error}.") from None
     if not requests:
         raise UsageError(f"{path}: the file holds no conversation.")
-    if len(requests) > MAX_CONVERSATIONS:
-        raise UsageError(f"{path}: the file holds over {MAX_CONVERSATIONS:,} conversations.")
     return requests
 
 
@@ -59,15 +61,33 @@ def _is_json(line: str) -> bool:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and bool(value.keys() & {"role", "from", "content"})
+    return isinstance(value, dict) and any(
+        key.lower() in ("role", "from", "content") for key in value
+    )
+
+
+def _respelt(word: Any, known: tuple[str, ...]) -> Any:
+    plain = word.strip().lower() if isinstance(word, str) else None
+    return plain if plain in known else word
+
+
+def _with_known_keys(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    respelt = {_respelt(key, KEYS): inner for key, inner in value.items()}
+    if len(respelt) < len(value):
+        raise Malformed("has the same key in two spellings")
+    return respelt
 
 
 def _as_request(record: Any) -> Request:
-    _check_nesting(record, 0)
+    if is_too_deep(record):
+        raise Malformed(f"it is nested more than {MAX_NESTING} levels deep")
     if isinstance(record, list):
         record = {"messages": record}
     if isinstance(record, dict) and isinstance(record.get("body"), dict):  # A batch line.
         record = record["body"]
+    record = _with_known_keys(record)
     turns = (
         record.get("messages", record.get("conversations")) if isinstance(record, dict) else None
     )
@@ -92,9 +112,11 @@ def _as_request(record: Any) -> Request:
 def _as_message(turn: Any, earlier: list[Any]) -> dict[str, Any]:
     if not isinstance(turn, dict):
         raise Malformed("is not an object")
+    turn = _with_known_keys(turn)
+    turn.update({key: _respelt(turn[key], ROLES) for key in ("role", "from") if key in turn})
     if "role" not in turn and isinstance(turn.get("from"), str):
         turn = _from_sharegpt(turn, earlier)
-    if not isinstance(turn.get("role"), str):
+    if not (isinstance(turn.get("role"), str) and turn["role"].strip()):
         raise Malformed("has no 'role'")
     content = turn.get("content")
     if not (content is None or isinstance(content, str | list)):
@@ -153,11 +175,3 @@ def _parsed(value: Any, problem: str) -> Any:
 
 def _as_text(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-
-
-def _check_nesting(value: Any, depth: int) -> None:
-    if depth > MAX_NESTING:
-        raise Malformed(f"it is nested more than {MAX_NESTING} levels deep")
-    if isinstance(value, dict | list):
-        for inner in value.values() if isinstance(value, dict) else value:
-            _check_nesting(inner, depth + 1)

@@ -117,7 +117,7 @@ def _messages(case: Case, via: str) -> Group:
 
 
 def _are_whole(conversations: list[dict[str, Any]]) -> bool:
-    with tempfile.NamedTemporaryFile("w") as file:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", errors="backslashreplace") as file:
         file.write(_as_json(conversations))
         file.flush()
         try:
