@@ -13,6 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from measuring import measured
 from packaging.version import Version
 
 from vllm_compat.checks.signature import Checker
@@ -22,18 +23,6 @@ from vllm_compat.matrix.cells import Cell
 from vllm_compat.settings import Settings
 from vllm_compat.subjects.clients import find_client
 from vllm_compat.subjects.trees import SourceTree, pick_wheel, release_tree
-
-
-def measured(command: list[str], folder: Path) -> tuple[float, float, float]:
-    """Wall seconds, processor seconds, and peak memory in MB."""
-    started = time.monotonic()
-    quiet = subprocess.DEVNULL
-    process = subprocess.Popen(command, cwd=folder, stdout=quiet, stderr=quiet)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode not in (0, 1):
-        sys.exit(f"{command[0]} ended with status {process.returncode}.")
-    return time.monotonic() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def unpack(tree: SourceTree, folder: Path) -> None:
