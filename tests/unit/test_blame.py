@@ -1,8 +1,9 @@
 import pytest
 
 from vllm_compat.crash import Crash, Frame
-from vllm_compat.engine import blame
+from vllm_compat.engine import blame, defaults
 from vllm_compat.errors import HarnessError, Untested
+from vllm_compat.subjects.models import Model
 
 RUNNER, POOLER = "vllm.worker.cpu_model_runner", "vllm.model_executor.layers.pooler"
 
@@ -65,3 +66,11 @@ def test_a_full_disk_is_our_trouble_whichever_library_meets_it(message):
 )
 def test_only_a_deliberate_early_error_is_a_refusal(error, is_refusal):
     assert blame.is_refusal_of_model(error, is_registered=True) == is_refusal
+
+
+def test_a_models_own_class_may_turn_down_a_default_config_but_not_the_users():
+    refusal = crash("vllm.models.some.configs", function="__init__")
+    with pytest.raises(Untested, match="own config"):
+        defaults.rule_out_default_config(refusal, Model("arch:A", "A", None))
+    edited = Model("arch:A", "A", None, overrides={"num_labels": 1})
+    assert defaults.rule_out_default_config(refusal, edited) is None

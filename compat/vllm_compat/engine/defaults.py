@@ -4,10 +4,21 @@ from __future__ import annotations
 
 from ..crash import Crash
 from ..errors import Untested
+from ..subjects.models import Model
 from ..workers import Worker
 from .subject import Subject
 
 MODEL_PACKAGES = ("vllm.model_executor.models.", "vllm.models.")
+
+
+def rule_out_default_config(crash: Crash, model: Model) -> None:
+    """A model's constructors see nothing of a checkpoint but the config."""
+    is_turned_down = any(
+        frame.module.startswith(MODEL_PACKAGES) and frame.function == "__init__"
+        for frame in crash.frames[-1:]
+    )
+    if is_turned_down and model.folder is None and not (model.overrides or model.options):
+        raise Untested(f"This needs a checkpoint's own config ({crash}).")
 
 
 def rule_out_gaps(
@@ -25,8 +36,6 @@ def rule_out_gaps(
         raise Untested(f"This needs a checkpoint's own tokenizer ({crash}).")
     # With overrides, the user asks about just that config.
     if is_default and not subject.model.overrides:
-        if not subject.model.options and _is_turned_down_by_its_class(crash):
-            raise Untested(f"This needs a checkpoint's own config ({crash}).")
         # vLLM follows the names in published checkpoints, which transformers may spell anew.
         if not subject.model.options and is_registered and _is_loading_tensors(crash):
             raise Untested(f"This needs a checkpoint's own tensor names ({crash}).")
@@ -35,14 +44,6 @@ def rule_out_gaps(
                 f"transformers cannot run its own default config on text ({trouble}); "
                 "name a checkpoint."
             )
-
-
-def _is_turned_down_by_its_class(crash: Crash) -> bool:
-    """A model's constructor sees nothing of a checkpoint but the config."""
-    return any(
-        frame.module.startswith(MODEL_PACKAGES) and frame.function == "__init__"
-        for frame in crash.frames[-1:]
-    )
 
 
 def _is_loading_tensors(crash: Crash) -> bool:

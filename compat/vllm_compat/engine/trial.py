@@ -17,7 +17,7 @@ from ..settings import Settings
 from ..subjects.models import Model
 from ..workers import Job, Worker
 from . import blame
-from .defaults import MODEL_PACKAGES, rule_out_gaps
+from .defaults import MODEL_PACKAGES, rule_out_default_config, rule_out_gaps
 from .options import SAMPLING, engine_options, prompts_for
 from .subject import Subject, add_weights, lay_out, require_trust_if_needed
 
@@ -122,6 +122,7 @@ class Trial:
         require_trust_if_needed(self.subject, crash)
         if crash.ending == "timeout" and self.subject.model.real_weights:
             raise Untested(f"The real weights gave {crash.message}; try a longer --timeout.")
+        rule_out_default_config(crash, self.subject.model)
         is_registered = self.subject.model.architecture in self.release.get("architectures", ())
         if self.release and blame.is_refusal_of_model(crash, is_registered):
             ours = self.options.keys() - self.subject.model.options.keys()
