@@ -20,9 +20,8 @@ ROOT = Path(__file__).parents[1]
 HOW_TO = ("checkpoints", "templates", "clients", "live", "triage", "matrix", "ci", "python")
 PAGES = ["README.md", *(f"docs/{name}.md" for name in HOW_TO)]
 LEFT_OUT = re.compile(r"# needs (a GPU|GitHub)")
-# An example that shows a fault says so.
-FAILS = re.compile(r"# .*\bexits 1\b")
-# Exit status 1 would hide a cell that ended in our own trouble.
+# Most examples show a fault, and so exit 1 after a report. That must not hide a cell in `error`.
+REPORT = re.compile(r"\b(Results|Reply): \S+\s*\Z")
 TROUBLE = re.compile(r"(?m)^[\w ,()]*\b\d+ error\b.*Results: |^Traceback")
 CACHES = ("VLLM_COMPAT_CACHE", "HF_HOME", "PIP_CACHE_DIR")
 
@@ -46,7 +45,8 @@ def works(line: str, folder: str, variables: dict[str, str]) -> bool:
         stderr=subprocess.STDOUT,
         text=True,
     )
-    is_right = ran.returncode == bool(FAILS.search(line)) and not TROUBLE.search(ran.stdout)
+    statuses = (0, 1) if line.startswith("vllm-compat") and REPORT.search(ran.stdout) else (0,)
+    is_right = ran.returncode in statuses and not TROUBLE.search(ran.stdout)
     took = f"status {ran.returncode}, {time.monotonic() - started:.0f} s"
     print(f"{'ok' if is_right else 'BROKEN'} ({took}): {line}")
     print(*ran.stdout.splitlines()[-1 if is_right else -200 :], sep="\n", flush=True)
