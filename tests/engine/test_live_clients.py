@@ -6,7 +6,9 @@ from vllm_compat.subjects.clients import find_client
 
 DIMENSIONS = "AttributeError: 'NoneType' object has no attribute 'dimensions'"
 SCRIPT = """
-import json, os, vllm
+import importlib.metadata, json, os
+assert importlib.metadata.version("vllm") == "0.8.5", "a client must see the real version"
+import vllm
 llm = vllm.LLM(os.environ["VLLM_COMPAT_MODEL"], **json.loads(os.environ["VLLM_COMPAT_OPTIONS"]))
 llm.generate("Hello", vllm.SamplingParams(max_tokens=2, {}))
 """

@@ -68,7 +68,9 @@ def install() -> None:
 def version_of_cpu_build(distribution_name: str) -> str:
     """Releases without platform plugins choose the platform by their own version."""
     found = installed_version(distribution_name)
-    return found.partition("+")[0] + "+cpu" if distribution_name == "vllm" else found
+    # Only vLLM is told: to a client, 0.11.0+cpu lies beyond "<=0.11.0".
+    asker = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0]
+    return found.partition("+")[0] + "+cpu" if distribution_name == asker == "vllm" else found
 
 
 def choose_cpu_plugin(platforms: Any) -> None:
