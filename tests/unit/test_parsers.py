@@ -29,7 +29,7 @@ from vllm_compat.subjects import hub
 from vllm_compat.subjects.clients import find_client
 from vllm_compat.subjects.conversations import read_conversations
 from vllm_compat.subjects.exporters import find_exporter
-from vllm_compat.subjects.models import find_model
+from vllm_compat.subjects.model_lookup import find_model
 from vllm_compat.subjects.templates import read_variants
 from vllm_compat.subjects.tensors import file_shapes
 from vllm_compat.subjects.trees import release_tree

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from . import common
+from . import judging, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="install each failing release, and run the reproductions in it",
     )
-    common.add_common_arguments(parser, "every release since 0.4.2")
+    options.add_common_arguments(parser, "every release since 0.4.2")
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    return common.judge(arguments, [], clients=[arguments.client])
+    return judging.judge(arguments, [], clients=[arguments.client])

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from ..settings import DEFAULT_OUT
-from . import common
+from . import judging
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,5 +25,5 @@ def execute(arguments: argparse.Namespace) -> int:
     )
     folder = ResultsFolder(Path(arguments.out))
     folder.write(results, {}, copies)
-    common.show(results, folder.path)
+    judging.show(results, folder.path)
     return results.exit_status

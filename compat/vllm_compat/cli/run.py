@@ -7,7 +7,7 @@ import json
 
 from ..errors import UsageError
 from ..settings import CHECKS
-from . import common
+from . import judging, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,16 +36,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="E",
         help="also check a LoRA adapter and its merge, by peft or llamafactory==0.9.0:glm4",
     )
-    common.add_fix_arguments(parser)
+    options.add_fix_arguments(parser)
     add("--shard", metavar="I/N", help="run only this part of the cells; `report` merges the parts")
     add(
         "--list-shards",
         action="store_true",
         help="print one shard a release as JSON, and run nothing",
     )
-    common.add_common_arguments(parser, "latest")
-    common.add_environment_arguments(parser)
-    common.add_conversation_arguments(parser)
+    options.add_common_arguments(parser, "latest")
+    options.add_environment_arguments(parser)
+    options.add_conversation_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -53,7 +53,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError(
             "Name a matrix, --model, --template or --client, or try `vllm-compat run quickstart`."
         )
-    return common.judge(
+    return judging.judge(
         arguments,
         arguments.matrix,
         models=arguments.model,

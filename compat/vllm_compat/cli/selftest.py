@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from ..settings import DEVICES
-from . import common
+from . import judging, options
 
 SUPPORTED = ">=0.5.3"
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keep", action="store_true", help="keep the environments that this builds")
     add("--device", choices=DEVICES, default="auto")
     add("--jobs", type=int, choices=range(1, 9), metavar="N", help="engines to run at once")
-    common.add_common_arguments(parser, f"minors, {SUPPORTED}")
+    options.add_common_arguments(parser, f"minors, {SUPPORTED}")
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -26,7 +26,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from ..matrix.plan import plan
     from ..output import Output
 
-    settings = common.settings_of(arguments)
+    settings = options.settings_of(arguments)
     releases = arguments.vllm
     if not (releases or arguments.python):
         releases = sorted({*select("vllm", ["minors"])} & {*select("vllm", [SUPPORTED])})
@@ -35,8 +35,8 @@ def execute(arguments: argparse.Namespace) -> int:
         further = {"vllm": releases, "models": arguments.model, "checks": ["load", "pooling"]}
         cells += plan([], further, settings)
     output = Output(Path(arguments.out))
-    with common.reporting(output, cells, []) as report:
-        selftest.judge_all(cells, settings, common.say, report, arguments.keep)
+    with judging.reporting(output, cells, []) as report:
+        selftest.judge_all(cells, settings, judging.say, report, arguments.keep)
     results = output.save()
-    common.show(results, output.folder)
+    judging.show(results, output.folder)
     return results.exit_status

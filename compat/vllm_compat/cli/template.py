@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import argparse
 
-from . import common
+from . import judging, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "templates", nargs="+", metavar="T", help="a template file, or a model that has one"
     )
-    common.add_conversation_arguments(parser)
-    common.add_common_arguments(parser, "latest")
-    common.add_environment_arguments(parser)
+    options.add_conversation_arguments(parser)
+    options.add_common_arguments(parser, "latest")
+    options.add_environment_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    return common.judge(arguments, [], templates=arguments.templates)
+    return judging.judge(arguments, [], templates=arguments.templates)

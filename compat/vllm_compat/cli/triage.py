@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import NoVerdict
 from ..settings import DEFAULT_OUT, DEVICES, Settings
-from . import common
+from . import judging, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,9 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", default=DEFAULT_OUT, help="where results go (default: %(default)s)")
     add("--fresh", action="store_true", help="reuse no earlier verdict")
     add("--device", choices=DEVICES, default="auto")
-    common.add_fix_arguments(parser)
+    options.add_fix_arguments(parser)
     limit = "limit for each step"
-    add("--timeout", type=common.positive, default=Settings.timeout, metavar="SECONDS", help=limit)
+    add("--timeout", type=options.positive, default=Settings.timeout, metavar="SECONDS", help=limit)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -40,10 +40,10 @@ def execute(arguments: argparse.Namespace) -> int:
         find_client(client, Path())
         # The matrix lies elsewhere, and its paths are relative to it.
         client = os.path.abspath(client) if os.path.exists(client) else client
-    settings, folder = common.settings_of(arguments), Folder(Path(arguments.out))
+    settings, folder = options.settings_of(arguments), Folder(Path(arguments.out))
     output = Output(folder.path)
-    judge = functools.partial(common.judge_cells, settings, output)
-    case = Case(report, client, not arguments.no_run, settings, folder, output, judge, common.say)
+    judge = functools.partial(judging.judge_cells, settings, output)
+    case = Case(report, client, not arguments.no_run, settings, folder, output, judge, judging.say)
     answer = investigate(case)
     results, reply = record.save(case, answer)
     print(f"{reply}Reply: {printable(str(folder.path / REPLY_FILE))}")

@@ -13,7 +13,7 @@ from ..matrix.cells import Cell
 from ..repro.engine_scripts import as_arguments
 from ..repro.fix import Fix
 from ..subjects.exporters import PEFT
-from ..subjects.models import find_model
+from ..subjects.model_lookup import find_model
 from . import engine
 
 # What decides whether a release can serve an adapter.

@@ -14,7 +14,8 @@ from ..settings import CAPABILITIES, CHECKS, VIAS, Settings
 from ..subjects.clients import Client, find_client
 from ..subjects.conversations import read_conversations
 from ..subjects.exporters import Exporter, find_exporter
-from ..subjects.models import Model, find_model
+from ..subjects.model_lookup import find_model
+from ..subjects.models import Model
 from ..subjects.templates import Template, find_template
 from .tables import Table
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,12 +13,10 @@ from ..errors import UsageError
 from ..files import (
     digest,
     is_plain_utf8,
-    missing_path,
     read_json_object,
     read_text,
     write_atomically,
 )
-from . import architectures, hub
 from .exporters import Exporter
 
 ARCH_PREFIX = "arch:"
@@ -31,7 +28,6 @@ TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken
 TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")
 # For rendering templates where the model's own config is absent or of no use.
 PLAIN_CONFIG = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
-TABLE_KEYS = ("auto_map", "text_config")
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
 KIND_BY_SUFFIX = {
@@ -197,59 +193,6 @@ class Model:
             (self.exporter, self.variant, self.lora),
             stamps,
         )
-
-
-def find_model(
-    source: str,
-    relative_to: Path,
-    *,
-    name: str | None = None,
-    real_weights: bool = False,
-    options: dict[str, Any] | None = None,
-    overrides: dict[str, Any] | None = None,
-) -> Model:
-    options, overrides = options or {}, overrides or {}
-    folder, on_hub = None, False
-    if source.startswith(ARCH_PREFIX):
-        architectures.check_name(source.removeprefix(ARCH_PREFIX))
-    else:
-        folder, on_hub = locate(source, relative_to, "model folder")
-        _require_config(source, folder)
-    settings = [f"{key}={value}" for key, value in {**overrides, **options}.items()]
-    settings += ["real weights"] if real_weights else []
-    name = name or (f"{source} ({', '.join(settings)})" if settings else source)
-    model = Model(source, name, folder, on_hub, real_weights, options, overrides)
-    named = model.config.get("architectures")
-    if not (isinstance(named, list) and named and isinstance(named[0], str)):
-        raise UsageError(
-            f"The config.json of {source!r} needs an 'architectures' list to be served."
-        )
-    for key in TABLE_KEYS:
-        if not isinstance(model.config.get(key) or {}, dict):
-            raise UsageError(f"In the config.json of {source!r}, {key!r} must be an object.")
-    if real_weights and not (model.has_weights or model.is_bare_adapter):
-        raise UsageError(f"The model {source!r} has no weights, so it can only run as a miniature.")
-    return model
-
-
-def locate(source: str, relative_to: Path, what: str) -> tuple[Path, bool]:
-    """A local folder, or else the small files of a hub repository, and which of the two."""
-    path = relative_to / os.path.expanduser(source)
-    if os.path.isdir(path):
-        return path.absolute(), False
-    if os.path.exists(path):
-        raise UsageError(f"The {what} {source!r} is a file; name the folder that holds it.")
-    if source.startswith((".", "/", "~")) or source.count("/") > 1 or source.endswith("/"):
-        raise missing_path(what, path)
-    return hub.small_files(source), True
-
-
-def _require_config(source: str, folder: Path) -> None:
-    if (folder / "config.json").exists() or (folder / "adapter_config.json").exists():
-        return
-    inner = [f"{source.rstrip('/')}/{p.parent.name}" for p in sorted(folder.glob("*/config.json"))]
-    ending = f"; did you mean {inner[-1]!r}?" if inner else "."
-    raise UsageError(f"The model {source!r} has no config.json{ending}")
 
 
 def _plain_copy(path: Path) -> Path:

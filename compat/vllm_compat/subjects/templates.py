@@ -10,7 +10,8 @@ from typing import Any
 from ..errors import UsageError
 from ..files import missing_path, read_json_object, read_text
 from .exporters import Exporter, find_exporter, names_exporter
-from .models import TEMPLATE_FILES, Model, locate
+from .model_lookup import locate
+from .models import TEMPLATE_FILES, Model
 
 FILE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".json", ".txt", ".tmpl")
 MAX_TEMPLATE_CHARACTERS = 1_000_000

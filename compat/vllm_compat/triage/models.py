@@ -10,7 +10,8 @@ from typing import Any
 
 from ..errors import NoVerdict, UsageError
 from ..subjects import architectures
-from ..subjects.models import Model, find_model
+from ..subjects.model_lookup import find_model
+from ..subjects.models import Model
 from . import families
 from .case import Case
 from .reading.tracebacks import Failure

@@ -1,0 +1,92 @@
+"""The run that every judging command shares."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import itertools
+import json
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..settings import Settings
+from .options import settings_of
+
+if TYPE_CHECKING:
+    from ..matrix.cells import Cell
+    from ..output import Output
+    from ..results import Results
+    from ..session import Judged
+
+
+def say(text: str) -> None:
+    from ..reports.outline import inert, printable
+
+    print(inert(printable(text)), file=sys.stderr, flush=True)
+
+
+def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> int:
+    """Plan, run, save and print. The imports are here so that `--help` is quick."""
+    from ..matrix import shards
+    from ..matrix.plan import plan
+    from ..output import Output
+
+    settings = settings_of(arguments)
+    shared = {
+        key: vars(arguments).get(key)
+        for key in ("vllm", "transformers", "messages", "via", "base", "require")
+    }
+    cells = plan(matrices, {**shared, **axes}, settings)
+    if vars(arguments).get("list_shards"):
+        print(json.dumps(shards.listing(cells)))
+        return 0
+    cells, shard = shards.take(cells, settings.shard)
+    output = Output(Path(arguments.out), shard)
+    judge_cells(settings, output, cells)
+    results = output.save()
+    show(results, output.folder)
+    return results.exit_status
+
+
+def show(results: Results, folder: Path) -> None:
+    from ..reports import github, terminal
+
+    print(terminal.render(results, folder))
+    github.publish(results)
+
+
+def judge_cells(settings: Settings, output: Output, cells: list[Cell]) -> list[Judged]:
+    from ..session import Session
+
+    done: list[Judged] = []
+    with (
+        reporting(output, cells, done) as report,
+        contextlib.closing(Session(settings, say)) as session,
+    ):
+        session.judge_all(cells, report)
+    return done
+
+
+@contextlib.contextmanager
+def reporting(
+    output: Output, cells: list[Cell], done: list[Judged]
+) -> Iterator[Callable[[Cell, Judged], None]]:
+    """Yield the function that saves a verdict, adds it to `done` and shows the progress."""
+    finished = itertools.count(1)
+
+    def report(cell: Cell, judged: Judged) -> None:
+        add(cell, judged)
+        done.append(judged)
+        number, result = next(finished), judged.result
+        if not cell.reads_source:
+            took = "reused" if result.reused else f"{result.seconds:.0f} s"
+            say(f"[{number}/{len(cells)}] {cell.id}: {result.status} ({took})")
+
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with output.awaiting(cells) as add:
+        yield report
