@@ -20,7 +20,7 @@ from .environments.environment import Environment
 from .environments.shelf import Say
 from .errors import HarnessError, NoUsableGpu, NoVerdict, Untested
 from .files import digest
-from .fixes.search import Fixer
+from .fixes.search import HINDERED, Fixer
 from .lab import Lab
 from .matrix.cells import Cell
 from .results import CellResult, Outcome
@@ -118,7 +118,7 @@ class Session:
             return Outcome.from_json(kept), True
         outcome = self._run(cell)
         # An interrupt may have cut short the shrinking, or the search for a fix.
-        if not (_timed_out(outcome) or self.lab.is_stopped):
+        if not (_timed_out(outcome) or self.lab.is_stopped or HINDERED in outcome.details):
             cache.store("verdicts", key, dataclasses.asdict(outcome))
         return outcome, False
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 from packaging.version import Version
 
+from vllm_compat import api
 from vllm_compat.cards import require_fit
 from vllm_compat.devices import Gpu
 from vllm_compat.environments.environment import inspect_interpreter
@@ -224,6 +225,22 @@ def test_a_tokenizer_that_is_too_new_is_mended_by_a_pin(compat, checkpoint):
     assert (finding["layer"], finding["fix"]["verified"]) == ("checkpoint", True)
     pin = finding["fix"]["install"].removeprefix("pip install transformers==")
     assert Version(pin) >= Version("4.45")
+
+
+def test_trouble_in_the_search_for_a_fix_keeps_the_verdict_and_is_not_remembered(
+    checkpoint, tmp_path, monkeypatch
+):
+    def fail(*arguments):
+        raise api.HarnessError("The index is down.")
+
+    monkeypatch.setattr("vllm_compat.fixes.releases.pins", fail)
+    folder = checkpoint(vocab_size=512)
+    (folder / "tokenizer.json").write_text('{"model": {}}')
+    for _ in range(2):
+        run = api.run(models=str(folder), vllm="0.5.3", checks="load", device="cpu", out=tmp_path)
+        (cell,) = run.cells
+        assert (cell.status, cell.reused) == ("fail", False)
+        assert cell.details["notes"][-1].endswith("The index is down.")
 
 
 def test_a_miniature_keeps_a_score_head_under_a_causal_config(compat, checkpoint):

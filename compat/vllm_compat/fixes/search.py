@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from ..checks import client
-from ..errors import NoVerdict
+from ..errors import HarnessError, NoVerdict
 from ..lab import Lab
 from ..matrix.cells import Cell
 from ..repro.fix import Fix
@@ -14,23 +14,45 @@ from ..repro.script import Script
 from ..results import Outcome
 from . import adapter, engine, releases
 
+# Set in the details of an outcome whose search is worth repeating.
+HINDERED = "fix_search_hindered"
 POOLING_CALLS = {"embed": "embed", "classify": "classify", "token-scores": "encode"}
 
 
 class Fixer:
     def __init__(self, lab: Lab) -> None:
         self.lab = lab
-        self._known: dict[object, Fix | None] = {}
+        self._known: dict[object, tuple[Fix | None, str | None]] = {}
 
     def offer(self, cell: Cell, outcome: Outcome) -> None:
         assert cell.model is not None
         # A model's load and pooling cells fail together.
         key = cell.environment, cell.model.fingerprint, cell.live
         if key not in self._known:
-            self._known[key] = self._search(cell, outcome)
+            self._known[key] = Search(self.lab).run(cell, outcome)
+        fix, trouble = self._known[key]
         for finding in outcome.findings:
-            if finding.severity == "error" and (fix := self._known[key]):
+            if finding.severity == "error" and fix:
                 fix.attach(finding, outcome)
+        if trouble and not fix:
+            outcome.details[HINDERED] = True
+            outcome.details["notes"] = [
+                *outcome.details.get("notes", ()),
+                f"not every fix could be tried. {trouble}",
+            ]
+
+
+class Search:
+    def __init__(self, lab: Lab) -> None:
+        self.lab = lab
+        self._trouble: str | None = None
+
+    def run(self, cell: Cell, outcome: Outcome) -> tuple[Fix | None, str | None]:
+        """The fix, and any trouble of ours on the way, which must not cost the cell its verdict."""
+        try:
+            return self._search(cell, outcome), self._trouble
+        except (HarnessError, OSError) as error:
+            return None, str(error)
 
     def _search(self, cell: Cell, outcome: Outcome) -> Fix | None:
         assert cell.model is not None
@@ -82,6 +104,9 @@ class Fixer:
                 )
                 return script if outcome.status == "pass" else None
             fix = engine.as_it_is(bench.trial(cell.model), cell.model)
+        except HarnessError as error:
+            self._trouble = str(error)
+            return None
         except NoVerdict:
             return None
         return fix.script if fix else None
