@@ -13,7 +13,8 @@ from .environments import shelf
 from .environments.shelf import Say
 
 # Each entry that we write ends in a digest, or is one that a killed run left half written.
-OUR_ENTRY = re.compile(r"(.+-)?[0-9a-f]{16,}(\.json|\.whl)?|\..+\.\d+\.\d+|\.partial-\w+")
+DIGEST_NAME = r"(.+-)?[0-9a-f]{16,}(\.json|\.whl)?"
+OUR_ENTRY = re.compile(rf"{DIGEST_NAME}|\.{DIGEST_NAME}\.\d+\.\d+|\.partial-\w+")
 BY_FIRST_DIGITS = re.compile(r"[0-9a-f]{2}")
 UV_ENTRY = re.compile(
     r"(archive|binaries|builds|built-wheels|environments|flat-index|git|interpreter|osv|python"

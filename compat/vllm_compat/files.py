@@ -27,9 +27,10 @@ def missing_path(what: str, path: Path) -> UsageError:
 def read_text(path: Path, what: str, limit: int = MAX_TEXT_BYTES) -> str:
     """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
-        with open(path, "rb") as file:  # A pipe has no size to ask for.
-            is_too_large = path.stat().st_size > limit or len(data := file.read(limit + 1)) > limit
-        if is_too_large:
+        size = path.stat().st_size
+        with open(path, "rb") as file:  # A pipe's size is 0.
+            data = b"" if size > limit else file.read(size or limit + 1)
+        if max(size, len(data)) > limit:
             raise UsageError(f"The {what} {str(path)!r} is over {limit >> 20} MiB.")
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
     except FileNotFoundError:

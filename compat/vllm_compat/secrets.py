@@ -10,9 +10,7 @@ SECRET_NAME = re.compile(r"(?i)(^|_)(token|password|secret|api_?key)(_|$)")
 # Shorter values, such as "true", are switches or would match ordinary words.
 SHORTEST = 12
 # Nothing else looks like these, so they can be taken out of any file without harm to it.
-UNMISTAKABLE = re.compile(
-    r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,})"
-)
+UNMISTAKABLE = re.compile(r"(?:hf|gh[pousr])_[A-Za-z0-9]{30,}|github_pat_\w{30,}")
 TOKEN = re.compile(
     r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{16,}|gh[pousr]_\w{16,}|github_pat_\w{16,}"
     r"|(?:sk|ms|glpat|xox[a-z])-[\w-]{16,}|AKIA[A-Z0-9]{16}|eyJ[\w.-]{30,})"

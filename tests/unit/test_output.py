@@ -67,7 +67,9 @@ def test_a_quick_cell_is_saved_without_waiting_for_the_next(tmp_path, monkeypatc
 def test_a_token_in_a_models_files_reaches_no_report_and_no_reproduction(tmp_path):
     token = "hf_" + "Ab1" * 12
     (tmp_path / "config.json").write_text(json.dumps({"token": token, "note": "你好"}))
-    finding = Finding.of("load.crash", 1, "error", "vllm", message=token, repro="repro/a/repro.py")
+    finding = Finding.of(
+        "load.crash", 1, "error", "vllm", message=f"Bad:\n{token}", repro="repro/a/repro.py"
+    )
     copies = {"repro/a/config.json": str(tmp_path / "config.json")}
     outcome = Outcome("fail", "", [finding], {finding.repro: f"x = {token!r}"}, copies)
     output = Output(tmp_path / "out")

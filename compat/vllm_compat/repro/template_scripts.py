@@ -78,15 +78,9 @@ def for_fault(survey: Survey, fault: Fault) -> Script:
             "tool_use" if "tools" in fault.shown_by else "default"
         ) or survey.variants.get("default")
     trust = f", trust_remote_code={renderer.subject.trust}" if uses_own_files else ""
-    copies = _own_files(renderer)
-    setup = NEW_FOLDER + (COPY_MODEL if uses_own_files else "save_byte_tokenizer(folder)\n")
-    if (
-        is_missing and not uses_own_files and survey.is_own
-    ):  # One that this transformers cannot read.
-        copies = {name: path for name, path in copies.items() if name.endswith(".jinja")}
-        setup += COPY_MODEL if copies else ""
-    elif not uses_own_files:
-        copies = {}
+    copies = _own_files(renderer) if uses_own_files else _unread_templates(survey, is_missing)
+    setup = NEW_FOLDER + ("" if uses_own_files else "save_byte_tokenizer(folder)\n")
+    setup += COPY_MODEL if copies else ""
     setup += f"tokenizer = transformers.AutoTokenizer.from_pretrained(folder{trust})\n"
     data = f"template = {literal(template)}\n" + (
         "" if is_missing else f"request = {literal(fault.shown_by)}\n"
@@ -131,6 +125,12 @@ def _needs_tokenizer(survey: Survey, fault: Fault) -> bool:
 
 def _own_files(renderer: Renderer) -> dict[str, Path]:
     return {f"model/{name}": path for name, path in renderer.subject.model.small_files.items()}
+
+
+def _unread_templates(survey: Survey, is_missing: bool) -> dict[str, Path]:
+    """The model's template files, where this transformers is too old to find them."""
+    files = _own_files(survey.renderer) if is_missing and survey.is_own else {}
+    return {name: path for name, path in files.items() if name.endswith(".jinja")}
 
 
 def _rendering(renderer: Renderer, fault: Fault, uses_own_files: bool, helpers: list[str]) -> str:
