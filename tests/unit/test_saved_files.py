@@ -15,6 +15,7 @@ from vllm_compat.matrix.groups import MODEL_KEYS
 from vllm_compat.matrix.plan import GROUP_KEYS, plan
 from vllm_compat.matrix.tables import shipped_matrices
 from vllm_compat.settings import Settings
+from vllm_compat.subjects.model_lookup import find_model
 
 FILES = {
     "matrix.toml": 'vllm = ["0.8.5"]\nmodels = ["模型"]\ntemplates = ["t.jinja"]\nmessages = ["m.jsonl"]\n',
@@ -77,6 +78,13 @@ def test_a_local_code_page_is_refused_with_the_file_and_line(read, name):
 )
 def test_the_way_of_spelling_makes_no_difference(read, clean, written):
     assert read({"matrix.toml": FILES["matrix.toml"].replace(clean, written).encode()}) == read()
+
+
+def test_only_a_models_own_files_are_held_to_plain_utf8(model, tmp_path):
+    folder = model()
+    (folder / "._config.json").write_bytes(b"\0\5\x16\7\xd8")
+    (folder / "generation_config.json").write_text("{}", "utf-16")
+    assert find_model(str(folder), tmp_path).oddly_saved == ["generation_config.json"]
 
 
 def test_a_key_in_two_spellings_is_ambiguous(read):

@@ -170,6 +170,7 @@ class Model:
             for pattern in patterns
             for path in sorted(self.folder.glob(pattern))
             if path.suffix in SMALL_SUFFIXES and path.is_file()
+            if not path.name.startswith("._")  # What macOS leaves beside each file that it copies.
             if not path.name.endswith(".index.json") and path.name != "trainer_state.json"
         }
 
