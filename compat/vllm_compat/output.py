@@ -25,7 +25,7 @@ class Output:
         self.triage: dict[str, Any] | None = None
         self._shards = [shard] if shard else []
         self._judged: list[tuple[int, Judged]] = []
-        self._awaited: dict[str, int] = {}
+        self._awaited: list[str] = []
         self._lock = threading.RLock()
         self._saved_at = self._pause = 0.0
         self._late_save: threading.Timer | None = None
@@ -35,7 +35,7 @@ class Output:
     def awaiting(self, cells: list[Cell]) -> Iterator[Callable[[Cell, Judged], None]]:
         """Yield the function that takes each verdict. What has come is saved if the run breaks off."""
         positions = {cell.id: place for place, cell in enumerate(cells, len(self._judged))}
-        self._awaited = dict(positions)
+        self._awaited = list(positions)
         try:
             yield lambda cell, judged: self.add(positions[cell.id], judged)
         except BaseException:
@@ -47,7 +47,6 @@ class Output:
         """`position` is the cell's place in the plan, so the order of finishing leaves no trace."""
         with self._lock:
             self._judged.append((position, judged))
-            self._awaited.pop(judged.result.id, None)
             wait = self._saved_at + self._pause - time.monotonic()
             if wait <= 0 or judged.result.seconds >= self._pause:
                 self.save()
@@ -74,7 +73,8 @@ class Output:
 
     def _gather(self) -> tuple[Results, dict[str, str], dict[str, str]]:
         results = Results(triage=self.triage, shards=self._shards, is_partial=bool(self._shards))
-        results.unfinished = list(self._awaited)
+        finished = {judged.result.id for _, judged in self._judged}
+        results.unfinished = [name for name in self._awaited if name not in finished]
         files: dict[str, str] = {}
         copies: dict[str, str] = {}
         for _, judged in sorted(self._judged, key=lambda entry: entry[0]):

@@ -63,24 +63,23 @@ def judge_cells(settings: Settings, output: Output, cells: list[Cell]) -> list[J
     from ..session import Session
 
     done: list[Judged] = []
-    with (
-        reporting(output, cells, done) as report,
-        contextlib.closing(Session(settings, say)) as session,
-    ):
-        session.judge_all(cells, report)
+    with reporting(output, cells) as report, contextlib.closing(Session(settings, say)) as session:
+
+        def keep(cell: Cell, judged: Judged) -> None:
+            report(cell, judged)
+            done.append(judged)
+
+        session.judge_all(cells, keep)
     return done
 
 
 @contextlib.contextmanager
-def reporting(
-    output: Output, cells: list[Cell], done: list[Judged]
-) -> Iterator[Callable[[Cell, Judged], None]]:
-    """Yield the function that saves a verdict, adds it to `done` and shows the progress."""
+def reporting(output: Output, cells: list[Cell]) -> Iterator[Callable[[Cell, Judged], None]]:
+    """Yield the function that saves a verdict and shows the progress."""
     finished = itertools.count(1)
 
     def report(cell: Cell, judged: Judged) -> None:
         add(cell, judged)
-        done.append(judged)
         number, result = next(finished), judged.result
         if not cell.reads_source:
             took = "reused" if result.reused else f"{result.seconds:.0f} s"

@@ -35,7 +35,7 @@ def execute(arguments: argparse.Namespace) -> int:
         further = {"vllm": releases, "models": arguments.model, "checks": ["load", "pooling"]}
         cells += plan([], further, settings)
     output = Output(Path(arguments.out))
-    with judging.reporting(output, cells, []) as report:
+    with judging.reporting(output, cells) as report:
         selftest.judge_all(cells, settings, judging.say, report, arguments.keep)
     results = output.save()
     judging.show(results, output.folder)
