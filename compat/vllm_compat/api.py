@@ -22,6 +22,7 @@ def run(
     matrix: str | os.PathLike[str] | None = None,
     *,
     models: Sequence[str] = (),
+    adapters: Sequence[str] = (),
     vllm: Sequence[str] = (),
     templates: Sequence[str] = (),
     clients: Sequence[str] = (),
@@ -34,6 +35,7 @@ def run(
     """Do what `vllm-compat run` does, and print nothing. One string serves wherever a list does."""
     given = {
         "models": models,
+        "adapters": adapters,
         "vllm": vllm,
         "templates": templates,
         "clients": clients,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from dataclasses import dataclass, field, replace
 
+from .checkpoint.inspection import Inspection, inspect
 from .devices import Gpu
 from .engine.trial import Trial, run_trial
 from .environments.environment import Environment
@@ -21,12 +22,18 @@ class Bench:
     gpu: Gpu | None
     # The package to blame when even a known-good model fails under the user's pins.
     broken_by: str | None = None
+    _inspection: Inspection | None = field(default=None, repr=False)
     _trial: tuple[str, Trial] | None = field(default=None, repr=False)
     _renderer: tuple[object, Renderer] | None = field(default=None, repr=False)
 
     @property
     def environment(self) -> Environment:
         return self.worker.environment
+
+    def inspection(self, model: Model) -> Inspection:
+        if self._inspection is None or self._inspection.model.fingerprint != model.fingerprint:
+            self._inspection = inspect(self.worker, model, self.gpu, self.settings)
+        return self._inspection
 
     def trial(self, model: Model) -> Trial:
         """Only the latest is kept, since a miniature with a full vocabulary is large."""

@@ -91,10 +91,13 @@ class Crash(Exception):
 
     def as_finding(self, code: str, severity: str, layer: str, message: str) -> Finding:
         finding = Finding.of(code, self.cause, severity, layer, message=message, error=self.summary)
+        self.locate(finding)
+        return finding
+
+    def locate(self, finding: Finding) -> None:
         if place := self.innermost("vllm", "transformers"):
             finding.file, finding.line = place.short_file, place.line
         finding.details["frames"] = self.library_frames
-        return finding
 
     def __str__(self) -> str:
         return self.summary

@@ -19,15 +19,13 @@ from .files import building, digest
 from .index import projects, selection
 from .lab import Lab
 from .matrix.cells import Cell
+from .subjects.adapters import max_rank_for
 from .subjects.clients import find_client
 from .subjects.exporters import Exporter
 from .subjects.models import Model
 from .subjects.templates import Template, templates_in
 from .templates.renderer import PLAIN_MODEL
 from .workers import Job
-
-# The ranks that vLLM takes as a maximum.
-RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def carry_out(cell: Cell, lab: Lab) -> Cell:
@@ -71,7 +69,7 @@ def _as_files(model: Model, folder: Path) -> Model:
     )
     if model.variant == "merged":
         return dataclasses.replace(files, folder=folder / "merged")
-    rank = next((rank for rank in RANKS if rank >= model.lora.get("r", 0)), RANKS[-1])
+    rank = max_rank_for(model.lora.get("r", 0))
     options = {"enable_lora": True, "max_lora_rank": rank, **model.options}
     return dataclasses.replace(
         files, folder=folder / "base", adapter=folder / "adapter", options=options

@@ -143,28 +143,24 @@ class Lab:
                 cards.require_fit(bench.gpu, **job.call("cuda.describe_build"))
         bench.worker.start_job(patient.timeout, uses_vllm=True).end()  # Imports are not timed.
         started = time.monotonic()
-        try:
-            outcome = load.run(
-                Cell("load", request, KNOWN_GOOD), Bench(bench.worker, patient, bench.gpu)
-            )
-        except NoUsableGpu:
-            raise
-        except NoVerdict as stop:
-            outcome = Outcome(stop.status, str(stop))
+        outcome = _try_known_good(request, Bench(bench.worker, patient, bench.gpu))
         seconds = time.monotonic() - started
         if outcome.status == "pass":
             cache.store("verdicts", key, seconds)
             return Proof(seconds)
-        if request.is_stock or outcome.status != "fail":
-            raise HarnessError(
-                f"The environment fails its self-test on a known-good model. {outcome.reason}"
-            )
-        stock = Request(request.vllm)
-        self.proof(stock)
-        moved = (
-            self.environment(stock).packages["transformers"] != environment.packages["transformers"]
+        if not request.is_stock:
+            stock = Request(request.vllm)
+            self.proof(stock)
+            versions = {self.environment(r).packages["transformers"] for r in (stock, request)}
+            culprit = "transformers" if len(versions) > 1 else "vllm"
+            # Now that the pins are known to be the cause, no crash is put down to anything else.
+            bench = self.bench(request)
+            outcome = _try_known_good(request, Bench(bench.worker, patient, bench.gpu, culprit))
+            if outcome.status == "fail":
+                return Proof(seconds, outcome, culprit)
+        raise HarnessError(
+            f"The environment fails its self-test on a known-good model. {outcome.reason}"
         )
-        return Proof(seconds, outcome, "transformers" if moved else "vllm")
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         with self._locks.setdefault(key, threading.Lock()):
@@ -187,3 +183,12 @@ class Lab:
     def close(self) -> None:
         for thread in {*self._benches, *self._held}:
             self._let_go(thread)
+
+
+def _try_known_good(request: Request, bench: Bench) -> Outcome:
+    try:
+        return load.run(Cell("load", request, KNOWN_GOOD), bench)
+    except NoUsableGpu:
+        raise
+    except NoVerdict as stop:
+        return Outcome(stop.status, str(stop))

@@ -14,6 +14,13 @@ SCHEMA = 1
 RESULTS_FILE = "results.json"
 STATUSES = ("pass", "fail", "unsupported", "untested", "error")
 SEVERITIES = ("error", "warning", "note")
+COVERAGE = {
+    "full-size-load": "the load at full size",
+    "adapter-load": "the adapter's load at full size",
+    "weights-sampled": "samples of the weights",
+    "weights": "all the weights",
+    "arithmetic": "the arithmetic",
+}
 CODES = (
     "load.crash",
     "load.wrong-result",
@@ -70,6 +77,7 @@ class Outcome:
     files: dict[str, str] = field(default_factory=dict)
     copies: dict[str, str] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
+    covered: list[str] = field(default_factory=list)
 
     def add(self, finding: Finding) -> None:
         if any(finding.id == known.id for known in self.findings):
@@ -108,6 +116,9 @@ class CellResult:
     expected: list[dict[str, Any]] = field(default_factory=list)
     as_expected: bool = False
     details: dict[str, Any] = field(default_factory=dict)
+    adapter: str | None = None
+    # What was checked: some of `COVERAGE`.
+    covered: list[str] = field(default_factory=list)
 
     @property
     def has_verdict(self) -> bool:

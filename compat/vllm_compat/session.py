@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import os
@@ -13,7 +14,7 @@ from typing import Any
 
 from . import cache, exports, scheduling
 from .bench import Bench
-from .checks import adapter, client, load, pooling, signature, template
+from .checks import adapter, checkpoint, client, load, pooling, signature, template
 from .confirm import confirm_errors
 from .devices import choose_device
 from .environments.environment import Environment
@@ -21,7 +22,7 @@ from .environments.shelf import Say
 from .errors import HarnessError, NoUsableGpu, NoVerdict, Untested
 from .files import digest
 from .fixes.search import HINDERED, Fixer
-from .lab import Lab
+from .lab import KNOWN_GOOD, Lab
 from .matrix.cells import Cell
 from .results import CellResult, Outcome
 from .secrets import scrub
@@ -118,7 +119,8 @@ class Session:
             return Outcome.from_json(kept), True
         outcome = self._run(cell)
         # An interrupt may have cut short the shrinking, or the search for a fix.
-        if not (_timed_out(outcome) or self.lab.is_stopped or HINDERED in outcome.details):
+        is_final = not (_timed_out(outcome) or self.lab.is_stopped or HINDERED in outcome.details)
+        if is_final and (outcome.status in ("pass", "fail") or cell.check not in ENGINE_CHECKS):
             cache.store("verdicts", key, dataclasses.asdict(outcome))
         return outcome, False
 
@@ -126,19 +128,12 @@ class Session:
         request = cell.environment
         cell = exports.carry_out(cell, self.lab)
         if cell.check not in ENGINE_CHECKS:
-            try:
-                return template.run(cell, self.lab.bench(request))
-            except (HarnessError, Untested):
-                if request.is_stock or not (broken := self.lab.proof(request).broken):
-                    raise
-                return broken
+            return self._run_template(cell)
         bench = self.lab.engine_bench(request)
         if cell.model and cell.model.is_bare_adapter:
             outcome = adapter.run(cell.model, bench)
-        elif cell.live:
-            outcome, _ = client.attempt(cell, bench, self.lab.environment(request))
         else:
-            outcome = ENGINE_CHECKS[cell.check](cell, bench)
+            outcome = checkpoint.run(cell, bench, lambda: self._run_engine(cell, bench))
         seconds = self.lab.proof(self.lab.engine_request(request)).seconds
         if _timed_out(outcome) and self.settings.timeout < seconds * HANG_MARGIN:
             raise HarnessError(
@@ -146,6 +141,28 @@ class Session:
             )
         if outcome.status == "fail" and not _timed_out(outcome):
             self._fixer.offer(cell, outcome)
+        return outcome
+
+    def _run_engine(self, cell: Cell, bench: Bench) -> Outcome:
+        if cell.live:
+            return client.attempt(cell, bench, self.lab.environment(cell.environment))[0]
+        return ENGINE_CHECKS[cell.check](cell, bench)
+
+    def _run_template(self, cell: Cell) -> Outcome:
+        """What the user's pins break for every model is not the template's fault."""
+        request = cell.environment
+        try:
+            outcome = template.run(cell, self.lab.bench(request))
+            if request.is_stock or outcome.status != "fail":
+                return outcome
+            broken = self.lab.proof(request).broken
+            if not (broken and any(f.error == broken.findings[0].error for f in outcome.findings)):
+                return outcome
+        except (HarnessError, Untested):
+            if request.is_stock or not (broken := self.lab.proof(request).broken):
+                raise
+        outcome = copy.deepcopy(broken)
+        self._fixer.offer(Cell("load", request, KNOWN_GOOD), outcome)
         return outcome
 
     def _result(self, cell: Cell, outcome: Outcome, environment: Environment | None) -> CellResult:
@@ -177,6 +194,8 @@ class Session:
             expected=[{**vars(e), "found": e.code in codes} for e in cell.expected],
             as_expected=bool(failing) and failing <= {e.code for e in cell.expected},
             details=outcome.details,
+            adapter=model.own_adapter.source if model and model.own_adapter else None,
+            covered=outcome.covered,
         )
 
 

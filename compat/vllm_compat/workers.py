@@ -17,6 +17,7 @@ from typing import Any
 from . import cache
 from .crash import Crash
 from .environments.environment import Environment
+from .environments.overlay import Overlay
 from .errors import HarnessError
 
 # Loads the worker by path, so that no other package of the host's reaches the environment.
@@ -44,13 +45,18 @@ SINGLE_THREADED = {
 }
 STARTUP_SECONDS = 900
 STOP_SECONDS = 30
+# In place of a device.
+NO_ENGINE = "none"
 
 
 class Worker:
     """One long-lived process per environment, which forks a fresh child for every job."""
 
-    def __init__(self, environment: Environment, device: str) -> None:
-        self.environment, self.device = environment, device
+    def __init__(
+        self, environment: Environment, device: str, overlay: Overlay | None = None
+    ) -> None:
+        self.environment, self.device, self.overlay = environment, device, overlay
+        self._layered: Worker | None = None
         self._scratch = tempfile.TemporaryDirectory(prefix="vllm-compat-")
         self.scratch = Path(self._scratch.name)
         self._pending = b""
@@ -76,7 +82,20 @@ class Worker:
             # Bytecode is written as modules are first used, which makes later imports 3x faster.
             for name in ("PYTHONPATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE"):
                 variables.pop(name, None)
+        if self.overlay:
+            paths = [str(self.overlay.folder), variables.get("PYTHONPATH")]
+            variables.update(
+                PYTHONPATH=os.pathsep.join(filter(None, paths)), CUDA_VISIBLE_DEVICES=""
+            )
         return variables
+
+    def layered(self, overlay: Overlay) -> Worker:
+        """A second worker, which has the overlay's libraries and never runs vLLM."""
+        if not (self._layered and self._layered.overlay == overlay and self._layered.is_alive):
+            if self._layered:
+                self._layered.close()
+            self._layered = Worker(self.environment, NO_ENGINE, overlay)
+        return self._layered
 
     @property
     def is_alive(self) -> bool:
@@ -141,6 +160,8 @@ class Worker:
         """Safe from any thread. When its input closes, the worker ends all that it started."""
         assert self._server.stdin is not None
         self._server.stdin.close()
+        if self._layered:
+            self._layered.stop()
         try:
             self._server.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
@@ -150,6 +171,8 @@ class Worker:
     def close(self) -> None:
         assert self._server.stdout is not None
         self.stop()
+        if self._layered:
+            self._layered.close()
         self._server.stdout.close()
         self._scratch.cleanup()
 

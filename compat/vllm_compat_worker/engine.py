@@ -32,6 +32,20 @@ def implementation() -> str | None:
     return engine_api.implementation(running["llm"])
 
 
+def tokens_past(rows: int) -> dict[str, Any]:
+    """The tokenizer's tokens from id `rows` on, and what it uses its special tokens for."""
+    tokenizer = running["llm"].get_tokenizer()
+    past = sorted(
+        (number, text) for text, number in tokenizer.get_vocab().items() if number >= rows
+    )
+    roles = getattr(tokenizer, "special_tokens_map", {})
+    return {
+        "tokens": past,
+        "roles": {role: text for role, text in roles.items() if isinstance(text, str)},
+        "template": str(getattr(tokenizer, "chat_template", None) or ""),
+    }
+
+
 def generate(prompts: list[list[int]], sampling: dict[str, Any]) -> list[dict[str, Any]]:
     outputs = running["llm"].generate(
         _as_inputs(prompts), vllm.SamplingParams(**sampling), use_tqdm=False

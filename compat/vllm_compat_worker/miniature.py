@@ -12,7 +12,15 @@ import torch
 import transformers
 
 from .crashes import describe
-from .plain import adopt_tensor_names, save_byte_tokenizer, save_random_weights
+from .plain import (
+    adopt_tensor_names,
+    forward,
+    load_reference,
+    merge_adapter,
+    save_byte_tokenizer,
+    save_random_adapter,
+    save_random_weights,
+)
 from .published import complete
 from .shrinking import Config, shrink
 
@@ -100,9 +108,28 @@ def find_class(config: Config, trust: bool) -> str | None:
     return architecture if hasattr(transformers, architecture) else None
 
 
-def add_weights(folder: str, model_class: str, trust: bool) -> None:
-    save_random_weights(Path(folder), model_class, **trust_options(model_class, trust))
+def add_weights(folder: str, model_class: str, trust: bool, untied: bool = False) -> None:
+    save_random_weights(Path(folder), model_class, untied, **trust_options(model_class, trust))
     shutil.rmtree(Path(folder, "saved"))
+
+
+def add_adapter(
+    folder: str, trust: bool, model_class: str, settings: Config, modules: dict[str, Any]
+) -> None:
+    options = trust_options(model_class, trust)
+    save_random_adapter(Path(folder), model_class, settings, modules, **options)
+
+
+def merge(folder: str, into: str, model_class: str, trust: bool) -> None:
+    """Merge the miniature's adapter into it. Raises unless the result answers as PEFT does."""
+    base, options = Path(folder), trust_options(model_class, trust)
+    merge_adapter(base, base / "adapter", Path(into), model_class, **options)
+    adapted, _ = load_reference(base, model_class, adapter=base / "adapter", **options)
+    merged, _ = load_reference(Path(into), model_class, **options)
+    output = "last_hidden_state" if merged.base_model is merged else "logits"
+    first, second = (forward(model, [5, 6, 7], output) for model in (adapted, merged))
+    if not torch.allclose(first, second, atol=1e-3):
+        raise ValueError("PEFT's merge differs from its adapter")
 
 
 def rename_tensors(folder: str, changes: dict[str, Any]) -> None:
@@ -110,13 +137,16 @@ def rename_tensors(folder: str, changes: dict[str, Any]) -> None:
 
 
 def count_parameters(folder: str, model_class: str, trust: bool) -> int:
-    """Build the model without memory, which also shows whether its config is sound."""
+    """Building the model also shows whether its config is sound."""
+    return sum(weight.numel() for weight in build_empty(folder, model_class, trust).parameters())
+
+
+def build_empty(folder: str, model_class: str, trust: bool) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     loader = getattr(transformers, model_class)
     build = getattr(loader, "from_config", None) or loader._from_config
     with torch.device("meta"):
-        model = build(config, **trust_options(model_class, trust))
-    return sum(weight.numel() for weight in model.parameters())
+        return build(config, **trust_options(model_class, trust))
 
 
 def trust_options(model_class: str, trust: bool) -> dict[str, bool]:

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from .miniature import trust_options
-from .plain import forward
+from .plain import forward, load_reference
 
 # More than rounding explains.
 MAX_LEAK = 0.01
 loaded: dict[str, Any] = {}
 
 
-def load(folder: str, model_class: str, dtype: str, trust: bool) -> dict[str, Any]:
-    model, report = getattr(transformers, model_class).from_pretrained(
-        folder,
-        torch_dtype=getattr(torch, dtype),
-        # The fused implementations leave out soft caps and sinks.
-        attn_implementation="eager",
-        output_loading_info=True,
-        **trust_options(model_class, trust),
-    )
-    loaded["model"] = model.eval()
+def load(
+    folder: str,
+    model_class: str,
+    dtype: str,
+    trust: bool,
+    untied: bool = False,
+    adapter: str | None = None,
+) -> dict[str, Any]:
+    options = {"torch_dtype": getattr(torch, dtype), **trust_options(model_class, trust)}
+    loaded["model"], report = load_reference(Path(folder), model_class, untied, adapter, **options)
     loaded["test_causality"] = dtype == "float32"
     return {kind: sorted(report[f"{kind}_keys"]) for kind in ("missing", "unexpected")}
 

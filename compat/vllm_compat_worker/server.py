@@ -40,8 +40,8 @@ def main(device: str, scratch: str) -> None:
     for line in requests:
         request = json.loads(line)
         # Importing vLLM may start CUDA, which does not survive a fork.
-        if request.get("preload") and device == "cpu":
-            preload()
+        if request.get("preload") and device != "cuda":
+            preload(with_vllm=device == "cpu")
         if "fork" in request:
             _run_child(request["fork"], requests, replies)
 

@@ -15,6 +15,7 @@ import tomli
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from packaging.requirements import Requirement
+from vllm_compat.subjects.tensors import file_shapes
 
 from vllm_compat.cards import _runs
 from vllm_compat.cli.run import _assignment
@@ -31,7 +32,6 @@ from vllm_compat.subjects.conversations import read_conversations
 from vllm_compat.subjects.exporters import find_exporter
 from vllm_compat.subjects.model_lookup import find_model
 from vllm_compat.subjects.templates import read_variants
-from vllm_compat.subjects.tensors import file_shapes
 from vllm_compat.subjects.trees import release_tree
 from vllm_compat.templates import marks, shapes
 from vllm_compat.triage.folder import matrix_text

@@ -1,10 +1,10 @@
 import json
 
 import pytest
+from vllm_compat.subjects.tensors import checkpoint_shapes
 
 from vllm_compat.engine.tensor_names import differences
 from vllm_compat.subjects.models import Model
-from vllm_compat.subjects.tensors import checkpoint_shapes
 
 
 def shapes(layers, width, prefix="model."):

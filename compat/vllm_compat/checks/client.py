@@ -24,7 +24,7 @@ def attempt(cell: Cell, bench: Bench, environment: Environment) -> tuple[Outcome
     assert cell.model is not None
     assert cell.live is not None
     trial, live = bench.trial(cell.model), cell.live
-    if not trial.options:  # vLLM does not import.
+    if not trial.options or (bench.broken_by and trial.start_crash):  # No client could work.
         return load.run(cell, bench), None
     if trial.start_crash:
         trial.rule_out_others(trial.start_crash)

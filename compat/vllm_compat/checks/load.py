@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 from typing import Any
 
 from ..bench import Bench
 from ..crash import Crash
-from ..engine import numbers
+from ..engine import blame, numbers
+from ..engine.stray_tokens import StrayTokens
 from ..engine.trial import MissingTensor, Trial
 from ..errors import Untested
 from ..matrix.cells import Cell
 from ..repro import engine_scripts
+from ..repro.fix import Fix
 from ..repro.script import Script
 from ..results import Finding, Outcome
 from ..subjects.models import Model
@@ -22,7 +25,9 @@ def run(cell: Cell, bench: Bench) -> Outcome:
     assert cell.model is not None
     trial = bench.trial(cell.model)
     outcome = _judge(trial, bench)
-    outcome.details["notes"] = trial.subject.notes
+    if trial.stray and outcome.status == "pass":
+        _judge_stray_token(trial.stray, trial, outcome)
+    outcome.details["notes"] = list(trial.subject.notes)
     if trial.implementation:
         outcome.details["implementation"] = trial.implementation
     return outcome
@@ -49,6 +54,33 @@ def _judge(trial: Trial, bench: Bench) -> Outcome:
         return runs_without_a_tensor("load.wrong-result", lack, trial)
 
 
+def _judge_stray_token(stray: StrayTokens, trial: Trial, outcome: Outcome) -> None:
+    with trial.reference() as job, contextlib.suppress(Crash):
+        job.call("reference.hidden_states", prompt=[stray.number])
+        return  # The model has further rows, or another table, for it.
+    others = f", like {stray.count - 1} more," if stray.count > 1 else ""
+    message = (
+        f"The tokenizer's {stray.text!r} has id {stray.number}, which{others} is past the "
+        f"{stray.rows} rows of the embeddings; tokens were probably added without resizing them."
+    )
+    severity = "error" if stray.is_needed else "warning"
+    if stray.crash:
+        message += " A prompt that holds it fails."
+        finding = stray.crash.as_finding("load.crash", severity, "checkpoint", message)
+    else:
+        message += " vLLM accepts it, and answers from a row that was never trained."
+        texts = {"message": message, "error": engine_scripts.NO_EMBEDDING}
+        finding = Finding.of("load.wrong-result", message, severity, "checkpoint", **texts)
+    finding.name = "vocab_size"
+    engine_scripts.for_stray_token(trial, stray.crash).attach(finding, outcome)
+    advice = (
+        "Use the tokenizer that the model was trained with, or call "
+        "resize_token_embeddings(len(tokenizer)) and train the new rows."
+    )
+    Fix(advice, None, None, None).attach(finding, outcome)
+    outcome.add(finding)
+
+
 def runs_without_a_tensor(code: str, lack: MissingTensor, trial: Trial) -> Outcome:
     message = f"{lack} vLLM starts all the same, and answers with values that were never trained."
     error = engine_scripts.MISSING_TENSOR
@@ -59,7 +91,11 @@ def runs_without_a_tensor(code: str, lack: MissingTensor, trial: Trial) -> Outco
 
 
 def crashed(code: str, what: str, crash: Crash, trial: Trial, bench: Bench) -> Outcome:
-    trial.rule_out_others(crash)
+    if bench.broken_by:  # A model that the release's own pins run fails too.
+        trial.hide_folder(crash)
+        blame.rule_out_exhaustion(crash)
+    else:
+        trial.rule_out_others(crash)
     layer, why = _layer(crash, trial, bench)
     finding = crash.as_finding(code, "error", layer, f"{what}{why}.")
     if layer == "checkpoint" and crash.involves_tokenizer and not _is_damaged(trial.subject.model):
@@ -86,6 +122,8 @@ def _layer(crash: Crash, trial: Trial, bench: Bench) -> tuple[str, str]:
     if subject.config_error:
         if subject.config_error.frames[-1].module.endswith("configuration_auto"):
             return "transformers", ": this transformers does not know the model type"
+        if writer := subject.overlay_pin("transformers"):
+            return "transformers", f": this transformers cannot read the config that {writer} wrote"
         return "checkpoint", ": transformers cannot build a model from its config either"
     if crash.involves_tokenizer:
         with trial.worker.job(trial.settings.timeout) as job:
@@ -98,7 +136,7 @@ def _layer(crash: Crash, trial: Trial, bench: Bench) -> tuple[str, str]:
     if subject.no_reference:
         return "vllm", ""
     if subject.tensor_changes or subject.model.real_weights:
-        with trial.worker.job(trial.settings.timeout) as job:
+        with trial.reference_job() as job:
             try:
                 report = trial.load_reference(job)
             except Crash:
@@ -138,17 +176,19 @@ def compare(trial: Trial) -> tuple[Outcome, Script]:
     script = engine_scripts.for_log_probabilities(trial, allowed)
     model, source = trial.subject.model, trial.reference_name
     if gap <= allowed:
-        return Outcome("pass", f"Log-probabilities are within {gap:.0e} of {source}."), script
+        reason = f"Log-probabilities are within {gap:.0e} of {source}."
+        return Outcome("pass", reason, covered=["arithmetic"]), script
+    subject = model.architecture + (" with this adapter" if model.own_adapter else "")
     finding = Finding.of(
         "load.wrong-result",
-        model.architecture,
+        (model.architecture, model.own_adapter.source) if model.own_adapter else model.architecture,
         "error",
         "client" if _is_the_exporters_doing(trial) else "vllm",
-        message=f"vLLM's log-probabilities for {model.architecture} differ from {source} "
+        message=f"vLLM's log-probabilities for {subject} differ from {source} "
         f"by up to {gap:.2g}, where {allowed:.2g} is allowed.",
         error=engine_scripts.MISMATCH,
     )
-    outcome = Outcome("fail", finding.message, [finding])
+    outcome = Outcome("fail", finding.message, [finding], covered=["arithmetic"])
     script.attach(finding, outcome)
     return outcome, script
 

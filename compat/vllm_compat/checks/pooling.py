@@ -77,7 +77,7 @@ def compare_inputs(trial: Trial, answers: list[dict[str, Any]]) -> tuple[Outcome
     allowed = numbers.tolerance(trial, forms[form], lambda dtype: compute(dtype)[form])
     if gap <= allowed:
         reason = f"The results are within {gap:.0e} of {trial.reference_name} ({form})."
-        return Outcome("pass", reason), modes, allowed
+        return Outcome("pass", reason, covered=["arithmetic"]), modes, allowed
     cause, message = _describe_mismatch(trial, raw, next(iter(forms.values())), gap)
     finding = Finding.of(
         "pooling.wrong-result",
@@ -87,7 +87,7 @@ def compare_inputs(trial: Trial, answers: list[dict[str, Any]]) -> tuple[Outcome
         message=message,
         error=engine_scripts.MISMATCH,
     )
-    return Outcome("fail", message, [finding]), modes, allowed
+    return Outcome("fail", message, [finding], covered=["arithmetic"]), modes, allowed
 
 
 def _scores(trial: Trial, answers: list[Any], logits: list[Any]) -> list[Any]:

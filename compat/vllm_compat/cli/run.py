@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a TOML file, or a shipped one such as quickstart",
     )
     add("--model", action="append", metavar="M", help="a hub id, a folder or arch:Name")
+    add("--adapter", action="append", metavar="A", help="a LoRA adapter's folder or hub id")
     add("--template", action="append", metavar="T", help="a template file, or a model that has one")
     add(
         "--client",
@@ -49,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    if not (arguments.matrix or arguments.model or arguments.template or arguments.client):
+    named = arguments.model or arguments.adapter or arguments.template or arguments.client
+    if not (arguments.matrix or named):
         raise UsageError(
             "Name a matrix, --model, --template or --client, or try `vllm-compat run quickstart`."
         )
@@ -57,6 +59,7 @@ def execute(arguments: argparse.Namespace) -> int:
         arguments,
         arguments.matrix,
         models=arguments.model,
+        adapters=arguments.adapter,
         templates=arguments.template,
         clients=arguments.client,
         exports=arguments.export,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import re
 import shutil
@@ -13,12 +14,14 @@ from typing import Any
 import psutil
 
 from ..crash import Crash
+from ..environments.overlay import Overlay
 from ..errors import HarnessError, Unsupported, Untested
-from ..subjects import hub
-from ..subjects.models import WEIGHT_SUFFIXES, Model
-from ..subjects.tensors import checkpoint_shapes, file_shapes
-from ..workers import Job
-from .tensor_names import differences
+from ..subjects import adapters, hub
+from ..subjects.models import ADAPTER_CONFIG, WEIGHT_SUFFIXES, Model
+from ..subjects.weights import Weights, shapes_in
+from ..workers import Job, Worker
+from . import references
+from .tensor_names import differences, own_head
 
 # The weights, and a second copy while they are converted.
 BYTES_PER_PARAMETER = 8
@@ -45,11 +48,28 @@ class Subject:
     config_error: Crash | None = None
     # How the checkpoint's tensors differ from those that its config calls for.
     tensor_changes: dict[str, Any] | None = None
+    # Whether the checkpoint has a head of its own, although its config ties it to the embeddings.
+    is_untied: bool = False
+    # The folder of the adapter that requests carry, and what a miniature one was made from.
+    adapter: Path | None = None
+    adapter_design: dict[str, Any] | None = None
+    # The libraries that built it and know its answers, where the environment lacks them.
+    overlay: Overlay | None = None
     notes: list[str] = field(default_factory=list)
 
     def setting(self, *names: str) -> list[int]:
         configs = (self.settings, self.settings.get("text_config") or {}, self.config)
         return [c[name] for c in configs for name in names if type(c.get(name)) is int]
+
+    def overlay_pin(self, package: str) -> str | None:
+        """The version that built it, where that is not the environment's."""
+        pins = self.overlay.pins if self.overlay else ()
+        return next((p.partition("==")[2] for p in pins if p.startswith(f"{package}==")), None)
+
+    @property
+    def ties_embeddings(self) -> bool:
+        configs = (self.settings, self.settings.get("text_config") or {})
+        return any(config.get("tie_word_embeddings") for config in configs)
 
     @property
     def has_generated_tokenizer(self) -> bool:
@@ -68,7 +88,7 @@ def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Sub
 
     `size` is "small", "wide" (the model's own widths), "deep" (its own layers) or "full".
     """
-    subject = Subject(model, folder, trust)
+    subject = Subject(model, folder, trust, adapter=model.adapter)
     for name, path in model.small_files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
@@ -85,15 +105,70 @@ def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Sub
         job.call(
             "miniature.generate_tokenizer", folder=str(folder), with_template=model.folder is None
         )
-    written = job.call(
-        "miniature.write_config", folder=str(folder), config=config, size=size, trust=trust
-    )
-    subject.config, subject.settings = written["config"], written["defaults"]
     subject.full_config = config
+    write_config(job, subject, size)
+    return subject
+
+
+def write_config(job: Job, subject: Subject, size: str) -> None:
+    place = {"folder": str(subject.folder), "trust": subject.trust}
+    written = job.call("miniature.write_config", config=subject.full_config, size=size, **place)
+    subject.config, subject.settings = written["config"], written["defaults"]
+    subject.config_error = subject.no_reference = None
     if written["unreadable"]:
         subject.config_error = Crash.from_json(written["unreadable"])
         subject.no_reference = f"transformers cannot read the config ({subject.config_error})"
-    return subject
+
+
+def build(laid_out: Subject, worker: Worker, size: str, seconds: float) -> Subject:
+    """Add the weights and any adapter, with the best libraries that can. Raises `Crash`."""
+    model, trouble = laid_out.model, None
+    for builder in references.candidates(worker, model):
+        subject = dataclasses.replace(laid_out, notes=list(laid_out.notes), overlay=builder.overlay)
+        with builder.job(seconds) as job:
+            try:
+                write_config(job, subject, size)
+                add_weights(job, subject)
+                _add_adapter(job, subject)
+            except Crash as crash:
+                if builder is worker:
+                    raise
+                trouble = str(crash)
+                continue
+        if builder is worker or not subject.no_reference:
+            subject.config_error = subject.config_error or laid_out.config_error
+            _note_libraries(subject, worker)
+            return subject
+        trouble = subject.no_reference
+    raise Untested(f"The adapter loads, but PEFT cannot make a miniature of it ({trouble}).")
+
+
+def _note_libraries(subject: Subject, worker: Worker) -> None:
+    writer = references.newer_writer(subject.model, worker.environment)
+    if writer and not subject.overlay_pin("transformers") and not subject.no_reference:
+        subject.notes.append(
+            f"transformers {writer}, which saved it, could not be run beside this release, "
+            "so the release's own transformers gives the right answers"
+        )
+
+
+def _add_adapter(job: Job, subject: Subject) -> None:
+    adapter = subject.model.own_adapter
+    if adapter is None or subject.no_reference:
+        return
+    # With PEFT at hand, transformers would load a stray adapter in place of the model.
+    (subject.folder / ADAPTER_CONFIG).unlink(missing_ok=True)
+    subject.adapter = subject.folder / "adapter"
+    if subject.model.real_weights:
+        subject.adapter.mkdir(exist_ok=True)
+        (subject.adapter / ADAPTER_CONFIG).write_text(json.dumps(adapter.config))
+        _link_weights(adapter, subject.adapter)
+        return
+    subject.adapter_design = adapters.design_of(adapter)
+    place = {"folder": str(subject.folder), "trust": subject.trust}
+    job.call(
+        "miniature.add_adapter", model_class=subject.model_class, **place, **subject.adapter_design
+    )
 
 
 def add_weights(job: Job, subject: Subject) -> None:
@@ -125,16 +200,16 @@ def add_weights(job: Job, subject: Subject) -> None:
     if needed > available:
         sizes = f"{needed / 1e9:.0f} GB of memory, and {available / 1e9:.0f} GB is free"
         raise Untested(f"Comparing this model in float32 needs {sizes}.")
+    weights = Weights(model) if model.has_weights else None
+    subject.is_untied = bool(weights and subject.ties_embeddings and own_head(weights))
     if not model.real_weights:
-        job.call("miniature.add_weights", **arguments)
-        _adopt_tensor_names(job, subject)
+        job.call("miniature.add_weights", untied=subject.is_untied, **arguments)
+        if weights and weights.tensors:
+            _adopt_tensor_names(job, subject, weights)
 
 
-def _adopt_tensor_names(job: Job, subject: Subject) -> None:
-    if not subject.model.has_weights:
-        return
-    built = file_shapes(subject.folder / "model.safetensors")
-    changes = differences(built, checkpoint_shapes(subject.model))
+def _adopt_tensor_names(job: Job, subject: Subject, weights: Weights) -> None:
+    changes = differences(shapes_in(subject.folder / "model.safetensors"), weights.shapes)
     if changes is None:
         subject.notes.append(
             "its tensor names could not be carried over, so only real weights test them"
@@ -187,6 +262,7 @@ def _link_weights(model: Model, folder: Path) -> None:
     assert source is not None
     for path in source.iterdir():
         if path.suffix in WEIGHT_SUFFIXES or path.name.endswith(".index.json"):
+            (folder / path.name).unlink(missing_ok=True)
             (folder / path.name).symlink_to(path)
 
 

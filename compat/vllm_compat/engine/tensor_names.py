@@ -6,19 +6,34 @@ import math
 import re
 from typing import Any
 
-from ..subjects.tensors import Shapes, pattern
+from vllm_compat_worker.weights.names import pattern
+
+from ..subjects.weights import Shapes, Weights
 
 OLD_SPELLINGS = {".gamma": ".weight", ".beta": ".bias"}
 # A tied output layer repeats the embeddings, and random values would untie it.
 TIED = re.compile(r"(lm_head|decoder|embed_out|embed_tokens)\.(weight|bias)$")
 # Masks and position tables are derived, not learnt; random ones would be wrong.
 LEARNT = re.compile(r"(?<!\.attn)(?<!\.attention)\.(weight|bias)$")
+HEAD = re.compile(r"(^|\.)(lm_head(\.decoder)?|embed_out|output|predictions\.decoder)\.weight$")
+EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|wte|embed_in|\w*embeddings?)\.weight$")
 MAX_ADDED_VALUES = 50_000_000
+
+
+def own_head(weights: Weights) -> tuple[str, str] | None:
+    """The names of the output layer and the embeddings, if the two hold different values."""
+    tensors = weights.tensors
+    for head in filter(HEAD.search, tensors):
+        shape = tensors[head].tensor.shape
+        tables = [n for n in filter(EMBEDDINGS.search, tensors) if tensors[n].tensor.shape == shape]
+        if tables and not any(weights.are_alike(tensors[head], tensors[n]) for n in tables):
+            return head, tables[0]
+    return None
 
 
 def differences(built: Shapes, real: Shapes) -> dict[str, Any] | None:
     """What to rename, drop and add to `built`. None if the two have too little in common."""
-    by_tail = {_spelt_anew(name): name for name in real}
+    by_tail = {spelt_anew(name): name for name in real}
     by_tail = {**{name.partition(".")[2]: given for name, given in by_tail.items()}, **by_tail}
     paired = {name: by_tail.get(name) or by_tail.get(name.partition(".")[2]) for name in built}
     # Leaving out a prefix can leave a bare "weight", which matches anything.
@@ -51,11 +66,11 @@ def differences(built: Shapes, real: Shapes) -> dict[str, Any] | None:
     }
 
 
-def _spelt_anew(name: str) -> str:
+def spelt_anew(name: str) -> str:
     stem, dot, last = name.rpartition(".")
     return stem + OLD_SPELLINGS.get(dot + last, dot + last) if "norm" in stem.lower() else name
 
 
 def _is_same(ours: str, theirs: str) -> bool:
-    shorter, longer = sorted((ours, _spelt_anew(theirs)), key=len)
+    shorter, longer = sorted((ours, spelt_anew(theirs)), key=len)
     return longer == shorter or ("." in shorter and longer.endswith(f".{shorter}"))

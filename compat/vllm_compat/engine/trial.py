@@ -19,7 +19,8 @@ from ..workers import Job, Worker
 from . import blame
 from .defaults import MODEL_PACKAGES, rule_out_default_config, rule_out_gaps
 from .options import SAMPLING, engine_options, prompts_for
-from .subject import Subject, add_weights, lay_out, require_trust_if_needed
+from .stray_tokens import StrayTokens, find_stray_tokens
+from .subject import Subject, build, lay_out, require_trust_if_needed
 
 # What to ask an engine for, best first, under the names that releases have used.
 POOLING_TASKS = {
@@ -50,6 +51,7 @@ class Trial:
     # What a cross-encoder gives for `pairs`.
     scores: list[dict[str, Any]] = field(default_factory=list)
     pairs: list[list[str]] = field(default_factory=list)
+    stray: StrayTokens | None = None
 
     @property
     def crash(self) -> Crash | None:
@@ -57,7 +59,15 @@ class Trial:
 
     @property
     def reference_name(self) -> str:
-        return "PEFT's" if self.subject.model.reference else "transformers'"
+        if self.subject.model.reference or self.subject.adapter:
+            return "PEFT's"
+        version = self.subject.overlay_pin("transformers")
+        return f"those of transformers {version}" if version else "transformers'"
+
+    def reference_job(self) -> contextlib.AbstractContextManager[Job]:
+        overlay = self.subject.overlay
+        worker = self.worker.layered(overlay) if overlay else self.worker
+        return worker.job(self.settings.timeout)
 
     @contextlib.contextmanager
     def engine(self) -> Iterator[Job]:
@@ -65,7 +75,7 @@ class Trial:
         with self.worker.job(self.settings.timeout) as job:
             arguments = {"architecture": self.subject.model.architecture, "options": self.options}
             job.call("engine.start", folder=str(self.subject.folder), **arguments)
-            if adapter := self.subject.model.adapter:
+            if adapter := self.subject.adapter:
                 job.call("adapters.attach", path=str(adapter))
             yield job
 
@@ -78,7 +88,7 @@ class Trial:
             raise Untested(
                 f"The engine runs, but nothing checks its results: {subject.no_reference}."
             )
-        with self.worker.job(self.settings.timeout) as job:
+        with self.reference_job() as job:
             try:
                 report = self.load_reference(job, dtype)
                 if missing := report["missing"]:
@@ -108,16 +118,23 @@ class Trial:
         subject = self.subject
         arguments = {"model_class": subject.model_class, "dtype": dtype, "trust": subject.trust}
         folder = subject.model.reference or subject.folder
-        report = job.call("reference.load", folder=str(folder), **arguments)
+        if subject.model.own_adapter:
+            arguments["adapter"] = str(subject.adapter)
+        report = job.call(
+            "reference.load", folder=str(folder), untied=subject.is_untied, **arguments
+        )
         # Encoders come with and without a pooler, whether or not their task uses one.
         unused = re.compile(
             r"pooler|^(lm_head|cls)\." if subject.model.kind == "embed" else "pooler"
         )
         return {kind: [n for n in names if not unused.search(n)] for kind, names in report.items()}
 
+    def hide_folder(self, crash: Crash) -> None:
+        crash.message = crash.message.replace(str(self.subject.folder), self.subject.model.source)
+
     def rule_out_others(self, crash: Crash) -> None:
         """Raise, unless the crash is a real failure of this model on this release."""
-        crash.message = crash.message.replace(str(self.subject.folder), self.subject.model.source)
+        self.hide_folder(crash)
         blame.rule_out_machine(crash, self.worker.device)
         require_trust_if_needed(self.subject, crash)
         if crash.ending == "timeout" and self.subject.model.real_weights:
@@ -170,41 +187,53 @@ def _try_at(size: str, worker: Worker, model: Model, gpu: Gpu | None, settings: 
             release = job.call("engine.describe_release")
         except Crash as crash:
             return Trial(worker, settings, Subject(model, folder, trust), start_crash=crash)
+        subject = None
         try:
             subject = lay_out(job, model, folder, trust, size)
-            add_weights(job, subject)
+            pairs = _pairs_for(job, subject)
+            subject = build(subject, worker, size, settings.timeout)
         except Crash as crash:
             blame.rule_out_exhaustion(crash)
-            raise HarnessError(
-                f"No miniature of {model.architecture} could be made ({crash})."
-            ) from None
-        trial = Trial(worker, settings, subject, prompts=prompts_for(subject))
-        if model.kind == "classify" and len(subject.settings.get("id2label") or ()) == 1:
-            with contextlib.suppress(Crash):  # The engine meets the same error.
-                joins = job.call("texts.joins_pairs", folder=str(folder), trust=trust)
-                trial.pairs = PAIRS if joins else []
+            if subject is None or not worker.environment.has_users_pins:
+                raise HarnessError(
+                    f"No miniature of {model.architecture} could be made ({crash})."
+                ) from None
+            # What breaks our miniature may break vLLM too, and then its error is the answer.
+            subject.no_reference = f"no miniature can be made under these pins ({crash})"
+    trial = Trial(worker, settings, subject, prompts=prompts_for(subject), pairs=pairs)
     trial.options = engine_options(subject, gpu, release["options"])
     trial.release = release
     try:
         with trial.engine() as job:
             trial.implementation = job.call("engine.implementation")
             _ask(job, trial)
+            if not trial.crash:
+                trial.stray = find_stray_tokens(job, subject, lambda ids: _send(job, trial, [ids]))
     except Crash as crash:
         trial.start_crash = crash
     return trial
 
 
-def _ask(job: Job, trial: Trial) -> None:
+def _pairs_for(job: Job, subject: Subject) -> list[list[str]]:
+    if subject.model.kind == "classify" and len(subject.settings.get("id2label") or ()) == 1:
+        with contextlib.suppress(Crash):  # The engine meets the same error.
+            if job.call("texts.joins_pairs", folder=str(subject.folder), trust=subject.trust):
+                return PAIRS
+    return []
+
+
+def _send(job: Job, trial: Trial, prompts: list[list[int]]) -> Any:
     kind = trial.subject.model.kind
+    if kind == "generate":
+        return job.call("engine.generate", prompts=prompts, sampling=SAMPLING)
+    return job.call("engine.pool", prompts=prompts, tasks=POOLING_TASKS[kind])
+
+
+def _ask(job: Job, trial: Trial) -> None:
     try:
-        if kind == "generate":
-            trial.answers = job.call("engine.generate", prompts=trial.prompts, sampling=SAMPLING)
-        else:
-            trial.answers = job.call(
-                "engine.pool", prompts=trial.prompts, tasks=POOLING_TASKS[kind]
-            )
-            if trial.pairs:
-                trial.scores = job.call("pooling.score", pairs=trial.pairs)
+        trial.answers = _send(job, trial, trial.prompts)
+        if trial.pairs:
+            trial.scores = job.call("pooling.score", pairs=trial.pairs)
     except Crash as crash:
         if trial.answers and crash.is_refusal:
             trial.subject.notes.append(f"pairs of texts are not scored ({crash})")

@@ -76,6 +76,10 @@ class Environment:
     def pins(self) -> dict[str, str]:
         return {name: self.packages[name] for name in KEY_PACKAGES if name in self.packages}
 
+    @property
+    def has_users_pins(self) -> bool:
+        return self.resolution == "today" or bool(self.later)
+
     def as_json(self) -> dict[str, Any]:
         return {
             "vllm": self.packages["vllm"],

@@ -83,7 +83,7 @@ def resolve_layer(
     if request.transformers:
         wanted.append(f"transformers=={request.transformers}")
         dates.append(projects.releases("transformers")[Version(request.transformers)].uploaded)
-    latest = cutoff and max([cutoff, *(_timestamp(date + GRACE) for date in dates if date)])
+    latest = cutoff and max([cutoff, *(timestamp(date + GRACE) for date in dates if date)])
     # uv keeps the pins of the lock file that is already there, wherever it can.
     base_lock = Path(base.python).parents[1] / LOCK
     shutil.copyfile(base_lock, python.parent.parent / LOCK)
@@ -111,7 +111,7 @@ def _terms(request: Request, release: projects.Release) -> tuple[str, str | None
     if request.resolve == "today":
         return "today", None, wanted
     if release.uploaded:
-        return "release", _timestamp(release.uploaded + GRACE), wanted
+        return "release", timestamp(release.uploaded + GRACE), wanted
     # The oldest transformers that a release allows is close to the one it was made with.
     return "lowest", None, [wanted[0], "setuptools>=77,<80", "transformers"]
 
@@ -183,5 +183,5 @@ def _size(package: dict[str, Any]) -> int:
     return int(max(file.get("size", 0) for file in files))
 
 
-def _timestamp(moment: datetime) -> str:
+def timestamp(moment: datetime) -> str:
     return moment.astimezone(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -17,9 +17,11 @@ from ..engine.trial import Trial, run_trial
 from ..errors import NoVerdict
 from ..repro.engine_scripts import as_arguments
 from ..repro.fix import Fix
-from ..subjects.models import Model, label_names
+from ..subjects.models import Model
 
 MAX_TRIES = 12
+# What a fix calls the folder that its script writes.
+REPAIRED, MERGED = "repaired", "merged"
 # The names under which releases have switched a pooler's final activation.
 ACTIVATIONS = ("use_activation", "activation", "softmax")
 
@@ -28,7 +30,8 @@ def search(trial: Trial, bench: Bench) -> Fix | None:
     """A change counts only if the results are then right; starting is not enough."""
     if trial.subject.no_reference or not trial.options or bench.broken_by:
         return None
-    for model in itertools.islice(_candidates(trial), MAX_TRIES):
+    respelling = bench.inspection(trial.subject.model).respelling
+    for model in itertools.islice(_candidates(trial, respelling), MAX_TRIES):
         try:
             attempt = run_trial(bench.worker, model, bench.gpu, bench.settings)
         except NoVerdict:
@@ -44,7 +47,7 @@ def search(trial: Trial, bench: Bench) -> Fix | None:
 def as_it_is(trial: Trial, original: Model) -> Fix | None:
     """The trial's model as a replacement for `original`, if it passes every check."""
     model = trial.subject.model
-    if trial.crash:
+    if trial.crash or (trial.stray and trial.stray.is_needed and trial.stray.crash):
         return None
     try:
         outcome, script = (load if model.kind == "generate" else pooling).compare(trial)
@@ -54,17 +57,27 @@ def as_it_is(trial: Trial, original: Model) -> Fix | None:
         return None
     if outcome.status != "pass":
         return None
-    python = ", ".join(filter(None, [repr(model.source), as_arguments(model.options)]))
-    serve = f"vllm serve {shlex.quote(model.source)} {as_flags(model.options)}"
     summary = f"{_describe(original, model)} {outcome.reason}".strip()
-    return Fix(summary, f"vllm.LLM({python})", serve.strip(), script, model=model)
+    return Fix(summary, *usage(model), script, model=model)
 
 
-def _candidates(trial: Trial) -> Iterator[Model]:
+def usage(model: Model) -> tuple[str, str]:
+    """How to serve the model from Python, and from the command line."""
+    source, options = REPAIRED if model.repair else model.source, model.options
+    python = f"vllm.LLM({', '.join(filter(None, [repr(source), as_arguments(options)]))})"
+    if adapter := model.own_adapter:
+        path = f"{REPAIRED}-adapter" if adapter.repair else adapter.source
+        request = f"vllm.lora.request.LoRARequest('adapter', 1, {path!r})"
+        python += f".generate(prompts, lora_request={request})" if model.kind == "generate" else ""
+        options = {**options, "lora_modules": f"adapter={path}"}
+    return python, f"vllm serve {shlex.quote(source)} {as_flags(options)}".strip()
+
+
+def _candidates(trial: Trial, respelling: dict[str, Any]) -> Iterator[Model]:
     """Smallest changes first. None turns a scorer into an embedder, which would pass for nothing."""
     model = original = trial.subject.model
-    if overrides := _config_for_its_head(trial):
-        model = dataclasses.replace(model, overrides={**model.overrides, **overrides})
+    if respelling:
+        model = model.with_config(respelling)
         yield model
     own = model.options
     removals = [{key: value for key, value in own.items() if key != name} for name in own]
@@ -74,16 +87,6 @@ def _candidates(trial: Trial) -> Iterator[Model]:
         candidate = dataclasses.replace(model, options=options)
         if options != original.options and candidate.kind == model.kind:
             yield candidate
-
-
-def _config_for_its_head(trial: Trial) -> dict[str, Any]:
-    """A score head in the weights says what the checkpoint is, whatever its config says."""
-    added = (trial.subject.tensor_changes or {}).get("added", {})
-    family, causal, _ = trial.subject.model.architecture.partition("ForCausalLM")
-    if not causal or len(added.get("score.weight", ())) != 2:
-        return {}
-    labels = label_names(added["score.weight"][0])
-    return {"architectures": [f"{family}ForSequenceClassification"], **labels}
 
 
 def _option_changes(trial: Trial, model: Model) -> list[dict[str, Any]]:

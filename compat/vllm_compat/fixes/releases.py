@@ -22,15 +22,13 @@ def pins(cell: Cell, outcome: Outcome, used: Environment) -> Iterator[tuple[Cell
     """Each with the requirement to install. Only where a finding points at transformers."""
     if not any(f.layer == "transformers" or f.details.get("tokenizer") for f in outcome.findings):
         return
-    request, installed = cell.environment, used.packages["transformers"]
-    if request.transformers or request.resolve != "release":
-        yield _with(cell, transformers=None, resolve="release"), "transformers"
+    installed = used.packages["transformers"]
     later = [
         v for v in selection.select("transformers", ["minors"]) if Version(v) > Version(installed)
     ]
     for step in TRANSFORMERS_STEPS:
         for version in later[step - 1 : step]:
-            yield _with(cell, transformers=version), "transformers"
+            yield with_environment(cell, transformers=version), "transformers"
 
 
 def neighbours(cell: Cell, count: int) -> Iterator[tuple[Cell, str]]:
@@ -48,7 +46,7 @@ def neighbours(cell: Cell, count: int) -> Iterator[tuple[Cell, str]]:
                 )
                 yield moved, name
     for version in _nearest("vllm", cell.environment.vllm, "minors")[:count]:
-        yield _with(cell, vllm=version, transformers=None, resolve="release"), "vllm"
+        yield with_environment(cell, vllm=version, transformers=None, resolve="release"), "vllm"
 
 
 def _nearest(project: str, version: str, among: str) -> list[str]:
@@ -60,6 +58,6 @@ def _nearest(project: str, version: str, among: str) -> list[str]:
     return [v for step in steps for v in step if v]
 
 
-def _with(cell: Cell, **changes: str | None) -> Cell:
+def with_environment(cell: Cell, **changes: str | None) -> Cell:
     request = dataclasses.replace(cell.environment, **changes)  # type: ignore[arg-type]
     return dataclasses.replace(cell, environment=request)

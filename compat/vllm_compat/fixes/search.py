@@ -12,7 +12,7 @@ from ..matrix.cells import Cell
 from ..repro.fix import Fix
 from ..repro.script import Script
 from ..results import Outcome
-from . import adapter, engine, releases
+from . import adapter, checkpoint, engine, releases
 
 # Set in the details of an outcome whose search is worth repeating.
 HINDERED = "fix_search_hindered"
@@ -34,6 +34,8 @@ class Fixer:
         for finding in outcome.findings:
             if finding.severity == "error" and fix:
                 fix.attach(finding, outcome)
+                if fix.culprit and finding.layer == "vllm":
+                    finding.layer = fix.culprit
         if trouble and not fix:
             outcome.details[HINDERED] = True
             outcome.details["notes"] = [
@@ -59,9 +61,20 @@ class Search:
         if cell.model.is_bare_adapter:
             return adapter.search(cell, self.lab)
         bench = self.lab.engine_bench(cell.environment)
+        if not bench.broken_by and (inspection := bench.inspection(cell.model)).errors:
+            # No other release can make up for values, or for files, that are not there.
+            may_differ = inspection.errors[0].crash or inspection.errors[0].cause.change
+            fix = checkpoint.search(inspection, bench)
+            return fix or (self._in_other_environments(cell, outcome) if may_differ else None)
+        if fix := self._with_own_pins(cell):
+            return fix
+        bench = self.lab.engine_bench(cell.environment)
         trial = bench.trial(cell.model)
         if cell.live is None:
-            return engine.search(trial, bench) or self._in_other_environments(cell, outcome)
+            fix = None if trial.stray and trial.stray.is_needed else engine.search(trial, bench)
+            if fix is None and cell.model.own_adapter and not bench.broken_by:
+                fix = checkpoint.merge(cell.model, bench)
+            return fix or self._in_other_environments(cell, outcome)
         without_client = engine.as_it_is(trial, trial.subject.model) or engine.search(trial, bench)
         is_clients = any(finding.layer == "client" for finding in outcome.findings)
         if without_client and without_client.model is not trial.subject.model and not is_clients:
@@ -76,6 +89,36 @@ class Search:
         python = f"{without_client.python}.{POOLING_CALLS[cell.model.kind]}(texts)"
         serve = None if cell.live.is_route else without_client.serve
         return dataclasses.replace(without_client, summary=summary, python=python, serve=serve)
+
+    def _with_own_pins(self, cell: Cell) -> Fix | None:
+        """What fails under the user's pins, and not under the release's own, is the pins' doing."""
+        request = cell.environment
+        if request.python or not (request.transformers or request.resolve != "release"):
+            return None
+        used = self.lab.environment(request).pins
+        stock = releases.with_environment(cell, transformers=None, resolve="release")
+        own = self.lab.environment(stock.environment).pins
+        moved = {name: version for name, version in own.items() if used.get(name) != version}
+        if "transformers" in moved and request.resolve != "release":
+            # One pin is all that someone who installed today needs, if it is enough.
+            pinned = releases.with_environment(cell, transformers=moved["transformers"])
+            if fix := self._first([(pinned, "transformers")]):
+                return dataclasses.replace(fix, culprit="transformers")
+        if not (script := self._passes(stock)):
+            return None
+        if request.resolve == "release" and "transformers" in moved:
+            version = moved["transformers"]
+            summary, install = (
+                f"Use transformers {version}.",
+                f"pip install transformers=={version}",
+            )
+        else:
+            cutoff = self.lab.environment(stock.environment).cutoff
+            summary = "Install the release with the libraries of its own time."
+            dating = f"--exclude-newer {cutoff}" if cutoff else "--resolution lowest-direct"
+            install = f"uv pip install --reinstall {dating} vllm=={request.vllm}"
+        culprit = "transformers" if "transformers" in moved else None
+        return Fix(summary, None, None, script, install, culprit=culprit)
 
     def _in_other_environments(self, cell: Cell, outcome: Outcome) -> Fix | None:
         if cell.environment.python:
@@ -98,6 +141,8 @@ class Search:
         try:
             # A pass proves its environment too, so this skips the self-test.
             bench = self.lab.bench(self.lab.engine_request(cell.environment))
+            if bench.inspection(cell.model).errors:
+                return None
             if cell.live:
                 outcome, script = client.attempt(
                     cell, bench, self.lab.environment(cell.environment)

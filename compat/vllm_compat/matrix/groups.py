@@ -14,12 +14,22 @@ from ..settings import CAPABILITIES, CHECKS, VIAS, Settings
 from ..subjects.clients import Client, find_client
 from ..subjects.conversations import read_conversations
 from ..subjects.exporters import Exporter, find_exporter
-from ..subjects.model_lookup import find_model
+from ..subjects.model_lookup import base_of, find_adapter, find_model
 from ..subjects.models import Model
 from ..subjects.templates import Template, find_template
 from .tables import Table
 
-AXES = ("models", "vllm", "transformers", "templates", "clients", "exports", "checks", "via")
+AXES = (
+    "models",
+    "adapters",
+    "vllm",
+    "transformers",
+    "templates",
+    "clients",
+    "exports",
+    "checks",
+    "via",
+)
 DEFAULTS = ("messages", "base", "require", "weights", "options", "config", "pooling_params")
 MODEL_KEYS = ("id", "name", "weights", "options", "config", "pooling_params")
 # Options that would load something other than the model under test.
@@ -84,6 +94,24 @@ class Group:
 
     def models(self) -> list[Model]:
         return [self._model(entry) for entry in model_entries(self.table("models"))]
+
+    def adapters(self) -> list[Model]:
+        table = self.table("adapters")
+        found = []
+        for source in self.texts("adapters"):
+            try:
+                found.append(find_adapter(source, table.origin.folder))
+            except UsageError as error:
+                raise UsageError(f"{table.origin.place(source)}{error}") from None
+        return found
+
+    def base_model(self, adapter: Model) -> Model:
+        """For a group that names adapters and no model."""
+        source = base_of(adapter)
+        try:
+            return self._model(Table({"id": source}, self.table("adapters").origin))
+        except UsageError as error:
+            raise UsageError(f"Name the base of the adapter {adapter.source!r}. {error}") from None
 
     def _model(self, entry: Table) -> Model:
         *in_file, flags = self.layers

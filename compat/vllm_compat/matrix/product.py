@@ -29,9 +29,13 @@ def product(group: Group) -> Iterator[Cell]:
     if not checks:
         return
     models, templates, clients = group.models(), group.templates(), group.clients()
+    adapted = _with_adapters(group, models)
+    if not models:
+        models = list({base.name: base for base, _ in adapted}.values())
     if (exporters := group.exporters()) and not models:
         raise UsageError("An export needs a model to start from; name one.")
     models = [variant for model in models for variant in _variants(model, exporters)]
+    models += [base.with_adapter(adapter) for base, adapter in adapted]
     is_declared = [spec.lower() for spec in group.texts("vllm")] == ["declared"]
     if is_declared and (models or templates or not clients):
         raise UsageError("vllm 'declared' is a client's own range, so it goes with clients alone.")
@@ -60,10 +64,23 @@ def product(group: Group) -> Iterator[Cell]:
             yield Cell("signature", request, client=client)
 
 
+def _with_adapters(group: Group, models: list[Model]) -> list[tuple[Model, Model]]:
+    """Each adapter with each model, or else with the base that it names."""
+    pairs = [
+        (base, adapter)
+        for adapter in group.adapters()
+        for base in models or [group.base_model(adapter)]
+    ]
+    for base, _ in pairs:
+        if base.is_bare_adapter or patterns.is_pattern(base.source):
+            raise UsageError(f"An adapter needs one whole model as its base, not {base.source!r}.")
+    return pairs
+
+
 def _engine_cells(model: Model, lives: dict[Client, Live], environment: Request) -> Iterator[Cell]:
     checks = ["load"] if model.kind == "generate" else ["load", "pooling"]
     yield from (Cell(check, environment, model) for check in checks)
-    if model.variant != "adapter":  # No driver sends an adapter.
+    if not model.sends_adapter:  # No driver sends an adapter.
         for client, live in lives.items():
             yield Cell(checks[-1], live.beside(environment), model, client=client, live=live)
 
@@ -97,7 +114,7 @@ def _chats(
     models: list[Model], templates: list[Template]
 ) -> list[tuple[Model | None, Template | None]]:
     # The template of an `arch:` pattern's model is a generated one, and an adapter's is its base's.
-    models = [m for m in models if not (patterns.is_pattern(m.source) or m.variant == "adapter")]
+    models = [m for m in models if not (patterns.is_pattern(m.source) or m.sends_adapter)]
     if not templates:
         return [(model, None) for model in models if model.kind == "generate"]
     if not models:

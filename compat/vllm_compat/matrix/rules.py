@@ -29,6 +29,7 @@ def named_values(tables: list[Table]) -> dict[str, set[str]]:
     picked = [text for rule in rules for text in rule.texts("model")]
     return {
         "model": models | {t for t in picked if any(patterns.covers(m, t) for m in models)},
+        "adapter": {text for table in tables for text in table.texts("adapters")},
         "template": {text for table in tables for text in table.texts("templates")},
         "client": {text for table in tables for text in table.texts("clients")},
     }
@@ -63,5 +64,7 @@ def _expectation(rule: Table) -> Expectation:
 
 
 def _can_arise(code: str, cell: Cell) -> bool:
-    # An engine that does not start fails a model's pooling cell with the same finding.
-    return code.startswith(f"{cell.check}.") or (code, cell.check) == ("load.crash", "pooling")
+    # A model that does not load fails its pooling cell with the same finding.
+    return code.startswith(f"{cell.check}.") or (
+        code.startswith("load.") and cell.check == "pooling"
+    )

@@ -78,6 +78,7 @@ def _cell(cell: CellResult) -> dict[str, Any]:
         "Evidence": evidence.get(cell.evidence) if cell.has_verdict else None,
         "Card": cell.details.get("gpu"),
         "Weights": cell.subject,
+        "Covered": outline.coverage(cell),
         "transformers": cell.transformers,
         "Options": cell.options and json.dumps(cell.options, ensure_ascii=False),
         "Expected": "; ".join(entry["reason"] for entry in cell.expected if entry["found"]),

@@ -36,7 +36,7 @@ def escape(text: str) -> str:
 
 
 def _fact(name: str, text: str, links: bool) -> str:
-    if name == "repro" and links:
+    if name in outline.SCRIPTS and links:
         return f"[{escape(text)}](./{quote(text)})"
     return "<br>".join(map(escape, text.split("\n")))
 

@@ -11,12 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..index.selection import as_ranges
-from ..results import SEVERITIES, STATUSES, CellResult, Finding, Results
+from ..results import COVERAGE, SEVERITIES, STATUSES, CellResult, Finding, Results
 from ..secrets import without_tokens
 
 # Past this, releases no longer fit across a page, and each row lists ranges instead.
 MAX_COLUMNS = 8
 MAX_ROWS_PER_FINDING = 4
+# The facts that are paths of scripts: the fix, and the reproduction.
+SCRIPTS = ("script", "repro")
 CLIENTS = ("ms-swift", "llamafactory", "peft")
 
 
@@ -45,7 +47,37 @@ def label(cell: CellResult, results: Results) -> str:
     if cell.status == "fail":
         return "fail (expected)" if cell.as_expected else "FAIL"
     warns = any(results.findings[name].severity == "warning" for name in cell.findings)
-    return f"{cell.status} (warning)" if warns else cell.status
+    remarks = ["miniature only"] * is_miniature_only(cell) + ["warning"] * warns
+    return f"{cell.status} ({', '.join(remarks)})" if remarks else cell.status
+
+
+def is_miniature_only(cell: CellResult) -> bool:
+    """Whether a checkpoint passed without its own tensors having been loaded."""
+    is_checkpoint = cell.subject == "miniature" and not (cell.model or "arch:").startswith("arch:")
+    has_passed = cell.check == "load" and cell.status == "pass"
+    return is_checkpoint and has_passed and "full-size-load" not in cell.covered
+
+
+def coverage(cell: CellResult) -> str:
+    parts = [COVERAGE.get(name, name) for name in cell.covered]
+    if parts[-1:] == [COVERAGE["arithmetic"]] and cell.subject == "miniature":
+        parts[-1] += " of a miniature"
+    return ", ".join(parts)
+
+
+def _coverage_lines(results: Results) -> list[str]:
+    """One line for each kind of pass. An architecture has nothing to cover but its miniature."""
+    rows: dict[str, dict[str, list[str]]] = {}
+    for cell in results.cells:
+        if cell.status == "pass" and cell.covered and not (cell.model or "").startswith("arch:"):
+            name = cell.row if cell.check == "load" else f"{cell.row} ({cell.check})"
+            rows.setdefault(coverage(cell), {}).setdefault(name, []).append(cell.vllm)
+    releases = results.releases
+    return [
+        f"{name} on {as_ranges(versions, releases)}: {text}"
+        for text, by_name in rows.items()
+        for name, versions in by_name.items()
+    ]
 
 
 def grid(results: Results) -> list[list[str]]:
@@ -104,12 +136,9 @@ def _entry(finding: Finding, cells: list[CellResult], releases: list[str]) -> En
     }
     title = f"{finding.severity} {finding.code} (layer: {finding.layer})"
     shown = [(name, str(text)) for name, text in facts.items() if text]
-    return Entry(
-        finding.id,
-        title,
-        finding.message,
-        shown + ([("repro", finding.repro)] if finding.repro else []),
-    )
+    scripts = {"script": (finding.fix or {}).get("script"), "repro": finding.repro}
+    shown += [(name, path) for name, path in scripts.items() if path]
+    return Entry(finding.id, title, finding.message, shown)
 
 
 def place(finding: Finding) -> str | None:
@@ -138,6 +167,7 @@ def remarks(results: Results) -> dict[str, list[str]]:
             for cell in results.cells
             for expected in cell.unmet_expectations
         ],
+        "The passes cover": _coverage_lines(results),
         "Notes": list(
             dict.fromkeys(
                 f"{cell.row}: {note}"

@@ -34,6 +34,6 @@ def table(rows: list[list[str]]) -> str:
 def entry_text(entry: Entry, folder: Path) -> str:
     lines = [printable(entry.title), f"  {printable(entry.message)}"]
     for name, text in entry.facts:
-        text = outline.run_command(folder / text) if name == "repro" else text
+        text = outline.run_command(folder / text) if name in outline.SCRIPTS else text
         lines.append(f"  {name + ':':<10}" + f"\n{'':12}".join(map(printable, text.split("\n"))))
     return "\n".join(lines)

@@ -9,12 +9,16 @@ from typing import Any
 from ..crash import Crash
 from ..engine.options import SAMPLING
 from ..engine.trial import POOLING_TASKS, Trial
+from ..environments.overlay import Overlay
+from ..subjects.models import Model
 from .script import Script, ending_in, literal, worker_function
 
 MISMATCH = "AssertionError: vLLM and transformers disagree"
 ASSERTION = repr(MISMATCH.partition(": ")[2])
 WRONG_ANSWER = "AssertionError: the answer is not what the request asks for"
 MISSING_TENSOR = "AssertionError: vLLM starts without a tensor that the model needs"
+NO_EMBEDDING = "AssertionError: vLLM accepts a token that has no embedding"
+SWITCH = "transformers = switch_libraries(*overlay)\n"
 NEW_FOLDER = "scratch = tempfile.TemporaryDirectory()\nfolder = Path(scratch.name)\n"
 COPY_MODEL = 'shutil.copytree(Path(__file__).with_name("model"), folder, dirs_exist_ok=True)\n'
 POOLER_CODE = {"last": "states[-1]", "cls": "states[0]", "mean": "states.mean(0)"}
@@ -23,6 +27,10 @@ POOLING_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_t
 HELPERS = {
     "save_byte_tokenizer": "plain",
     "save_random_weights": "plain",
+    "save_random_adapter": "plain",
+    "switch_libraries": "plain",
+    "load_reference": "plain",
+    "merge_adapter": "plain",
     "adopt_tensor_names": "plain",
     "forward": "plain",
     "output_for": "texts",
@@ -128,13 +136,22 @@ else:
 
 def for_missing_tensor(trial: Trial) -> Script:
     code = f"""\
-{_start(trial)}\
-loader = getattr(transformers, {trial.subject.model_class!r})
-_, report = loader.from_pretrained(folder, output_loading_info=True{_trust(trial)})
+{_start(trial)}{_reference(trial)}\
 print("missing:", report["missing_keys"])
 assert not report["missing_keys"], {MISSING_TENSOR.partition(": ")[2]!r}
 """
     return _script(trial, code)
+
+
+def for_stray_token(trial: Trial, crash: Crash | None) -> Script:
+    assert trial.stray is not None
+    code = f"""\
+{_start(trial)}\
+number = llm.get_tokenizer().convert_tokens_to_ids({trial.stray.text!r})
+{_request(trial, "[[number]]")}\
+assert number < {trial.stray.rows}, {NO_EMBEDDING.partition(": ")[2]!r}
+"""
+    return _script(trial, ending_in(crash, code), crash, own_tokenizer=True)
 
 
 def for_generation_request(trial: Trial, crash: Crash) -> Script:
@@ -165,26 +182,39 @@ def as_arguments(options: dict[str, Any]) -> str:
 
 def _start(trial: Trial) -> str:
     code = f"llm = vllm.LLM(str(folder), {as_arguments(trial.options)})\n"
-    if trial.subject.model.adapter:
-        code += 'with_adapter(llm, str(Path(__file__).with_name("adapter")))\n'
-    return code
+    return code + ("with_adapter(llm, str(adapter))\n" if trial.subject.adapter else "")
 
 
-def _request(trial: Trial) -> str:
+def _request(trial: Trial, prompts: str | None = None) -> str:
     kind = trial.subject.model.kind
     call = (
         f"encode(llm, prompts, {POOLING_TASKS[kind]})"
         if kind in POOLING_TASKS
         else f'llm.generate([{{"prompt_token_ids": p}} for p in prompts], vllm.SamplingParams(**{SAMPLING}))'
     )
-    return f"prompts = {literal(trial.prompts)}\nresults = {call}\n"
+    return f"prompts = {prompts or literal(trial.prompts)}\nresults = {call}\n"
 
 
 def _reference(trial: Trial) -> str:
-    options = f'torch_dtype=torch.float32, attn_implementation="eager"{_trust(trial)}'
-    loader = f"getattr(transformers, {trial.subject.model_class!r})"
-    folder = 'Path(__file__).with_name("reference")' if trial.subject.model.reference else "folder"
-    return f"model = {loader}.from_pretrained({folder}, {options})\n"
+    subject = trial.subject
+    folder = 'Path(__file__).with_name("reference")' if subject.model.reference else "folder"
+    options = _untied(trial) + (", adapter=adapter" if subject.model.own_adapter else "")
+    options += f", torch_dtype=torch.float32{_trust(trial)}"
+    call = f"model, report = load_reference({folder}, {subject.model_class!r}{options})\n"
+    return (SWITCH if subject.overlay else "") + call
+
+
+def overlay_line(overlay: Overlay | None) -> str:
+    if overlay is None:
+        return ""
+    return (
+        "# The libraries that give the right answers, which this release does not have.\n"
+        f"overlay = {str(overlay.folder)!r}, {literal(list(overlay.pins))}\n"
+    )
+
+
+def _untied(trial: Trial) -> str:
+    return ", untied=True" if trial.subject.is_untied else ""
 
 
 def _trust(trial: Trial) -> str:
@@ -229,25 +259,45 @@ def model_setup(trial: Trial, own_tokenizer: bool) -> tuple[str, dict[str, Path]
             text = (subject.folder / "tokenizer_config.json").read_text(encoding="utf-8")
             setup += f'(folder / "tokenizer_config.json").write_text({text!r}, "utf-8")\n'
     setup += f'(folder / "config.json").write_text(json.dumps({literal(subject.config)}))\n'
+    return setup + _add_weights(trial), copies
+
+
+def _add_weights(trial: Trial) -> str:
+    subject, model = trial.subject, trial.subject.model
+    place, code = f"folder, {subject.model_class!r}", ""
     if not (model.real_weights or subject.no_reference):
-        setup += f"save_random_weights(folder, {subject.model_class!r}{_trust(trial)})\n"
+        code += f"save_random_weights({place}{_untied(trial)}{_trust(trial)})\n"
     if subject.tensor_changes:
-        setup += f"adopt_tensor_names(folder, **{literal(subject.tensor_changes)})\n"
-    return setup, copies
+        code += f"adopt_tensor_names(folder, **{literal(subject.tensor_changes)})\n"
+    if subject.adapter_design:
+        code += (
+            f"save_random_adapter({place}, **{literal(subject.adapter_design)}{_trust(trial)})\n"
+        )
+    if subject.overlay and code:
+        code = f"{SWITCH}{code}{SWITCH}"
+    if subject.adapter_design:
+        code += 'adapter = folder / "adapter"\n'
+    elif model.own_adapter and subject.adapter:
+        code += f"adapter = Path({_real_folder(model.own_adapter, subject.adapter)})\n"
+    elif subject.adapter:
+        code += 'adapter = Path(__file__).with_name("adapter")\n'
+    return overlay_line(subject.overlay) + code
 
 
 def helpers_for(code: str) -> list[str]:
     return [worker_function(module, name) for name, module in HELPERS.items() if f"{name}(" in code]
 
 
+def _real_folder(model: Model, linked: Path) -> str:
+    if not model.on_hub:
+        return repr(str(model.folder))
+    names = sorted({*model.small_files, *(path.name for path in linked.iterdir())})
+    return f"huggingface_hub.snapshot_download({model.source!r}, allow_patterns={literal(names)})"
+
+
 def _link_real_files(trial: Trial) -> str:
-    model = trial.subject.model
-    source = repr(str(model.folder))
-    if model.on_hub:
-        names = [*model.small_files, *(path.name for path in trial.subject.folder.iterdir())]
-        source = f"huggingface_hub.snapshot_download({model.source!r}, allow_patterns={literal(sorted(set(names)))})"
     return f"""\
-for file in Path({source}).iterdir():
+for file in Path({_real_folder(trial.subject.model, trial.subject.folder)}).iterdir():
     if file.name != "config.json":
         (folder / file.name).symlink_to(file)
 """

@@ -18,6 +18,8 @@ class Fix:
     install: str | None = None
     # The model with the fix applied, where the fix is a change to it.
     model: Model | None = None
+    # The package that the fix shows to be at fault.
+    culprit: str | None = None
 
     def attach(self, finding: Finding, outcome: Outcome) -> None:
         title = f"Fix: {self.summary}"

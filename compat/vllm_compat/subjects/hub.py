@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from .. import cache
-from ..errors import HarnessError, Untested, UsageError, suggesting
+from ..errors import HarnessError, NoVerdict, Untested, UsageError, suggesting
 from ..files import digest
 from ..index import http
 
@@ -30,7 +30,7 @@ def small_files(repository: str) -> Path:
 
 
 def with_weights(repository: str) -> Path:
-    for weights in (["model*.safetensors"], ["*.safetensors", "pytorch_model*.bin"]):
+    for weights in (["model*.safetensors"], ["*.safetensors"], ["*_model*.bin"]):
         folder = _snapshot(repository, [*SMALL_FILES, *weights])
         if is_there := any(any(folder.glob(pattern)) for pattern in weights):
             break
@@ -38,28 +38,33 @@ def with_weights(repository: str) -> Path:
     return folder
 
 
-def tensor_shapes(repository: str, revision: str) -> dict[str, list[int]]:
-    """Reads only the headers, by range."""
-    from huggingface_hub import errors, get_safetensors_metadata
+def file_names(repository: str, revision: str, is_patient: bool = True) -> list[str]:
+    from huggingface_hub import model_info
 
-    key = f"tensors-{digest(repository, revision)}"
-    shapes: dict[str, list[int]] | None = cache.load("index", key)
-    if shapes is None:
-        try:
-            found = _with_retries(lambda: get_safetensors_metadata(repository, revision=revision))
-            files = list(found.files_metadata.values())
-        except errors.NotASafetensorsRepoError:
-            files = []
-        except errors.GatedRepoError:
-            raise Untested(str(_gated(repository))) from None
-        except Exception as error:
-            cause = type(error).__name__
-            raise HarnessError(
-                f"Cannot read the tensor names of {repository!r} ({cause})."
-            ) from None
-        shapes = {name: info.shape for file in files for name, info in file.tensors.items()}
-        cache.store("index", key, shapes)
-    return shapes
+    key = f"files-{digest(repository, revision)}"
+    names: list[str] | None = cache.load("index", key)
+    if names is None:
+        listing = functools.partial(
+            model_info, repository, revision=revision, timeout=http.TIMEOUT[0]
+        )
+        info = ask(repository, listing, is_patient)
+        names = [file.rfilename for file in info.siblings or ()]
+        cache.store("index", key, names)
+    return names
+
+
+def ask(repository: str, fetch: Callable[[], T], is_patient: bool = True) -> T:
+    """Call `fetch`, which asks the hub about a repository whose small files we have."""
+    from huggingface_hub import errors
+
+    try:
+        return _with_retries(fetch) if is_patient else fetch()
+    except errors.GatedRepoError:
+        raise Untested(str(_gated(repository))) from None
+    except Exception as error:  # The hub client lets its HTTP library's errors through.
+        status = _status_of(error)
+        cause = f"HTTP {status}" if status else type(error).__name__
+        raise HarnessError(f"Cannot read the weights of {repository!r} ({cause}).") from None
 
 
 def _snapshot(repository: str, patterns: list[str]) -> Path:
@@ -87,18 +92,9 @@ def _snapshot(repository: str, patterns: list[str]) -> Path:
 
 def _require_whole(repository: str, folder: Path, patterns: list[str], looks_whole: bool) -> None:
     """Without the hub, its client may hand back a part, and we would blame the model for the rest."""
-    from huggingface_hub import model_info
-
-    key = f"files-{digest(repository, folder.name)}"
-    names: list[str] | None = cache.load("index", key)
-    if names is None:
-        listing = functools.partial(
-            model_info, repository, revision=folder.name, timeout=http.TIMEOUT[0]
-        )
-        with contextlib.suppress(Exception):  # Any HTTP library's.
-            info = listing() if looks_whole else _with_retries(listing)
-            names = [file.rfilename for file in info.siblings or ()]
-            cache.store("index", key, names)
+    names = None
+    with contextlib.suppress(NoVerdict):
+        names = file_names(repository, folder.name, is_patient=not looks_whole)
     wanted = (n for n in names or () if _matches(n, patterns) and not _matches(n, OTHER_FORMATS))
     if not (looks_whole if names is None else all((folder / name).exists() for name in wanted)):
         raise HarnessError(
@@ -116,7 +112,7 @@ def _with_retries(fetch: Callable[[], T]) -> T:
     for delay in () if constants.HF_HUB_OFFLINE else http.RETRY_DELAYS:
         try:
             return fetch()
-        except (errors.HFValidationError, errors.NotASafetensorsRepoError):
+        except errors.HFValidationError:
             raise
         except Exception as error:
             if (status := _status_of(error)) and status < 500 and status != 429:

@@ -18,9 +18,21 @@ from ..files import (
     write_atomically,
 )
 from .exporters import Exporter
+from .repairs import Repair
 
 ARCH_PREFIX = "arch:"
+ADAPTER_CONFIG = "adapter_config.json"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+# Those in a folder beneath count too: whoever has them there meant them to be served.
+WEIGHT_FILES: tuple[str, ...] = (
+    "*.safetensors",
+    "*.bin",
+    "*.pt",
+    "*.pth",
+    "*/*.safetensors",
+    "*/*model*.bin",
+)
+WEIGHT_FILES += ("*/*model_states.pt", "*/*.distcp", "*.distcp")
 SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 EDITED_SUFFIXES = (".json", ".jinja")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
@@ -52,6 +64,7 @@ class Model:
     options: dict[str, Any] = field(default_factory=dict)
     overrides: dict[str, Any] = field(default_factory=dict)
     only_template: bool = False  # Use nothing of its folder but the template.
+    is_adapter: bool = False  # Then `config` is the adapter's.
     # The `PoolingParams` that the user's own requests carry.
     requests: tuple[dict[str, Any], ...] = ()
     # A variant has a LoRA adapter with these settings: "merged" in, or sent as an "adapter".
@@ -61,26 +74,47 @@ class Model:
     # Once the export has run: the adapter to send, and the model that gives the right answers.
     adapter: Path | None = None
     reference: Path | None = None
+    # The user's own LoRA adapter, which every request carries.
+    own_adapter: Model | None = None
+    # Makes it stand for the repaired copy that a fix would write.
+    repair: Repair | None = None
 
     @property
     def original(self) -> Model:
         """The model that a variant is made from."""
         return dataclasses.replace(self, name=self.source, exporter=None, variant=None, options={})
 
+    def with_adapter(self, adapter: Model) -> Model:
+        name = f"{self.name} with adapter {adapter.source}"
+        options = {"enable_lora": True, **self.options}
+        adapter = dataclasses.replace(adapter, real_weights=self.real_weights)
+        return dataclasses.replace(self, name=name, own_adapter=adapter, options=options)
+
+    @property
+    def sends_adapter(self) -> bool:
+        return self.variant == "adapter" or self.own_adapter is not None
+
+    def with_config(self, changes: dict[str, Any]) -> Model:
+        return dataclasses.replace(self, overrides=merged(self.overrides, changes))
+
     @property
     def is_bare_adapter(self) -> bool:
-        return self.has("adapter_config.json") and not self.has("config.json")
+        return self.has(ADAPTER_CONFIG) and not self.has("config.json")
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         """`config.json` with the overrides. For `arch:`, the environment adds the defaults."""
         if self.folder is None:
             config = {"architectures": [self.source.removeprefix(ARCH_PREFIX)]}
-        elif self.only_template or not self.has("config.json"):
+        elif self.only_template or not self.has(self.config_name):
             return PLAIN_CONFIG
         else:
-            config = read_json_object(self.folder / "config.json", "model config")
-        return _merged(config, _with_label_names(self.overrides))
+            config = read_json_object(self.folder / self.config_name, "model config")
+        return merged(config, _with_label_names(self.overrides))
+
+    @property
+    def config_name(self) -> str:
+        return ADAPTER_CONFIG if self.is_adapter else "config.json"
 
     @property
     def architecture(self) -> str:
@@ -116,7 +150,7 @@ class Model:
 
     @property
     def has_weights(self) -> bool:
-        is_there = self.on_hub or self.has("*.safetensors", "pytorch_model*.bin")
+        is_there = self.on_hub or self.has(*WEIGHT_FILES)
         return is_there and not self.only_template
 
     @property
@@ -179,9 +213,11 @@ class Model:
         """Changes when anything that could change a verdict does."""
         files = list(self._own_files.values())
         if self.folder is not None and not self.on_hub:
-            files += sorted(p for p in self.folder.iterdir() if p.suffix in WEIGHT_SUFFIXES)
+            patterns = (*WEIGHT_FILES, "*.index.json")
+            files += sorted(path for pattern in patterns for path in self.folder.glob(pattern))
         stamps = [
-            (path, (s := path.stat()).st_size, s.st_ctime_ns) for path in files if path.exists()
+            (path, (s := path.stat()).st_size, s.st_ctime_ns) if path.exists() else path
+            for path in files
         ]
         return digest(
             self.source,
@@ -192,6 +228,8 @@ class Model:
             self.overrides,
             self.requests,
             (self.exporter, self.variant, self.lora),
+            self.own_adapter and self.own_adapter.fingerprint,
+            self.repair,
             stamps,
         )
 
@@ -219,13 +257,13 @@ def label_names(count: int) -> dict[str, Any]:
     return {"id2label": names, "label2id": {name: int(i) for i, name in names.items()}}
 
 
-def _merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(config)
+def merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    result = dict(config)
     for key, value in overrides.items():
         nests = (
             key.endswith("_config")
             and isinstance(value, dict)
             and isinstance(config.get(key), dict)
         )
-        merged[key] = _merged(config[key], value) if nests else value
-    return merged
+        result[key] = merged(config[key], value) if nests else value
+    return result

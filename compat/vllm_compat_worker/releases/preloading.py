@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 # A release has only some of them.
-MODULES = (
+ENGINE_MODULES = (
     "vllm.entrypoints.llm",
     "vllm.entrypoints.common.cli_args",
     "vllm.model_executor.model_loader",
@@ -29,10 +29,13 @@ MODULES = (
     "vllm.v1.engine.llm_engine",
     "vllm.v1.core.sched.scheduler",
     "vllm.v1.attention.backends.cpu_attn",
+    "vllm_compat_worker.engine",
+    "vllm_compat_worker.full_size",
+)
+REFERENCE_MODULES = (
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
-    "vllm_compat_worker.engine",
     "vllm_compat_worker.reference",
 )
 # Work that is the same for every model, and that each library remembers having done.
@@ -46,13 +49,14 @@ FIRST_CALLS: dict[str, Callable[[Any], object]] = {
 
 
 @functools.cache
-def preload() -> None:
-    for name in MODULES:
+def preload(with_vllm: bool) -> None:
+    for name in (*(ENGINE_MODULES if with_vllm else ["peft"]), *REFERENCE_MODULES):
         # A failed import fails again in the child, which reports it.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     for name, call in FIRST_CALLS.items():
-        with contextlib.suppress(Exception):
-            call(importlib.import_module(name))
+        if with_vllm or not name.startswith("vllm"):
+            with contextlib.suppress(Exception):
+                call(importlib.import_module(name))
     gc.collect()
     gc.freeze()

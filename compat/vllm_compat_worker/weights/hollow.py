@@ -1,0 +1,51 @@
+"""Lay out a checkpoint that takes no disk: links, and sparse files with real headers."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from .formats import byte_count
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, tuple[str, Sequence[int]]]) -> None:
+    """`tensors` has a type and a shape for each name. Every value reads as zero."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, (dtype, shape) in tensors.items():
+        size = byte_count(dtype, math.prod(shape))
+        header[name] = {"dtype": dtype, "shape": list(shape), "data_offsets": [end, end + size]}
+        end += size
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path, "xb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+
+
+def write_fetched_ranges(ranges: Path, folder: Path) -> None:
+    """Write a hub repository's weight files with just the parts that were fetched from them.
+
+    `ranges` is a JSON file with each file's "length", and its "pieces" in base64 by offset.
+    """
+    for name, fetched in json.loads(ranges.read_bytes()).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        with open(folder / name, "xb") as file:
+            file.truncate(fetched["length"])
+            for start, piece in fetched["pieces"].items():
+                file.seek(int(start))
+                file.write(base64.b64decode(piece))
+
+
+def link_files(source: Path, folder: Path, written: dict[str, Any]) -> None:
+    """Fill `folder` with links to `source`, and with the `written` JSON files in place of theirs."""
+    for name, content in written.items():
+        (folder / name).write_text(json.dumps(content, indent=2))
+    for path in source.iterdir():
+        if not os.path.lexists(folder / path.name):
+            (folder / path.name).symlink_to(path)
