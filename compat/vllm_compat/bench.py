@@ -35,14 +35,16 @@ class Bench:
             self._inspection = inspect(self.worker, model, self.gpu, self.settings)
         return self._inspection
 
-    def trial(self, model: Model) -> Trial:
+    def trial(self, model: Model, takes_text: bool = False) -> Trial:
         """Only the latest is kept, since a miniature with a full vocabulary is large."""
-        if self._trial is None or self._trial[0] != model.fingerprint:
+        kept = self._trial[1] if self._trial and self._trial[0] == model.fingerprint else None
+        if kept is None or (takes_text and not kept.takes_text):
             for folder in self.worker.scratch.glob("model-*"):
                 shutil.rmtree(folder)
             self._trial = None
-            self._trial = model.fingerprint, run_trial(self.worker, model, self.gpu, self.settings)
-        return self._trial[1]
+            kept = run_trial(self.worker, model, self.gpu, self.settings, takes_text)
+            self._trial = model.fingerprint, kept
+        return kept
 
     def renderer(self, model: Model | None, via: str) -> Renderer:
         """Templates share a process until one of them ends it."""

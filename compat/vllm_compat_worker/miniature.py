@@ -32,7 +32,8 @@ GENERATED_TEMPLATE = """\
 {% for call in m.tool_calls or [] %}{% set given = call.function.arguments %}
 {{ call.function.name }}{{ given if given is string else given | tojson }}
 {% endfor %}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"""
-GENERATED_VOCABULARY = 512
+SMALL_VOCABULARY = 512
+TOKEN_KEY = re.compile(r"_token_(id|ids|index)$")
 
 
 def default_config(architecture: str, overrides: Config) -> Config | None:
@@ -43,7 +44,7 @@ def default_config(architecture: str, overrides: Config) -> Config | None:
     config: Config = json.loads(model_class.config_class().to_json_string())  # type: ignore[union-attr]
     config = complete(config)
     _name_language_model(config.get("text_config") or {})
-    _fit_generated_tokenizer(config, {})
+    _cut_vocabulary(config, {})
     return {**config, "architectures": [architecture], **overrides}
 
 
@@ -55,7 +56,7 @@ def _name_language_model(text: Config) -> None:
         text["architectures"] = [classes[text["model_type"]]]
 
 
-def _fit_generated_tokenizer(config: Config, moved: dict[int, int]) -> None:
+def _cut_vocabulary(config: Config, moved: dict[int, int]) -> None:
     """Ids beyond the smaller vocabulary move to its end, and stay apart from each other."""
 
     def fitted(token: Any) -> Any:
@@ -63,15 +64,15 @@ def _fit_generated_tokenizer(config: Config, moved: dict[int, int]) -> None:
             return [fitted(one) for one in token]
         if type(token) is not int or token < 4:
             return token
-        return moved.setdefault(token, GENERATED_VOCABULARY - 1 - len(moved))
+        return moved.setdefault(token, SMALL_VOCABULARY - 1 - len(moved))
 
     for key, value in config.items():
         if isinstance(value, dict) and key.endswith("_config"):
-            _fit_generated_tokenizer(value, moved)
-        elif re.search(r"_token_(id|ids|index)$", key):
+            _cut_vocabulary(value, moved)
+        elif TOKEN_KEY.search(key):
             config[key] = fitted(value)
-        elif "vocab_size" in key and type(value) is int and value > GENERATED_VOCABULARY:
-            config[key] = GENERATED_VOCABULARY
+        elif "vocab_size" in key and type(value) is int and value > SMALL_VOCABULARY:
+            config[key] = SMALL_VOCABULARY
 
 
 def generate_tokenizer(folder: str, with_template: bool) -> None:
@@ -95,6 +96,9 @@ def write_config(folder: str, config: Config, size: str, trust: bool) -> dict[st
         unreadable = describe(error)
     if size != "full":
         config = shrink(config, defaults, narrow=size != "wide", shallow=size != "deep")
+        if size == "tiny":
+            config = {**{k: v for k, v in defaults.items() if TOKEN_KEY.search(k) and v}, **config}
+            _cut_vocabulary(config, {})
         path.write_text(json.dumps(config, indent=1))
     return {"config": config, "defaults": defaults, "unreadable": unreadable}
 

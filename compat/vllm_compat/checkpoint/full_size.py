@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -83,6 +84,9 @@ class FullSize:
         load = Load(**{**report, "crash": report["crash"] and Crash.from_json(report["crash"])})
         if load.crash:
             blame.rule_out_exhaustion(load.crash)
+            # What follows differs from run to run: a folder of ours, or a set in any order.
+            unstable = rf"{re.escape(str(self._scratch))}|\{{['\"]"
+            load.crash.message = re.split(unstable, load.crash.message)[0].rstrip()
         return load
 
     def is_our_limit(self, crash: Crash) -> bool:

@@ -128,7 +128,9 @@ def _read_files(inspection: Inspection, weights: Weights, load: Load | None) -> 
         return
     tensors = list(weights.tensors.values())
     if load and not load.crash:
-        tensors = [stored for source in load.used if (stored := weights.find(*source))]
-    inspection.faults += values.find_faults(weights, tensors, inspection.notes)
+        tensors = [stored for source in sorted(load.used) if (stored := weights.find(*source))]
+    found = values.find_faults(weights, tensors, inspection.notes)
+    # Beside an error, a warning about values that may never load is only noise.
+    inspection.faults += [f for f in found if f.severity == "error" or not inspection.errors]
     if not is_adapter:
         inspection.covered.append("weights" if weights.model.real_weights else "weights-sampled")

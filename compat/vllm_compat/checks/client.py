@@ -23,7 +23,7 @@ def attempt(cell: Cell, bench: Bench, environment: Environment) -> tuple[Outcome
     """The verdict, and a script that repeats it. `environment` is the one with the client."""
     assert cell.model is not None
     assert cell.live is not None
-    trial, live = bench.trial(cell.model), cell.live
+    trial, live = bench.trial(cell.model, takes_text=True), cell.live
     if not trial.options or (bench.broken_by and trial.start_crash):  # No client could work.
         return load.run(cell, bench), None
     if trial.start_crash:

@@ -86,7 +86,8 @@ class Subject:
 def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Subject:
     """Write everything but the weights. The user's own files are never written to.
 
-    `size` is "small", "wide" (the model's own widths), "deep" (its own layers) or "full".
+    `size` is "tiny" (with few tokens too), "small", "wide" (the model's own widths), "deep"
+    (its own layers) or "full".
     """
     subject = Subject(model, folder, trust, adapter=model.adapter)
     for name, path in model.small_files.items():

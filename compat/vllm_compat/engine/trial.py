@@ -20,7 +20,7 @@ from . import blame
 from .defaults import MODEL_PACKAGES, rule_out_default_config, rule_out_gaps
 from .options import SAMPLING, engine_options, prompts_for
 from .stray_tokens import StrayTokens, find_stray_tokens
-from .subject import Subject, build, lay_out, require_trust_if_needed
+from .subject import MEDIA_CONFIG, Subject, build, lay_out, require_trust_if_needed
 
 # What to ask an engine for, best first, under the names that releases have used.
 POOLING_TASKS = {
@@ -52,6 +52,7 @@ class Trial:
     scores: list[dict[str, Any]] = field(default_factory=list)
     pairs: list[list[str]] = field(default_factory=list)
     stray: StrayTokens | None = None
+    takes_text: bool = True
 
     @property
     def crash(self) -> Crash | None:
@@ -156,9 +157,17 @@ class Trial:
             raise Untested(f"No faithful miniature can be made: {self.subject.no_reference}.")
 
 
-def run_trial(worker: Worker, model: Model, gpu: Gpu | None, settings: Settings) -> Trial:
+def run_trial(
+    worker: Worker, model: Model, gpu: Gpu | None, settings: Settings, takes_text: bool = False
+) -> Trial:
+    """With `takes_text`, a miniature keeps the model's whole vocabulary."""
     if model.is_quantized and not (model.real_weights and gpu):
         raise Untested("The checkpoint is quantized, which runs only with real weights on a GPU.")
+    if not takes_text and _can_cut_vocabulary(model):
+        trial = _try_at("tiny", worker, model, gpu, settings)
+        trial.takes_text = False
+        if not (trial.crash or trial.stray):
+            return trial
     trial = _try_at("full" if model.real_weights else "small", worker, model, gpu, settings)
     if trial.crash and not model.real_weights and _could_be_our_sizes(trial.crash, trial):
         wide = _try_at("wide", worker, model, gpu, settings)
@@ -169,6 +178,12 @@ def run_trial(worker: Worker, model: Model, gpu: Gpu | None, settings: Settings)
         if not wide.crash or wide.crash.cause != trial.crash.cause:
             return wide
     return trial
+
+
+def _can_cut_vocabulary(model: Model) -> bool:
+    """The embeddings are most of a miniature, and the full-size load has seen the real ones."""
+    is_plain = model.kind == "generate" and not any(map(MEDIA_CONFIG.fullmatch, model.config))
+    return is_plain and model.has_weights and not model.real_weights
 
 
 def _could_be_our_sizes(crash: Crash, trial: Trial) -> bool:

@@ -67,7 +67,7 @@ def merge(model: Model, bench: Bench) -> Fix | None:
     with tempfile.TemporaryDirectory(dir=bench.worker.scratch) as folder:
         merged = Model(engine.MERGED, model.name, Path(folder), real_weights=True, options=options)
         try:
-            trial = bench.trial(dataclasses.replace(model, real_weights=False))
+            trial = bench.trial(dataclasses.replace(model, real_weights=False), takes_text=True)
             subject = trial.subject
             with trial.reference_job() as job:
                 arguments = {"model_class": subject.model_class, "trust": subject.trust}
