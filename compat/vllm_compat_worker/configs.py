@@ -60,11 +60,12 @@ class _Search:
     def respell(self, key: KeyPath, paths: list[KeyPath]) -> dict[str, Any]:
         """Single values first, so that a table keeps only what has no key of its own."""
         spelling: Config = {}
+        older = _at(self.understood, key[:-1]) or {}
         placed = [p for p in paths if self._place(key, _at(self.meant, p), spelling)]
         tables = {path[:depth] for path in paths for depth in range(len(key), len(path))}
         for table in sorted(tables, key=lambda path: (-len(path), path)):
-            items = _at(self.meant, table).items()
-            self._place(key, {k: v for k, v in items if (*table, k) not in placed}, spelling)
+            rest = {k: v for k, v in _at(self.meant, table).items() if (*table, k) not in placed}
+            self._place(key, {k: v for k, v in rest.items() if older.get(k) != v}, spelling)
         is_whole = not set(paths).intersection(self.gaps(self.understood))
         return {"spelling": spelling, "is_whole": is_whole}
 

@@ -126,7 +126,8 @@ def add_adapter(
 
 def merge(folder: str, into: str, model_class: str, trust: bool) -> None:
     """Merge the miniature's adapter into it. Raises unless the result answers as PEFT does."""
-    base, options = Path(folder), trust_options(model_class, trust)
+    base = Path(folder)
+    options: dict[str, Any] = {"torch_dtype": torch.float32, **trust_options(model_class, trust)}
     merge_adapter(base, base / "adapter", Path(into), model_class, **options)
     adapted, _ = load_reference(base, model_class, adapter=base / "adapter", **options)
     merged, _ = load_reference(Path(into), model_class, **options)

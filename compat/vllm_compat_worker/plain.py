@@ -85,10 +85,10 @@ def load_reference(
     return model.eval(), report
 
 
-def merge_adapter(base: Path, adapter: Path, folder: Path, auto_class: str, **trust: bool) -> None:
+def merge_adapter(base: Path, adapter: Path, folder: Path, auto_class: str, **options: Any) -> None:
     import peft
 
-    model = getattr(transformers, auto_class).from_pretrained(base, torch_dtype="auto", **trust)
+    model = getattr(transformers, auto_class).from_pretrained(base, **options)
     adapted = peft.PeftModel.from_pretrained(model, str(adapter))
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     if any(type(layer).__module__.startswith("peft") for layer in (head, embeddings)):

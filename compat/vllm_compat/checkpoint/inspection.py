@@ -130,7 +130,8 @@ def _read_files(inspection: Inspection, weights: Weights, load: Load | None) -> 
     if load and not load.crash:
         tensors = [stored for source in sorted(load.used) if (stored := weights.find(*source))]
     found = values.find_faults(weights, tensors, inspection.notes)
-    # Beside an error, a warning about values that may never load is only noise.
-    inspection.faults += [f for f in found if f.severity == "error" or not inspection.errors]
+    # Beside another error, only NaN is news: it will still be there when that is mended.
+    is_clean = not inspection.errors
+    inspection.faults += [f for f in found if is_clean or f.symptom is Symptom.NOT_FINITE]
     if not is_adapter:
         inspection.covered.append("weights" if weights.model.real_weights else "weights-sampled")

@@ -163,7 +163,10 @@ def _unused(full: FullSize, weights: Weights, load: Load, notes: list[str]) -> I
             cause = tensor_causes.surplus(full, real, near)
         else:
             cause = Cause(near[0], f"The checkpoint has {some_of(near)}.")
-        yield Fault(Symptom.UNUSED, cause, consequence, "warning", place=near[0])
+        # Layers may be left off on purpose. A part of a layer that the config merely denies is not.
+        is_denied = cause.change and cause.change.config and _place(near[0]) in places
+        severity = "error" if is_denied else "warning"
+        yield Fault(Symptom.UNUSED, cause, consequence, severity, place=near[0])
     elif names:
         notes.append(f"vLLM does not use {some_of(names)}")
 

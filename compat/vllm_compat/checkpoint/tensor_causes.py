@@ -136,7 +136,7 @@ def _misshaped(full: FullSize, real: Shapes, names: list[str]) -> Cause:
     if len(has) == 1 < len(wanted):
         sentence += ": it looks like a flat ZeRO-3 or FSDP shard that was never gathered."
         return Cause(name, sentence, advice=NOT_GATHERED, tensors=tensors)
-    if peers:
+    if peers and has != wanted[::-1]:
         sentence += (
             f", as {len(peers)} other layers have; it was pruned, or comes from another model."
         )

@@ -13,6 +13,7 @@ from ..matrix.cells import Cell
 from ..repro import checkpoint_scripts
 from ..repro.fix import Fix
 from ..results import Finding, Outcome
+from . import adapter
 
 
 def run(cell: Cell, bench: Bench, run_engine: Callable[[], Outcome]) -> Outcome:
@@ -57,6 +58,8 @@ def _with_engine(
     inspection: Inspection, bench: Bench, run_engine: Callable[[], Outcome]
 ) -> Outcome:
     outcome = run_engine()
+    if outcome.status == "fail" and inspection.model.own_adapter:
+        adapter.name_ignored_setting(inspection.model, bench, outcome)
     if outcome.status != "pass":
         return outcome
     if inspection.model.real_weights and inspection.weights:

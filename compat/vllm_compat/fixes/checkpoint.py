@@ -19,6 +19,7 @@ from . import engine
 
 # One fault often hides the next.
 MAX_CHANGES = 4
+COPY = "The script writes such a copy beside itself, or in a folder that you name."
 
 
 def search(broken: Inspection, bench: Bench) -> Fix | None:
@@ -51,7 +52,7 @@ def search(broken: Inspection, bench: Bench) -> Fix | None:
         steps.append(f"It then loads at full size; its results were not compared. {stop}")
     adapter = model.own_adapter
     if model.repair or (adapter and adapter.repair):
-        steps.insert(-1, "The script writes such a copy, and leaves your files as they are.")
+        steps.insert(-1, COPY)
         script = None
     script = script or checkpoint_scripts.for_fix(bench.environment, mended, broken.errors[0])
     python, serve = engine.usage(model)
@@ -80,7 +81,7 @@ def merge(model: Model, bench: Bench) -> Fix | None:
     overlay = subject.overlay
     model_class = str(subject.model_class)
     script = checkpoint_scripts.for_merge(bench.environment, inspection, model_class, overlay)
-    summary = f"Merge the adapter into its base, as the script does, and serve that. {fix.summary}"
+    summary = f"Merge the adapter into its base. {COPY} {fix.summary}"
     return Fix(summary, fix.python, fix.serve, script)
 
 

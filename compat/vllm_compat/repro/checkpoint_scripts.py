@@ -91,7 +91,7 @@ def for_merge(
     code = (
         f"base = {_source(model, whole=True)}\nadapter = {_source(model.own_adapter, whole=True)}\n"
         f"{DESTINATION.format('folder', 'merged')}{overlay_line(overlay)}{switch}"
-        f"merge_adapter(base, adapter, folder, {model_class!r}{trust})\n{switch}"
+        f"merge_adapter(base, adapter, folder, {model_class!r}, torch_dtype='auto'{trust})\n{switch}"
         f"FullSizeLoad(folder, {as_arguments(options)}).run()\n"
         'print("Now: vllm serve", folder)\n'
     )

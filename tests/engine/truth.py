@@ -1,0 +1,31 @@
+"""What real vLLM does with a sample's real weights, held against what its author meant."""
+
+import json
+
+from vllm_compat.crash import Crash
+
+OPTIONS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 64, "max_num_seqs": 4}
+OPTIONS["num_gpu_blocks_override"] = 128
+SAMPLING = {"temperature": 0, "max_tokens": 1, "logprobs": 5, "detokenize": False}
+# Wide enough for a sample that was rounded to float16 on the way.
+TOLERANCE = 0.01
+
+
+def code_for(worker, folder, adapter=None, meant=None, **options):
+    """The finding code that it deserves, or None if it answers rightly."""
+    sample = meant or adapter or folder
+    meant = json.loads(sample.with_name(f"{sample.name}.meant.json").read_text())
+    options = {**OPTIONS, **({"enable_lora": True} if adapter else {}), **options}
+    with worker.job(300) as job:
+        try:
+            job.call("engine.start", folder=str(folder), architecture="", options=options)
+            if adapter:
+                job.call("adapters.attach", path=str(adapter))
+            answers = job.call("engine.generate", prompts=meant["prompts"], sampling=SAMPLING)
+        except Crash:
+            return "load.crash"
+    for answer, right in zip(answers, meant["answers"], strict=True):
+        for token, value in zip(answer["candidates"][0], answer["values"][0], strict=True):
+            if not abs(value - right[token]) < TOLERANCE:
+                return "load.wrong-result"
+    return None
