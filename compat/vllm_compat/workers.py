@@ -47,6 +47,8 @@ STARTUP_SECONDS = 900
 STOP_SECONDS = 30
 # In place of a device.
 NO_ENGINE = "none"
+# A model may need one with its own transformers, and one with PEFT as well.
+MAX_LAYERED = 2
 
 
 class Worker:
@@ -56,7 +58,7 @@ class Worker:
         self, environment: Environment, device: str, overlay: Overlay | None = None
     ) -> None:
         self.environment, self.device, self.overlay = environment, device, overlay
-        self._layered: Worker | None = None
+        self._layered: dict[Overlay, Worker] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="vllm-compat-")
         self.scratch = Path(self._scratch.name)
         self._pending = b""
@@ -91,11 +93,14 @@ class Worker:
 
     def layered(self, overlay: Overlay) -> Worker:
         """A second worker, which has the overlay's libraries and never runs vLLM."""
-        if not (self._layered and self._layered.overlay == overlay and self._layered.is_alive):
-            if self._layered:
-                self._layered.close()
-            self._layered = Worker(self.environment, NO_ENGINE, overlay)
-        return self._layered
+        kept = self._layered.pop(overlay, None)
+        if kept and not kept.is_alive:
+            kept.close()
+            kept = None
+        if len(self._layered) == MAX_LAYERED:
+            self._layered.pop(next(iter(self._layered))).close()
+        self._layered[overlay] = kept or Worker(self.environment, NO_ENGINE, overlay)
+        return self._layered[overlay]
 
     @property
     def is_alive(self) -> bool:
@@ -160,8 +165,8 @@ class Worker:
         """Safe from any thread. When its input closes, the worker ends all that it started."""
         assert self._server.stdin is not None
         self._server.stdin.close()
-        if self._layered:
-            self._layered.stop()
+        for worker in list(self._layered.values()):
+            worker.stop()
         try:
             self._server.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
@@ -171,8 +176,8 @@ class Worker:
     def close(self) -> None:
         assert self._server.stdout is not None
         self.stop()
-        if self._layered:
-            self._layered.close()
+        for worker in self._layered.values():
+            worker.close()
         self._server.stdout.close()
         self._scratch.cleanup()
 

@@ -1,9 +1,13 @@
+import functools
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
+from vllm_compat.environments import store
+from vllm_compat.environments.environment import Request
 from vllm_compat.subjects import hub
 
 # The sizes of a 7B Qwen2 model.
@@ -44,3 +48,18 @@ def checkpoint(tmp_path_factory):
         return folder
 
     return make
+
+
+@pytest.fixture(scope="session")
+def samples(tmp_path_factory, newest):
+    """Run a script of `samples/` under the newest transformers, and return the folder it filled."""
+
+    @functools.cache
+    def write(script):
+        folder = tmp_path_factory.mktemp(script)
+        with store.use(Request(newest), print, "cpu") as environment:
+            path = Path(__file__).parent / "samples" / f"{script}.py"
+            subprocess.run([environment.python, "-B", path, folder], check=True)
+        return folder
+
+    return write

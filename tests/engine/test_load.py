@@ -11,6 +11,7 @@ from vllm_compat.devices import Gpu
 from vllm_compat.environments.environment import inspect_interpreter
 from vllm_compat.errors import NoUsableGpu
 from vllm_compat.workers import Worker
+from vllm_compat_worker.weights.hollow import write_safetensors
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -26,6 +27,8 @@ def test_a_real_model_passes_on_every_supported_release(compat, tmp_path, newest
         for subject in ("miniature", "real"):
             cell = run.cell(check="load", vllm=release, subject=subject)
             assert (cell["status"], cell["evidence"]) == ("pass", "cpu"), cell
+            weights = "weights" if subject == "real" else "weights-sampled"
+            assert cell["covered"] == ["full-size-load", weights, "arithmetic"]
     assert run.status == 0, run.stdout
 
 
@@ -77,6 +80,12 @@ def assorted(compat, checkpoint, tmp_path_factory):
 def test_what_is_not_the_models_fault_is_no_failure(assorted, name, status, words):
     cell = assorted[0].cell(name=name)
     assert (cell["status"], words in cell["reason"]) == (status, True), cell
+
+
+def test_a_folder_without_weights_does_not_look_loaded(compat, checkpoint):
+    run = compat("run", "--model", checkpoint(), "--vllm", "0.8.5", "--check", "load")
+    assert (run.cell()["status"], run.cell()["covered"]) == ("pass", ["arithmetic"])
+    assert "pass (miniature only)" in run.stdout
 
 
 def test_remote_code_does_not_run_unasked(assorted):
@@ -149,9 +158,22 @@ def test_pins_that_break_a_release_are_a_real_crash(compat):
     )
     (finding,) = run.findings(run.cell(transformers="5.0.0"))
     assert (finding["code"], finding["layer"]) == ("load.crash", "transformers")
+    assert finding["fix"]["install"] == "pip install transformers==4.56.2"
     run.assert_reproduces(finding)
     conflict = run.cell(transformers="4.44.0")
     assert (conflict["status"], "transformers>=" in conflict["reason"]) == ("unsupported", True)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("release", ["0.9.0", "0.11.0"])
+def test_a_release_that_a_plain_install_breaks_gets_a_pin(compat, release):
+    run = compat("run", "--model", SMOL, "--vllm", release, "--resolve", "today", "--device", "cpu")
+    assert {cell["status"] for cell in run.results["cells"]} == {"fail"}
+    (finding,) = run.results["findings"]
+    assert (finding["code"], finding["layer"]) == ("load.crash", "transformers")
+    assert finding["fix"]["verified"]
+    assert finding["fix"]["install"].startswith("pip install transformers==4.")
+    run.assert_reproduces(finding)
 
 
 def test_an_existing_interpreter_is_used_and_nothing_is_installed(compat, assorted, tmp_path):
@@ -191,16 +213,17 @@ def test_pytest_gives_the_commands_verdicts(compat, pytester, monkeypatch, root)
 
 
 def write_header(folder, head):
-    """The tensor names of a 7B Qwen2 checkpoint, without their values."""
-    shapes = {"model.embed_tokens.weight": [152064, 3584], "model.norm.weight": [3584], **head}
-    parts = [f"self_attn.{p}_proj.{kind}" for p in "qkv" for kind in ("weight", "bias")]
-    parts += [
-        f"{p}.weight" for p in ("self_attn.o_proj", "input_layernorm", "post_attention_layernorm")
-    ]
-    parts += [f"mlp.{p}_proj.weight" for p in ("gate", "up", "down")]
-    shapes.update({f"model.layers.{n}.{part}": [3584] for n in range(28) for part in parts})
-    header = json.dumps({name: {"shape": shape} for name, shape in shapes.items()}).encode()
-    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    """The tensors of a 7B Qwen2 checkpoint, without their values."""
+    width, keys, inner = 3584, 512, 18944
+    layer = {"self_attn.o_proj.weight": [width, width], "mlp.down_proj.weight": [width, inner]}
+    layer.update({f"mlp.{name}_proj.weight": [inner, width] for name in ("gate", "up")})
+    layer.update({f"{name}_layernorm.weight": [width] for name in ("input", "post_attention")})
+    for name, height in (("q", width), ("k", keys), ("v", keys)):
+        layer[f"self_attn.{name}_proj.weight"] = [height, width]
+        layer[f"self_attn.{name}_proj.bias"] = [height]
+    shapes = {"model.embed_tokens.weight": [152064, width], "model.norm.weight": [width], **head}
+    shapes.update({f"model.layers.{n}.{name}": layer[name] for n in range(28) for name in layer})
+    write_safetensors(folder / "model.safetensors", {n: ("BF16", s) for n, s in shapes.items()})
     return folder
 
 

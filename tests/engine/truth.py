@@ -1,8 +1,11 @@
 """What real vLLM does with a sample's real weights, held against what its author meant."""
 
+import contextlib
 import json
 
 from vllm_compat.crash import Crash
+from vllm_compat.environments.environment import inspect_interpreter
+from vllm_compat.workers import Worker
 
 OPTIONS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 64, "max_num_seqs": 4}
 OPTIONS["num_gpu_blocks_override"] = 128
@@ -11,11 +14,23 @@ SAMPLING = {"temperature": 0, "max_tokens": 1, "logprobs": 5, "detokenize": Fals
 TOLERANCE = 0.01
 
 
-def code_for(worker, folder, adapter=None, meant=None, **options):
+def worker_of(run):
+    python = run.results["environments"][0]["python"]
+    return contextlib.closing(Worker(inspect_interpreter(python), "cpu"))
+
+
+def verdict_of(run, cell):
+    """The cell's answer, in the terms of `code_for`."""
+    if cell["status"] == "fail":
+        return run.findings(cell, severity="error")[0]["code"]
+    return None if cell["status"] == "pass" else cell["reason"]
+
+
+def code_for(worker, folder, adapter=None, meant=None, tolerance=TOLERANCE):
     """The finding code that it deserves, or None if it answers rightly."""
     sample = meant or adapter or folder
     meant = json.loads(sample.with_name(f"{sample.name}.meant.json").read_text())
-    options = {**OPTIONS, **({"enable_lora": True} if adapter else {}), **options}
+    options = {**OPTIONS, **({"enable_lora": True} if adapter else {})}
     with worker.job(300) as job:
         try:
             job.call("engine.start", folder=str(folder), architecture="", options=options)
@@ -26,6 +41,6 @@ def code_for(worker, folder, adapter=None, meant=None, **options):
             return "load.crash"
     for answer, right in zip(answers, meant["answers"], strict=True):
         for token, value in zip(answer["candidates"][0], answer["values"][0], strict=True):
-            if not abs(value - right[token]) < TOLERANCE:
+            if not abs(value - right[token]) < tolerance:
                 return "load.wrong-result"
     return None

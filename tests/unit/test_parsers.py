@@ -15,7 +15,6 @@ import tomli
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from packaging.requirements import Requirement
-from vllm_compat.subjects.tensors import file_shapes
 
 from vllm_compat.cards import _runs
 from vllm_compat.cli.run import _assignment
@@ -35,6 +34,7 @@ from vllm_compat.subjects.templates import read_variants
 from vllm_compat.subjects.trees import release_tree
 from vllm_compat.templates import marks, shapes
 from vllm_compat.triage.folder import matrix_text
+from vllm_compat_worker.weights.formats import DamagedFile, read_contents
 
 sharing = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
@@ -159,7 +159,7 @@ def test_a_models_files(tmp_path, files):
         assert set(pooling_modes(model)) <= set(POOLERS)
 
 
-HEADER = {"__metadata__": {}, "w": {"dtype": "F32", "shape": [2, 3]}}
+HEADER = {"__metadata__": {}, "w": {"dtype": "F32", "shape": [2, 3], "data_offsets": [0, 24]}}
 
 
 @sharing
@@ -168,11 +168,11 @@ HEADER = {"__metadata__": {}, "w": {"dtype": "F32", "shape": [2, 3]}}
     | st.binary(max_size=9)
     | st.just(b"[" * 10**5)
 )
-def test_a_safetensors_header(tmp_path, header):
-    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
-    with or_a_clear_error():
-        found = file_shapes(tmp_path / "model.safetensors").values()
-        assert all(type(shape) is list and all(type(n) is int for n in shape) for shape in found)
+def test_a_safetensors_header(header):
+    file = io.BytesIO(len(header).to_bytes(8, "little") + header + bytes(24))
+    with contextlib.suppress(DamagedFile):
+        found = read_contents(file, "model.safetensors").tensors.values()
+        assert all(type(size) is int and size >= 0 for tensor in found for size in tensor.shape)
 
 
 SPECS = spelt_from(

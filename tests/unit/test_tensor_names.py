@@ -1,10 +1,8 @@
-import json
-
 import pytest
-from vllm_compat.subjects.tensors import checkpoint_shapes
 
+from vllm_compat.checkpoint.renames import match_names, rules_for
 from vllm_compat.engine.tensor_names import differences
-from vllm_compat.subjects.models import Model
+from vllm_compat_worker.weights.names import renamed
 
 
 def shapes(layers, width, prefix="model."):
@@ -36,16 +34,33 @@ def test_unrelated_names_are_not_forced_on_it():
     assert differences(BUILT, {"blk.0.ffn.weight": [512]}) is None
 
 
-@pytest.mark.parametrize("is_whole", [True, False])
-def test_a_missing_shard_of_later_layers_reaches_the_miniature(model, is_whole):
-    folder = model()
-    present = {
-        name: {"shape": shape} for name, shape in REAL.items() if is_whole or ".20." not in name
-    }
-    header = json.dumps(present).encode()
-    (folder / "model-1.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
-    (folder / "model.safetensors.index.json").write_text(
-        json.dumps({"weight_map": dict.fromkeys(REAL, "")})
-    )
-    dropped = differences(BUILT, checkpoint_shapes(Model("m", "m", folder)))["dropped"]
-    assert dropped == ([] if is_whole else ["model.layers.0.up.weight", "model.layers.1.up.weight"])
+EXPECTED = [*shapes(12, 8), "lm_head.weight", "model.layers.0.attn.LayerNorm.weight"]
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda name: f"_orig_mod.{name}",
+        lambda name: f"base_model.model.{name}",
+        lambda name: f"module.{name}".replace(".up.", "._fsdp_wrapped_module.up."),
+        lambda name: name.removeprefix("model."),
+        lambda name: name.replace("model.", "model.language_model."),
+        lambda name: name.replace("model.", "transformer."),
+        lambda name: name.replace(".up.", ".up.base_layer."),
+        lambda name: name.replace("lm_head.", "lm_head.0."),
+        lambda name: name.replace("LayerNorm.weight", "LayerNorm.gamma"),
+    ],
+)
+def test_a_wrappers_names_are_undone_by_a_few_rules(wrap):
+    real = list(map(wrap, EXPECTED))
+    rules = rules_for(match_names(real, EXPECTED), real)
+    assert [renamed(name, rules) for name in real] == EXPECTED
+    assert 0 < len(rules) <= 3
+
+
+@pytest.mark.parametrize(
+    "stranger", ["v_head.weight", "model.layers.12.up.weight", "model.layers.1.fused.weight"]
+)
+def test_a_tensor_of_its_own_is_not_taken_for_a_missing_one(stranger):
+    real = [name for name in EXPECTED if name not in ("lm_head.weight", "model.layers.1.up.weight")]
+    assert match_names([*real, stranger], EXPECTED) == {}

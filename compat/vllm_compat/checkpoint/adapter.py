@@ -16,6 +16,7 @@ from . import file_causes, renames, tensor_causes
 from .faults import Cause, Change, Fault, Symptom, some_of
 from .full_size import FullSize, Load
 
+WRONG = "vLLM accepts it all the same, and answers wrongly."
 MERGE = "Merge the adapter into its base, and serve the result."
 # Settings that releases have refused. They only word the message.
 FEATURES = ("use_dora", "modules_to_save", "lora_bias", "trainable_token_indices")
@@ -92,11 +93,12 @@ class AdapterLoad:
         for module, pair in self.pairs.items():
             if len(pair) < 2:
                 (name,) = pair.values()
-                cause = Cause(name, f"The adapter has {name} without its other half.")
-                return self._unfit(cause, name, None)
+                other = ("_B" if "A" in pair else "_A").join(name.rsplit(f"_{min(pair)}", 1))
+                cause = Cause(other, f"The adapter has {name}, and lacks its other half.")
+                return Fault(Symptom.HOLLOW, cause, WRONG, place=other)
             first, second = shapes[pair["A"]], shapes[pair["B"]]
             if empty := tensor_causes.emptied({name: shapes[name] for name in pair.values()}):
-                return self._unfit(empty, empty.name, None)
+                return Fault(Symptom.HOLLOW, empty, WRONG, place=empty.name)
             weight = base.get(f"{module.removeprefix(PEFT_PREFIX)}.weight")
             if not (weight and len(weight) == len(first) == len(second) == 2):
                 continue
@@ -107,13 +109,11 @@ class AdapterLoad:
             for name, wanted in ((pair["A"], [rank, width]), (pair["B"], [height, rank])):
                 if shapes[name] != wanted:
                     if (first[1], second[0]) == (width, height):
-                        return self._unfit(self._other_rank(name, first[0], rank), name, wanted)
-                    return self._unfit(self._other_base(name, wanted), name, wanted)
+                        cause = self._other_rank(name, first[0], rank)
+                    else:
+                        cause = self._other_base(name, wanted)
+                    return Fault(Symptom.MISFIT, cause, WRONG, place=name, evidence=wanted)
         return None
-
-    def _unfit(self, cause: Cause, name: str, wanted: list[int] | None) -> Fault:
-        consequence = "vLLM accepts it all the same, and answers wrongly."
-        return Fault(Symptom.MISFIT, cause, consequence, place=name, evidence=wanted)
 
     def _other_rank(self, name: str, rank: int, stated: int) -> Cause:
         sentence = f"{name} has rank {rank}, and adapter_config.json says r {stated}."

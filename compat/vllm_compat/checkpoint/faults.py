@@ -28,6 +28,7 @@ class Symptom(enum.Enum):
     ZEROS = "a tensor holds only zeros"
     NOT_FLOAT = "a weight is quantized, and nothing says how"
     MISFIT = "a tensor of the adapter does not fit"
+    HOLLOW = "a tensor of the adapter is missing, or has no values"
     EMPTY = "the adapter has no LoRA tensors"
     MISREAD = "vLLM builds another model than the config describes"
     IGNORED_KEY = "vLLM does not read a key of the config"

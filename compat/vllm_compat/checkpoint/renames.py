@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection, Iterable
+import difflib
+from collections.abc import Collection, Iterable, Iterator
 from re import escape
 
 from vllm_compat_worker.weights.names import Rule, renamed
@@ -50,7 +51,7 @@ def match_names(real: Iterable[str], expected: Collection[str]) -> dict[str, str
 
 def rules_for(mapping: dict[str, str], names: Iterable[str]) -> tuple[Rule, ...]:
     """A few rules that do what `mapping` does to `names`, or else one for each name."""
-    rules = tuple(dict.fromkeys(_rule(old, new) for old, new in mapping.items()))
+    rules = tuple(dict.fromkeys(rule for pair in mapping.items() for rule in _steps(*pair)))
     if all(renamed(name, rules) == new for name, new in mapping.items()):
         after = [renamed(name, rules) for name in names]
         if len(set(after)) == len(after):
@@ -71,8 +72,15 @@ def _tails(name: str) -> list[str]:
     return [".".join(parts[start:]) for start in range(last + 1)]
 
 
-def _rule(old: str, new: str) -> Rule:
+def _steps(old: str, new: str) -> Iterator[Rule]:
+    """One rule for each place at which the names differ."""
     before, after = old.split("."), new.split(".")
+    for kind, start, end, first, last in difflib.SequenceMatcher(None, before, after).get_opcodes():
+        if kind != "equal":
+            yield _rule(after[:first] + before[start:], after[:last] + before[end:])
+
+
+def _rule(before: list[str], after: list[str]) -> Rule:
     shared_end = _shared(before[::-1], after[::-1])
     if shared_end == 0:
         return rf"\.{escape(before[-1])}$", f".{after[-1]}"

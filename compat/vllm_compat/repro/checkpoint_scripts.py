@@ -48,6 +48,7 @@ CONDITIONS = {
     Symptom.SHADOWED: "{place!r} in load.reads.opened",
     Symptom.EMPTY: "lora_pairs(name for _, name in load.tracker.placed)",
     Symptom.MISFIT: "load.tracker.shape_of({place!r}) == {evidence!r}",
+    Symptom.HOLLOW: "load.tracker.has_values({place!r})",
     Symptom.NOT_FINITE: "first_non_finite(data, tensor.dtype) is None",
     Symptom.ZEROS: "any(data)",
     Symptom.NOT_FLOAT: 'tensor.dtype in ("F16", "BF16", "F32", "F64")',

@@ -45,6 +45,9 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
     def shape_of(self, name: str) -> list[int]:
         return next(list(shape) for source, shape in self.shapes.items() if source[1] == name)
 
+    def has_values(self, name: str) -> bool:
+        return any(source[1] == name and all(shape) for source, shape in self.shapes.items())
+
     def sources_of(self, tensor: Any) -> set[Source]:
         return self._sources.get(self._key(tensor), set())
 
