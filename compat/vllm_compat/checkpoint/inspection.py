@@ -20,6 +20,7 @@ from .adapter import AdapterLoad
 from .faults import Fault, Symptom
 from .full_size import Expected, FullSize, Load
 from .spelling import Reading
+from .tensor_causes import DERIVED
 
 
 @dataclass
@@ -110,10 +111,9 @@ def _judge_crash(full: FullSize, inspection: Inspection, weights: Weights, load:
         inspection.covered.append("full-size-load")
         return
     inspection.crash, inspection.is_our_limit = load.crash, full.is_our_limit(load.crash)
-    expected = full.expected
-    inspection.has_expected_tensors = bool(
-        expected and not config_search.misfits(weights.shapes, expected)
-    )
+    if full.expected:
+        misfits = config_search.misfits(weights.shapes, full.expected)
+        inspection.has_expected_tensors = all(map(DERIVED.search, misfits))
     if inspection.adapter:
         inspection.doubt = f"The adapter's base could not be loaded at full size ({load.crash})."
 

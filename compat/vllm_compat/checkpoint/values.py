@@ -20,7 +20,8 @@ def find_faults(weights: Weights, tensors: list[Stored], notes: list[str]) -> It
         notes.append(f"only {len(sampled):,} of its {len(tensors):,} tensors were sampled")
     broken, zeros = [], []
     for stored in sampled:
-        is_zero = len(stored.tensor.shape) > 1 and stored.tensor.size > 0
+        # A bias, or a table of one row, may rightly be zero.
+        is_zero = sum(size > 1 for size in stored.tensor.shape) > 1 and stored.tensor.size > 0
         for span, data in weights.values(stored):
             is_zero = is_zero and data.count(0) == len(data)
             kind = first_non_finite(data, stored.tensor.dtype)

@@ -34,6 +34,8 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         self._sources: dict[int, set[Source]] = defaultdict(set)
         self._read: dict[Source, set[Region]] = defaultdict(set)
         self._written: dict[int, dict[Region, tuple[int, set[Source]]]] = defaultdict(dict)
+        # A tensor of one value is loaded with `fill_(tensor.item())`. This is where that came from.
+        self._last_item: set[Source] = set()
 
     def new_tensor(self, source: Source, shape: tuple[int, ...], dtype: Any) -> Any:
         tensor = torch.empty(shape, dtype=dtype, device="meta")
@@ -72,8 +74,11 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
                 self._read[original].add(_region(tensor))
         if func is aten.copy_.default:
             return self._copy(*args[:2])
-        if func.overloadpacket in (aten.fill_, aten.zero_):  # Padding.
-            self._written[self._key(args[0])].setdefault(_region(args[0]), (args[0].numel(), set()))
+        if func is aten._local_scalar_dense.default and self._key(args[0]) in self._originals:
+            self._last_item = self.sources_of(args[0])
+            return 1.0 if args[0].is_floating_point() else 1
+        if func.overloadpacket in (aten.fill_, aten.zero_):
+            self._fill(args[0])
         if not any(tensor.is_meta for tensor in inputs):
             return func(*args, **kwargs)
         result = self._run_without_values(func, args, kwargs)
@@ -96,6 +101,13 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         self._sources[self._key(target)] |= sources
         self.placed |= sources
         return target if source.is_meta else target.copy_(source)
+
+    def _fill(self, target: Any) -> None:
+        """With no item just read, this is padding."""
+        sources, self._last_item = self._last_item, set()
+        self._written[self._key(target)].setdefault(_region(target), (target.numel(), set(sources)))
+        self._sources[self._key(target)] |= sources
+        self.placed |= sources
 
     def _run_without_values(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func is aten.is_pinned.default:
