@@ -6,7 +6,7 @@ import contextlib
 import re
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -218,15 +218,35 @@ def _try_at(size: str, worker: Worker, model: Model, gpu: Gpu | None, settings: 
     trial = Trial(worker, settings, subject, prompts=prompts_for(subject), pairs=pairs)
     trial.options = engine_options(subject, gpu, release["options"])
     trial.release = release
+    _run(trial)
+    if trial.start_crash and _could_be_our_batch(trial.start_crash, trial):
+        options = {name: value for name, value in trial.options.items() if name != "max_num_seqs"}
+        retry = replace(trial, options=options, start_crash=None)
+        _run(retry)
+        if not retry.start_crash or retry.start_crash.cause != trial.start_crash.cause:
+            return retry
+    return trial
+
+
+def _could_be_our_batch(crash: Crash, trial: Trial) -> bool:
+    """A release derives its limits on a batch from `max_num_seqs`, and an image may not fit them."""
+    if "max_num_seqs" in trial.subject.model.options or not crash.is_refusal:
+        return False
+    context = trial.options["max_model_len"]
+    return type(context) is int and str(trial.options["max_num_seqs"] * context) in crash.message
+
+
+def _run(trial: Trial) -> None:
     try:
         with trial.engine() as job:
             trial.implementation = job.call("engine.implementation")
             _ask(job, trial)
             if not trial.crash:
-                trial.stray = find_stray_tokens(job, subject, lambda ids: _send(job, trial, [ids]))
+                trial.stray = find_stray_tokens(
+                    job, trial.subject, lambda ids: _send(job, trial, [ids])
+                )
     except Crash as crash:
         trial.start_crash = crash
-    return trial
 
 
 def _pairs_for(job: Job, subject: Subject) -> list[list[str]]:

@@ -298,8 +298,10 @@ def _real_folder(model: Model, linked: Path) -> str:
 def _link_real_files(trial: Trial) -> str:
     return f"""\
 for file in Path({_real_folder(trial.subject.model, trial.subject.folder)}).iterdir():
-    if file.name != "config.json":
-        (folder / file.name).symlink_to(file)
+    if file.is_dir():
+        shutil.copytree(file, folder / file.name, ignore=lambda _, names: [n for n in names if not n.endswith(".json")])
+    else:
+        (shutil.copyfile if file.suffix == ".json" else os.symlink)(file, folder / file.name)
 """
 
 

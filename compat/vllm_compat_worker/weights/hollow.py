@@ -6,6 +6,7 @@ import base64
 import json
 import math
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,5 +48,17 @@ def link_files(source: Path, folder: Path, written: dict[str, Any]) -> None:
     for name, content in written.items():
         (folder / name).write_text(json.dumps(content, indent=2))
     for path in source.iterdir():
-        if not os.path.lexists(folder / path.name):
-            (folder / path.name).symlink_to(path)
+        if path.name.startswith(".") or os.path.lexists(folder / path.name):
+            continue
+        if path.is_dir():
+            shutil.copytree(
+                path, folder / path.name, copy_function=_link, ignore_dangling_symlinks=True
+            )
+        else:
+            _link(str(path), str(folder / path.name))
+
+
+def _link(source: str, target: str) -> None:
+    # vLLM refuses a settings file that leads out of the model's folder.
+    is_copied = source.endswith(".json") and os.path.isfile(source)
+    (shutil.copyfile if is_copied else os.symlink)(source, target)
