@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from vllm_compat.cli import main
 from vllm_compat.results import Shard
 
-FORMAT_1 = Path(__file__).with_name("stored") / "format-1.json"
+FORMAT_1 = Path(__file__).parents[1] / "stored/format-1.json"
 
 
 def shard(index, *rows):

@@ -1,12 +1,14 @@
+"""A package index on loopback, and fixtures that plan against it."""
+
 import io
 import json
 import threading
 import time
 import zipfile
 
-import loopback
 import pytest
 
+import loopback
 from vllm_compat.index import http, projects, settings
 
 RELEASES = ("0.5.3", "0.8.4", "0.8.5", "0.9.0rc1", "0.10.0", "0.11.0")
