@@ -17,13 +17,14 @@ from pathlib import Path
 import psutil
 from measuring import measured
 
-from vllm_compat import cache, workers
-from vllm_compat.engine.options import SAMPLING
-from vllm_compat.engine.trial import Trial
-from vllm_compat.index import selection
-from vllm_compat.matrix.plan import plan
-from vllm_compat.session import Session
-from vllm_compat.settings import Settings
+from vllm_compat.checks.model.engine.options import SAMPLING
+from vllm_compat.checks.model.engine.trial import Trial
+from vllm_compat.core import cache
+from vllm_compat.core.settings import Settings
+from vllm_compat.run.planning import plan
+from vllm_compat.run.session import Session
+from vllm_compat.runtime import workers
+from vllm_compat.runtime.index import selection
 
 FIRST = "MistralForCausalLM"
 FURTHER = ("Qwen2ForCausalLM", "Qwen3ForCausalLM", "Gemma2ForCausalLM", "MixtralForCausalLM")
@@ -79,7 +80,7 @@ def compare(release: str) -> None:
             if (result := session.judge(cell).result).status != "pass":
                 sys.exit(f"{cell.id}: {result.reason}")
             forked = time.monotonic() - wall, processor_seconds() - processor
-            trial = session.lab.bench(cell.environment).trial(cell.model)
+            trial = session.context.workspace(cell.environment).trial(cell.model)
             rows.append((*forked, *in_fresh_process(trial)))
     wall, processor, fresh_wall, fresh_processor = (
         sum(column) / len(rows) for column in zip(*rows, strict=True)

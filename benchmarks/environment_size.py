@@ -10,10 +10,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from vllm_compat import cli, uv
-from vllm_compat.environments import shelf
-from vllm_compat.environments.environment import inspect_interpreter
-from vllm_compat.index import settings
+from vllm_compat import cli
+from vllm_compat.runtime import uv
+from vllm_compat.runtime.environments import storage
+from vllm_compat.runtime.environments.environment import inspect_interpreter
+from vllm_compat.runtime.index import settings
 
 
 def main() -> None:
@@ -23,13 +24,13 @@ def main() -> None:
         test = ["selftest", "--vllm", "latest", "--device", "cpu", "--keep"]
         if cli.main([*test, "--out", f"{scratch}/out"]):
             sys.exit("The lean environment fails its self-test.")
-        (lean,), plain = shelf.folders(), Path(scratch, "plain")
+        (lean,), plain = storage.folders(), Path(scratch, "plain")
         for arguments in (
             ("venv", "--no-project", "--python", lean / "bin/python", plain),
             ("pip", "install", "--python", plain / "bin/python", "vllm"),
         ):
             uv.run(*arguments, settings=settings.configured().uv_environment).check_returncode()
-        sizes = {folder: shelf.size([folder]) for folder in (plain, lean)}
+        sizes = {folder: storage.size([folder]) for folder in (plain, lean)}
         for folder, size in sizes.items():
             packages = inspect_interpreter(str(folder / "bin/python")).packages
             print(

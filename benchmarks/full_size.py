@@ -17,8 +17,8 @@ from pathlib import Path
 
 import psutil
 
-from vllm_compat.index import selection
-from vllm_compat.subjects import hub
+from vllm_compat.inputs import hub
+from vllm_compat.runtime.index import selection
 from vllm_compat_worker.weights.hollow import write_safetensors
 
 # Layers, width, inner width, heads, key heads, vocabulary.

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from measuring import measured
 
-from vllm_compat.index import selection
+from vllm_compat.runtime.index import selection
 
 FAMILIES = ("Llama", "Qwen2", "Qwen3", "Gemma", "Phi3", "Granite", "Olmo2", "OPT", "Glm", "Mixtral")
 RUN = [sys.executable, "-m", "vllm_compat", "run", "matrix.toml", "--out", "out"]

@@ -16,13 +16,13 @@ from pathlib import Path
 from measuring import measured
 from packaging.version import Version
 
-from vllm_compat.checks.signature import Checker
-from vllm_compat.environments.environment import Request
-from vllm_compat.index import projects, selection
+from vllm_compat.checks.signature.check import Checker
+from vllm_compat.core.settings import Settings
+from vllm_compat.inputs.clients import find_client
+from vllm_compat.inputs.trees import SourceTree, pick_wheel, release_tree
 from vllm_compat.matrix.cells import Cell
-from vllm_compat.settings import Settings
-from vllm_compat.subjects.clients import find_client
-from vllm_compat.subjects.trees import SourceTree, pick_wheel, release_tree
+from vllm_compat.runtime.environments.environment import Request
+from vllm_compat.runtime.index import projects, selection
 
 
 def unpack(tree: SourceTree, folder: Path) -> None:

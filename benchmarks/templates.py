@@ -25,12 +25,12 @@ from typing import Any
 import requests
 from packaging.version import Version
 
-from vllm_compat.index import projects
-from vllm_compat.index.wheels import RangeFile
-from vllm_compat.repro.script import stand_ins_file, worker_function
-from vllm_compat.repro.template_scripts import SMALL_CONFIG
-from vllm_compat.templates.faults import find_faults
-from vllm_compat.workers import SETTINGS
+from vllm_compat.checks.script import stand_ins_file, worker_function
+from vllm_compat.checks.template.faults import find_faults
+from vllm_compat.checks.template.scripts import SMALL_CONFIG
+from vllm_compat.runtime.index import projects
+from vllm_compat.runtime.index.wheels import RangeFile
+from vllm_compat.runtime.workers import SETTINGS
 
 STARTUP_SECONDS = 600
 

@@ -84,6 +84,6 @@ def compat(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def newest():
-    from vllm_compat.index.selection import select
+    from vllm_compat.runtime.index.selection import select
 
     return select("vllm", ["latest"])[0]

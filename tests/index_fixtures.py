@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 import loopback
-from vllm_compat.index import http, projects, settings
+from vllm_compat.runtime.index import http, projects, settings
 
 RELEASES = ("0.5.3", "0.8.4", "0.8.5", "0.9.0rc1", "0.10.0", "0.11.0")
 

@@ -7,13 +7,13 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from .errors import HarnessError, UsageError, choose
-from .matrix.plan import plan
-from .output import Output
-from .results import CellResult, Finding, Results
-from .session import Session
-from .settings import DEFAULT_OUT, DEVICES, Settings
-from .stored.reading import read_results
+from vllm_compat.core.errors import HarnessError, UsageError, choose
+from vllm_compat.core.results import CellResult, Finding, Results
+from vllm_compat.core.settings import DEFAULT_OUT, DEVICES, Settings
+from vllm_compat.report.reading import read_results
+from vllm_compat.run.output import Output
+from vllm_compat.run.planning import plan
+from vllm_compat.run.session import Session
 
 __all__ = ["CellResult", "Finding", "HarnessError", "Results", "UsageError", "read_results", "run"]
 

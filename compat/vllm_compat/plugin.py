@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from .settings import DEFAULT_OUT, DEVICES, RESOLVE_MODES, Settings
+from vllm_compat.core.settings import DEFAULT_OUT, DEVICES, RESOLVE_MODES, Settings
 
 MARKERS = {
     "gpu": "a vllm-compat cell that runs vLLM on CUDA",
@@ -67,6 +67,6 @@ def pytest_configure(config: pytest.Config) -> None:
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
 
-    from .pytest_front import MatrixPlugin
+    from vllm_compat.pytest_plugin.matrix_tests import MatrixPlugin
 
     config.pluginmanager.register(MatrixPlugin(config, matrices), "vllm-compat-matrix")

@@ -15,9 +15,7 @@ MAX_FRAMES = 120
 
 def describe(error: BaseException) -> dict[str, Any]:
     """Describe the root cause of `error`, with the frames of every wrapper around it."""
-    chain = [error]
-    while (cause := _cause_of(chain[-1])) is not None and not any(cause is e for e in chain):
-        chain.append(cause)
+    chain = _chain(error)
     root = chain[-1]
     frames: list[dict[str, Any]] = [
         {
@@ -40,6 +38,17 @@ def describe(error: BaseException) -> dict[str, Any]:
         "wrapped": len(chain) > 1,
         "frames": frames[-MAX_FRAMES:],
     }
+
+
+def root_cause(error: BaseException) -> BaseException:
+    return _chain(error)[-1]
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (cause := _cause_of(chain[-1])) is not None and not any(cause is e for e in chain):
+        chain.append(cause)
+    return chain
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,7 +1,7 @@
 """The process the host talks to: it imports vLLM once, then forks a child per job.
 
 Both directions are JSON lines. `{"fork": log}` starts a child, which announces its
-pid and answers `{"call": "module.function", "args": {}}` until the host kills it.
+pid and answers each `protocol.Call` until the host kills it.
 Only one child lives at a time, so parent and child can share the pipes.
 """
 
@@ -15,14 +15,15 @@ import os
 import signal
 from typing import Any, BinaryIO
 
-from . import keeper
+from . import supervisor
 from .crashes import describe
+from .protocol import Call, Kept, decode
 from .releases.preloading import preload
 
 
 def main(device: str, scratch: str) -> None:
-    keeper.stand_guard(scratch)
-    keeper.adopt_orphans()
+    supervisor.supervise(scratch)
+    supervisor.adopt_orphans()
     # Libraries print to stdout and prompt on stdin, so the protocol moves off both.
     requests = os.fdopen(os.dup(0), "rb")
     replies = os.fdopen(os.dup(1), "wb")
@@ -47,7 +48,7 @@ def main(device: str, scratch: str) -> None:
 
 
 def _run_child(log: str, requests: BinaryIO, replies: BinaryIO) -> None:
-    libraries_own = keeper.children()
+    libraries_own = supervisor.children()
     pid = os.fork()
     if pid == 0:
         try:
@@ -61,17 +62,23 @@ def _run_child(log: str, requests: BinaryIO, replies: BinaryIO) -> None:
         finally:
             os._exit(1)
     status = _wait_for(pid)
-    keeper.end_children(spared=libraries_own)
+    supervisor.end_children(spared=libraries_own)
     _send(replies, {"exit": status})
 
 
 def _answer_calls(requests: BinaryIO, replies: BinaryIO) -> None:
+    kept: dict[Kept, Any] = {}
     for line in requests:
-        request = json.loads(line)
-        module, _, function = request["call"].rpartition(".")
+        call: Call[Any] = Call(**decode(line)["call"])
         try:
-            target = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-            _send(replies, {"value": target(**request["args"])})
+            module = importlib.import_module(f"{__package__}.probes.{call.module}")
+            arguments = {
+                k: kept[v] if isinstance(v, Kept) else v for k, v in call.arguments.items()
+            }
+            value = getattr(module, call.function)(**arguments)
+            if call.keeps:
+                kept[call.keeps], value = value, None
+            _send(replies, {"value": value})
         except BaseException as error:  # Engines raise SystemExit too.
             _send(replies, {"crash": describe(error)})
 

@@ -1,14 +1,19 @@
-"""Functions that are pasted into reproductions, so each imports what it needs."""
+"""End a client whose engine has died, with every process that it started."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterator
 from typing import Any
+
+from .scripting import showing_root_cause
 
 
 def stop_all(status: int) -> None:
-    import contextlib
-    import os
-
     import psutil
 
     first = psutil.Process(int(os.environ["VLLM_COMPAT_FIRST_PID"]))
@@ -21,11 +26,6 @@ def stop_all(status: int) -> None:
 
 def end_when_the_engine_dies() -> None:
     # A dead engine only logs its error, and many clients then wait for ever.
-    import logging
-    import os
-    import sys
-    import traceback
-
     os.environ.setdefault("VLLM_COMPAT_FIRST_PID", str(os.getpid()))
     loops = {"run_engine_loop", "run_mp_engine", "run_engine_core", "output_handler", "run_asgi"}
     make_record = logging.getLogRecordFactory()
@@ -41,3 +41,17 @@ def end_when_the_engine_dies() -> None:
         return record
 
     logging.setLogRecordFactory(watch)
+
+
+@contextlib.contextmanager
+def ending_every_process() -> Iterator[None]:
+    """For a reproduction, which the engine's threads would never let end."""
+    try:
+        with showing_root_cause():
+            yield
+    except SystemExit as ending:
+        if ending.code:
+            print(ending.code, file=sys.stderr, flush=True)
+            stop_all(1)
+    sys.stdout.flush()
+    stop_all(0)

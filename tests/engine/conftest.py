@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from vllm_compat.environments import store
-from vllm_compat.environments.environment import Request
-from vllm_compat.subjects import hub
+from vllm_compat.inputs import hub
+from vllm_compat.runtime.environments import building
+from vllm_compat.runtime.environments.environment import Request
 
 # The sizes of a 7B Qwen2 model.
 QWEN_7B = {
@@ -57,7 +57,7 @@ def samples(tmp_path_factory, newest):
     @functools.cache
     def write(script):
         folder = tmp_path_factory.mktemp(script)
-        with store.use(Request(newest), print, "cpu") as environment:
+        with building.use(Request(newest), print, "cpu") as environment:
             path = Path(__file__).parent / "samples" / f"{script}.py"
             subprocess.run([environment.python, "-B", path, folder], check=True)
         return folder

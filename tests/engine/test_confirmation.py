@@ -1,6 +1,6 @@
-from vllm_compat.confirm import confirm
-from vllm_compat.environments.environment import inspect_interpreter
-from vllm_compat.results import Finding, Outcome
+from vllm_compat.checks.signature.confirm import confirm
+from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.runtime.environments.environment import inspect_interpreter
 
 
 def test_a_source_finding_is_confirmed_where_it_holds_and_refuted_where_not(compat, tmp_path):

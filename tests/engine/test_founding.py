@@ -8,7 +8,7 @@ import sys
 import pytest
 from uv import find_uv_bin
 
-from vllm_compat import cache
+from vllm_compat.core import cache
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,12 @@ import pytest
 from packaging.version import Version
 
 from vllm_compat import api
-from vllm_compat.cards import require_fit
-from vllm_compat.devices import Gpu
-from vllm_compat.environments.environment import inspect_interpreter
-from vllm_compat.errors import NoUsableGpu
-from vllm_compat.workers import Worker
+from vllm_compat.core.errors import NoUsableGpu
+from vllm_compat.runtime.environments.environment import inspect_interpreter
+from vllm_compat.runtime.gpu_workers import require_fit
+from vllm_compat.runtime.gpus import Gpu
+from vllm_compat.runtime.workers import Worker
+from vllm_compat_worker import protocol
 from vllm_compat_worker.weights.hollow import write_safetensors
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -119,6 +120,21 @@ def test_a_faulty_attention_stand_in_fails_the_self_test(compat, root, tmp_path)
     assert "differ from transformers" in cell["reason"]
 
 
+@pytest.mark.parametrize(
+    ("file", "right", "wrong", "error"),
+    [
+        ("layers.py", "wide = x.float()", "wide = planted.float()", "NameError"),
+        ("attention.py", "tp_rank=ANY,", "", "too many positional arguments"),
+    ],
+)
+def test_a_bug_in_a_stand_in_is_an_error(compat, root, tmp_path, file, right, wrong, error):
+    fault = sabotaged(root, tmp_path, file, right, wrong)
+    arguments = ["--vllm", "0.5.3", "--check", "load", "--device", "cpu"]
+    cell = compat("run", "--model", "arch:Qwen2ForCausalLM", *arguments, **fault).cell()
+    assert (cell["status"], cell["details"]["blame"]) == ("error", "stand-in-bug")
+    assert error in cell["reason"]
+
+
 def test_a_fault_that_only_one_model_meets_is_a_wrong_result(compat, root, tmp_path):
     # The self-test's heads are wider than this model's, so it does not meet the fault.
     wrong = "sin = -sin if head_size == 64 else sin\n    width = table.shape[-1]"
@@ -172,7 +188,7 @@ def test_a_release_that_a_plain_install_breaks_gets_a_pin(compat, release):
     (finding,) = run.results["findings"]
     assert (finding["code"], finding["layer"]) == ("load.crash", "transformers")
     assert finding["fix"]["verified"]
-    assert finding["fix"]["install"].startswith("pip install transformers==4.")
+    assert " transformers==4." in finding["fix"]["install"]
     run.assert_reproduces(finding)
 
 
@@ -256,7 +272,7 @@ def test_trouble_in_the_search_for_a_fix_keeps_the_verdict_and_is_not_remembered
     def fail(*arguments):
         raise api.HarnessError("The index is down.")
 
-    monkeypatch.setattr("vllm_compat.fixes.releases.pins", fail)
+    monkeypatch.setattr("vllm_compat.checks.model.fixes.releases.pins", fail)
     folder = checkpoint(vocab_size=512)
     (folder / "tokenizer.json").write_text('{"model": {}}')
     for _ in range(2):
@@ -319,12 +335,12 @@ def test_a_real_torch_says_which_cards_it_suits(assorted):
     worker = Worker(inspect_interpreter(assorted[0].python("0.8.5")), "cuda")
     try:
         with worker.job(300) as job:
-            build = job.call("cuda.describe_build")
+            build = job.call(protocol.describe_build())
     finally:
         worker.close()
-    if build["cuda"] is None:
+    if build[0] is None:
         pytest.skip("the index gave this environment a torch for the CPU")
-    require_fit(Gpu("T4", "550", (7, 5), 1, 12), **build)
+    require_fit(Gpu("T4", "550", (7, 5), 1, 12), *build)
     for card in (Gpu("T4", "470", (7, 5), 1, 11), Gpu("P100", "550", (6, 0), 1, 12)):
         with pytest.raises(NoUsableGpu):
-            require_fit(card, **build)
+            require_fit(card, *build)

@@ -4,8 +4,8 @@ import zipfile
 import pytest
 from packaging.version import Version
 
-from vllm_compat.index import projects
-from vllm_compat.index.wheels import RangeFile
+from vllm_compat.runtime.index import projects
+from vllm_compat.runtime.index.wheels import RangeFile
 
 TRL = ("qwen2_5", "qwen3", "llama3_1", "gemma", "smollm2", "deepseekv3")
 TURNS = "{%% for m in messages %%}%s{%% endfor %%}"

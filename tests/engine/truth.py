@@ -3,9 +3,10 @@
 import contextlib
 import json
 
-from vllm_compat.crash import Crash
-from vllm_compat.environments.environment import inspect_interpreter
-from vllm_compat.workers import Worker
+from vllm_compat.core.crash import Crash
+from vllm_compat.runtime.environments.environment import inspect_interpreter
+from vllm_compat.runtime.workers import Worker
+from vllm_compat_worker import protocol
 
 OPTIONS = {"dtype": "float32", "enforce_eager": True, "max_model_len": 64, "max_num_seqs": 4}
 OPTIONS["num_gpu_blocks_override"] = 128
@@ -33,10 +34,10 @@ def code_for(worker, folder, adapter=None, meant=None, tolerance=TOLERANCE):
     options = {**OPTIONS, **({"enable_lora": True} if adapter else {})}
     with worker.job(300) as job:
         try:
-            job.call("engine.start", folder=str(folder), architecture="", options=options)
+            job.call(protocol.start_engine(folder, "", options))
             if adapter:
-                job.call("adapters.attach", path=str(adapter))
-            answers = job.call("engine.generate", prompts=meant["prompts"], sampling=SAMPLING)
+                job.call(protocol.attach_adapter(protocol.LLM, adapter))
+            answers = job.call(protocol.generate(protocol.LLM, meant["prompts"], SAMPLING))
         except Crash:
             return "load.crash"
     for answer, right in zip(answers, meant["answers"], strict=True):

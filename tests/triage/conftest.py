@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from vllm_compat import cli
-from vllm_compat.environments import store
-from vllm_compat.matrix.plan import plan
-from vllm_compat.settings import Settings
+from vllm_compat.core.settings import Settings
+from vllm_compat.run.planning import plan
+from vllm_compat.runtime.environments import building
 
 
 @dataclass
@@ -40,7 +40,7 @@ def reports():
 @pytest.fixture
 def triage(monkeypatch, tmp_path):
     """Run the command in this process, where it fails the test to ask for an environment."""
-    monkeypatch.setattr(store, "use", lambda request, say: pytest.fail(f"It built {request}."))
+    monkeypatch.setattr(building, "use", lambda request, say: pytest.fail(f"It built {request}."))
     monkeypatch.setattr("signal.signal", lambda *arguments: None)
 
     def run(report, *options):

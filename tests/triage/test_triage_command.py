@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from vllm_compat.errors import HarnessError, UsageError
+from vllm_compat.core.errors import HarnessError, UsageError
 from vllm_compat.triage import intake, reply
 from vllm_compat.triage.account import Account, Answer
 from vllm_compat.triage.reading.report import read

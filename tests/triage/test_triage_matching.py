@@ -1,7 +1,7 @@
 import pytest
 
-from vllm_compat.results import CellResult, Finding, Outcome
-from vllm_compat.session import Judged
+from vllm_compat.core.results import CellResult, Finding, Outcome
+from vllm_compat.run.session import Judged
 from vllm_compat.triage.case import Case
 from vllm_compat.triage.matching import is_same_crash
 from vllm_compat.triage.reading.report import read

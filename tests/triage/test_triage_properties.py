@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from vllm_compat.triage import reply, scope
 from vllm_compat.triage.account import Account, Answer
+from vllm_compat.triage.error_messages import misfit_of
 from vllm_compat.triage.intake import decode
 from vllm_compat.triage.reading.report import read
-from vllm_compat.triage.wording import misfit_of
 
 REPORTS = [p.read_text(encoding="utf-8") for p in sorted(Path(__file__).parent.glob("reports/*"))]
 NAMES = {

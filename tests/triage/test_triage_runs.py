@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from vllm_compat.subjects.clients import find_client
+from vllm_compat.inputs.clients import find_client
 
 pytestmark = pytest.mark.engine
 
@@ -57,8 +57,8 @@ def test_the_reporters_own_source_is_run(triaged, tmp_path):
     engine.write_text(before + chat + after.replace('video: Optional["VideoInput"] = None,', "", 1))
     run = triaged("own-wrapper.txt", "--client", tmp_path)
     assert (run.triage["verdict"], run.triage["layer"]) == ("reproduced", "client")
-    live = run.cell(check="load", client=str(tmp_path))
-    assert [finding["error"] for finding in run.findings(live)] == [run.triage["error"]]
+    runnable = run.cell(check="load", client=str(tmp_path))
+    assert [finding["error"] for finding in run.findings(runnable)] == [run.triage["error"]]
 
 
 def test_a_line_of_the_reporters_script_is_tried_in_the_release(triaged):

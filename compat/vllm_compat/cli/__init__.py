@@ -10,8 +10,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from .. import __version__
-from ..errors import NoVerdict, UsageError, nearest
+from vllm_compat import __version__
+from vllm_compat.core.errors import NoVerdict, UsageError, nearest
 from . import api, cache, diff, report, run, selftest, template, triage
 
 COMMANDS = {
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (UsageError, NoVerdict, OSError) as error:
-        from ..reports.outline import inert, printable
+        from vllm_compat.report.content import inert, printable
 
         print(f"vllm-compat: {inert(printable(str(error)))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 3

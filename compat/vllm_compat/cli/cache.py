@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import time
 
-from .. import cache
+from vllm_compat.core import cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,21 +15,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from .. import clearing
-    from ..environments import shelf
-    from ..reports.terminal import table
+    from vllm_compat.report.terminal import table
+    from vllm_compat.runtime import cache_cleanup
+    from vllm_compat.runtime.environments import storage
 
     if arguments.action == "prune":
-        clearing.prune(arguments.days, print)
+        cache_cleanup.prune(arguments.days, print)
     elif arguments.action == "clear":
-        clearing.clear(print)
+        cache_cleanup.clear(print)
     rows = [["environment", "transformers", "size", "last used"]]
-    for folder in shelf.folders():
-        environment = shelf.read(folder)
-        used = time.strftime("%Y-%m-%d", time.localtime(shelf.last_used(folder)))
+    for folder in storage.folders():
+        environment = storage.read(folder)
+        used = time.strftime("%Y-%m-%d", time.localtime(storage.last_used(folder)))
         facts = (environment.packages["transformers"], used) if environment else ("half built", "")
-        rows.append([folder.name, facts[0], f"{shelf.size([folder]) / 1e9:.1f} GB", facts[1]])
+        rows.append([folder.name, facts[0], f"{storage.size([folder]) / 1e9:.1f} GB", facts[1]])
     if len(rows) > 1:
         print(table(rows))
-    print(f"{shelf.total_size() / 1e9:.1f} GB of at most {shelf.cap() / 1e9:g} in {cache.root()}")
+    print(
+        f"{storage.total_size() / 1e9:.1f} GB of at most {storage.cap() / 1e9:g} in {cache.root()}"
+    )
     return 0

@@ -13,9 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..reports import terminal
-    from ..stored.changes import compare
-    from ..stored.reading import read_results
+    from vllm_compat.report import terminal
+    from vllm_compat.report.changes import compare
+    from vllm_compat.report.reading import read_results
 
     changes = compare(read_results(arguments.old), read_results(arguments.new))
     sections = {

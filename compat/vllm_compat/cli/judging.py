@@ -13,27 +13,27 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..settings import Settings
+from vllm_compat.core.settings import Settings
 from .options import settings_of
 
 if TYPE_CHECKING:
-    from ..matrix.cells import Cell
-    from ..output import Output
-    from ..results import Results
-    from ..session import Judged
+    from vllm_compat.core.results import Results
+    from vllm_compat.matrix.cells import Cell
+    from vllm_compat.run.output import Output
+    from vllm_compat.run.session import Judged
 
 
 def say(text: str) -> None:
-    from ..reports.outline import inert, printable
+    from vllm_compat.report.content import inert, printable
 
     print(inert(printable(text)), file=sys.stderr, flush=True)
 
 
 def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> int:
     """Plan, run, save and print. The imports are here so that `--help` is quick."""
-    from ..matrix import shards
-    from ..matrix.plan import plan
-    from ..output import Output
+    from vllm_compat.matrix import shards
+    from vllm_compat.run.output import Output
+    from vllm_compat.run.planning import plan
 
     settings = settings_of(arguments)
     shared = {
@@ -53,14 +53,14 @@ def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> in
 
 
 def show(results: Results, folder: Path) -> None:
-    from ..reports import github, terminal
+    from vllm_compat.report import github, terminal
 
     print(terminal.render(results, folder))
     github.publish(results)
 
 
 def judge_cells(settings: Settings, output: Output, cells: list[Cell]) -> list[Judged]:
-    from ..session import Session
+    from vllm_compat.run.session import Session
 
     done: list[Judged] = []
     with reporting(output, cells) as report, contextlib.closing(Session(settings, say)) as session:

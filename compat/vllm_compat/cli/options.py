@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import math
 
-from ..settings import DEFAULT_OUT, DEVICES, RESOLVE_MODES, VIAS, Settings
+from vllm_compat.core.settings import DEFAULT_OUT, DEVICES, RESOLVE_MODES, VIAS, Settings
 
 SPEC_HELP = (
     "a release, a range such as '>=0.8,<0.12', latest, minors, all, or what a client declared"

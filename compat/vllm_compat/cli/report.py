@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..settings import DEFAULT_OUT
+from vllm_compat.core.settings import DEFAULT_OUT
 from . import judging
 
 
@@ -16,9 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..folder import ResultsFolder
-    from ..stored.merging import merge
-    from ..stored.reading import locate, read_results
+    from vllm_compat.report.folder import ResultsFolder
+    from vllm_compat.report.merging import merge
+    from vllm_compat.report.reading import locate, read_results
 
     results, copies = merge(
         [(read_results(name), locate(name).parent) for name in arguments.results]

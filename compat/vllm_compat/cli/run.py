@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 
-from ..errors import UsageError
-from ..settings import CHECKS
+from vllm_compat.checks.registry import CHECKS
+from vllm_compat.core.errors import UsageError
 from . import judging, options
 
 
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="C",
         help="a requirement, wheel, folder, script, git+URL@ref, openai or async-engine",
     )
-    add("--check", action="append", choices=CHECKS)
+    add("--check", action="append", choices=list(CHECKS))
     add("--real-weights", action="store_true", help="load the real weights instead of a miniature")
     add("--option", action="append", default=[], metavar="KEY=VALUE", help="an engine option")
     add("--config", action="append", default=[], metavar="KEY=VALUE", help="a config override")

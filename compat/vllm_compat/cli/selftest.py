@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..settings import DEVICES
+from vllm_compat.core.settings import DEVICES
 from . import judging, options
 
 SUPPORTED = ">=0.5.3"
@@ -21,10 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from .. import selftest
-    from ..index.selection import select
-    from ..matrix.plan import plan
-    from ..output import Output
+    from vllm_compat.run import selftest
+    from vllm_compat.run.output import Output
+    from vllm_compat.run.planning import plan
+    from vllm_compat.runtime.index.selection import select
 
     settings = options.settings_of(arguments)
     releases = arguments.vllm

@@ -7,8 +7,8 @@ import functools
 import os
 from pathlib import Path
 
-from ..errors import NoVerdict
-from ..settings import DEFAULT_OUT, DEVICES, Settings
+from vllm_compat.core.errors import NoVerdict
+from vllm_compat.core.settings import DEFAULT_OUT, DEVICES, Settings
 from . import judging, options
 
 
@@ -26,14 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from ..output import Output
-    from ..reports.outline import printable
-    from ..subjects.clients import find_client
-    from ..triage import intake, record
-    from ..triage.case import Case
-    from ..triage.folder import REPLY_FILE, Folder
-    from ..triage.investigation import investigate
-    from ..triage.reading.report import read
+    from vllm_compat.inputs.clients import find_client
+    from vllm_compat.report.content import printable
+    from vllm_compat.run.output import Output
+    from vllm_compat.triage import intake, record
+    from vllm_compat.triage.case import Case
+    from vllm_compat.triage.folder import REPLY_FILE, Folder
+    from vllm_compat.triage.investigation import investigate
+    from vllm_compat.triage.reading.report import read
 
     report, client = read(intake.fetch(arguments.report)), arguments.client
     if client:

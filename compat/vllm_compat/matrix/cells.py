@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..clients.installing import Live
-from ..environments.environment import Request
-from ..files import digest
-from ..subjects.clients import Client
-from ..subjects.models import Model
-from ..subjects.templates import Template
+from vllm_compat.core.files import digest
+from vllm_compat.inputs.clients import Client
+from vllm_compat.inputs.models import Model
+from vllm_compat.inputs.runnable_clients import RunnableClient
+from vllm_compat.inputs.templates import Template
+from vllm_compat.runtime.environments.environment import Request
+
+
+class Needs(enum.Enum):
+    """What a check's cells need, which decides how they are scheduled, marked and reused."""
+
+    ENGINE = "a running engine, on a GPU where there is one"
+    ENVIRONMENT = "the installed release"
+    SOURCES = "only the release's source"
 
 
 @dataclass(frozen=True)
@@ -34,11 +43,13 @@ class Cell:
     required: tuple[str, ...] = ()
     expected: tuple[Expectation, ...] = ()
     # How `client` is run, in a cell that does not just read it.
-    live: Live | None = None
+    runnable: RunnableClient | None = None
+    # Planning fills this in from the check.
+    needs: Needs = Needs.ENGINE
 
     @property
     def reads_source(self) -> bool:
-        return self.check == "signature"
+        return self.needs is Needs.SOURCES
 
     @functools.cached_property
     def row(self) -> str:
@@ -73,5 +84,5 @@ class Cell:
             for template in (self.template, self.base)
         ]
         subjects = [subject and subject.fingerprint for subject in (self.model, self.client)]
-        driver = self.live and self.live.driver and self.live.driver.source
+        driver = self.runnable and self.runnable.driver and self.runnable.driver.source
         return digest(self.id, subjects, templates, self.conversations, driver)

@@ -1,4 +1,4 @@
-"""A group's axes, with every name looked up. Its cells are their product."""
+"""Read one group's keys from the layers of a matrix file and the flags."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import UsageError, choose
-from ..index import selection
-from ..secrets import HIDDEN
-from ..settings import CAPABILITIES, CHECKS, VIAS, Settings
-from ..subjects.clients import Client, find_client
-from ..subjects.conversations import read_conversations
-from ..subjects.exporters import Exporter, find_exporter
-from ..subjects.model_lookup import base_of, find_adapter, find_model
-from ..subjects.models import Model
-from ..subjects.templates import Template, find_template
+from vllm_compat.core.errors import UsageError, choose
+from vllm_compat.core.secrets import HIDDEN
+from vllm_compat.core.settings import CAPABILITIES, VIAS, Settings
+from vllm_compat.inputs.clients import Client, find_client
+from vllm_compat.inputs.conversations import read_conversations
+from vllm_compat.inputs.exporters import Exporter, find_exporter
+from vllm_compat.inputs.model_lookup import base_of, find_adapter, find_model
+from vllm_compat.inputs.models import Model
+from vllm_compat.inputs.templates import Template, find_template
+from vllm_compat.runtime.index import selection
 from .tables import Table
 
 AXES = (
@@ -43,6 +43,7 @@ class Group:
 
     layers: tuple[Table, ...]
     settings: Settings
+    known_checks: tuple[str, ...] = ()
 
     def table(self, key: str) -> Table:
         return next((t for t in reversed(self.layers) if key in t.values), self.layers[0])
@@ -55,10 +56,10 @@ class Group:
 
     def checks(self) -> list[str]:
         """Checks narrow from layer to layer, so `--check` picks among a matrix's own."""
-        allowed = list(CHECKS)
+        allowed = list(self.known_checks)
         for table in self.layers:
             if "checks" in table.values:
-                named = [choose("check", text, CHECKS) for text in table.texts("checks")]
+                named = [choose("check", text, self.known_checks) for text in table.texts("checks")]
                 allowed = [check for check in allowed if check in named]
         return allowed
 

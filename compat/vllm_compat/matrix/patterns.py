@@ -5,9 +5,9 @@ from __future__ import annotations
 import dataclasses
 from fnmatch import fnmatchcase
 
-from ..environments.environment import Request
-from ..subjects import architectures
-from ..subjects.models import ARCH_PREFIX, Model
+from vllm_compat.inputs import architectures
+from vllm_compat.inputs.models import ARCH_PREFIX, Model
+from vllm_compat.runtime.environments.environment import Request
 
 
 def is_pattern(source: str) -> bool:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from ..errors import choose
-from ..results import CODES
+from vllm_compat.core.errors import choose
 from . import patterns
 from .cells import Cell, Expectation
 from .groups import model_entries
@@ -36,13 +35,19 @@ def named_values(tables: list[Table]) -> dict[str, set[str]]:
 
 
 def apply_rules(
-    cells: Iterator[Cell], tables: list[Table], named: dict[str, set[str]]
+    cells: Iterator[Cell],
+    tables: list[Table],
+    named: dict[str, set[str]],
+    codes: dict[str, list[str]],
 ) -> Iterator[Cell]:
+    """`codes` has the finding codes that each check can give."""
+    named = {**named, "check": set(codes)}
+    known = list(dict.fromkeys(code for own in codes.values() for code in own))
     exclusions = [
         Selector(rule, named) for table in tables for rule in table.tables("exclude", EXCLUDE_KEYS)
     ]
     expectations = [
-        (Selector(rule, named), _expectation(rule))
+        (Selector(rule, named), _expectation(rule, known))
         for table in tables
         for rule in table.tables("expect", EXPECT_KEYS)
     ]
@@ -51,20 +56,13 @@ def apply_rules(
             expected = [
                 expectation
                 for selector, expectation in expectations
-                if _can_arise(expectation.code, cell) and selector.matches(cell)
+                if expectation.code in codes[cell.check] and selector.matches(cell)
             ]
             yield dataclasses.replace(cell, expected=tuple(expected)) if expected else cell
 
 
-def _expectation(rule: Table) -> Expectation:
+def _expectation(rule: Table, codes: list[str]) -> Expectation:
     code, reason = rule.text("code"), rule.text("reason")
     if code is None or reason is None:
         raise rule.refuse("expect", "Each [[expect]] needs a 'code' and a 'reason'")
-    return Expectation(choose("finding code", code, CODES), reason)
-
-
-def _can_arise(code: str, cell: Cell) -> bool:
-    # A model that does not load fails its pooling cell with the same finding.
-    return code.startswith(f"{cell.check}.") or (
-        code.startswith("load.") and cell.check == "pooling"
-    )
+    return Expectation(choose("finding code", code, codes), reason)

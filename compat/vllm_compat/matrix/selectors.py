@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from ..errors import choose
-from ..index import selection
-from ..settings import CHECKS, VIAS
+from vllm_compat.core.errors import choose
+from vllm_compat.core.settings import VIAS
+from vllm_compat.runtime.index import selection
 from . import patterns
 from .cells import Cell
 from .tables import Table
@@ -33,7 +33,7 @@ class Selector:
 
     def __init__(self, table: Table, named: dict[str, set[str]]) -> None:
         """`named` has what the file names on each axis, so that a misspelt value is refused."""
-        valid: dict[str, Iterable[str]] = {**named, "check": CHECKS, "via": VIAS}
+        valid: dict[str, Iterable[str]] = {**named, "via": VIAS}
         self.wanted: dict[str, set[str]] = {}
         for key in SELECTOR_KEYS:
             if key in ("vllm", "transformers") and key in table.values:

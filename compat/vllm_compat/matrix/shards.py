@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from ..errors import UsageError
-from ..files import digest
-from ..results import Shard
+from vllm_compat.core.errors import UsageError
+from vllm_compat.core.files import digest
+from vllm_compat.core.results import Shard
 from .cells import Cell
 
 MAX_SHARDS = 1000

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..errors import UsageError
-from ..index import selection
+from vllm_compat.core.errors import UsageError
+from vllm_compat.runtime.index import selection
 from . import patterns
 from .groups import Group, model_entries
 

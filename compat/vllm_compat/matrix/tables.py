@@ -12,8 +12,8 @@ from typing import Any
 
 import tomli
 
-from ..errors import UsageError, nearest, suggesting
-from ..files import MAX_NESTING, is_too_deep, missing_path, read_text
+from vllm_compat.core.errors import UsageError, nearest, suggesting
+from vllm_compat.core.files import MAX_NESTING, is_too_deep, missing_path, read_text
 
 
 @dataclass(frozen=True)

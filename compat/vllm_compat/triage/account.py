@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..results import Finding
+from vllm_compat.core.results import Finding
 from .reading.tracebacks import Failure
 
 Group = dict[str, Any]  # One [[group]] of a matrix.

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..clients.installing import find_live
-from ..clients.registry import drivers
-from ..subjects.clients import find_client
-from ..subjects.trees import pick_wheel
+from vllm_compat.inputs.clients import find_client
+from vllm_compat.inputs.drivers import drivers
+from vllm_compat.inputs.runnable_clients import find_runnable
+from vllm_compat.inputs.trees import pick_wheel
 from . import sources
 from .case import Case
 from .matching import CARRIERS
@@ -30,7 +30,7 @@ class Caller:
     version: str | None = None
     has_frames: bool = False
     is_probe: bool = False
-    is_live: bool = False  # We can install it and drive it.
+    is_runnable: bool = False  # We can install it and drive it.
 
     @property
     def name(self) -> str:
@@ -53,16 +53,18 @@ def projects_in(failure: Failure) -> list[str]:
 def callers(case: Case, failure: Failure, only_live: bool = False) -> Iterator[Caller]:
     """The user's `--client`, or the likeliest releases of the packages that the report shows."""
     if case.client:
-        is_live = find_live(find_client(case.client, Path())) is not None
-        yield from [Caller(case.client, is_live=is_live)] if is_live or not only_live else []
+        is_runnable = find_runnable(find_client(case.client, Path())) is not None
+        yield from (
+            [Caller(case.client, is_runnable=is_runnable)] if is_runnable or not only_live else []
+        )
         return
     framed = projects_in(failure)
     for project in (framed or _named(case, failure))[:MAX_PROJECTS]:
-        is_live = project in drivers() and not drivers()[project].is_route
-        for version in case.releases.of(project).versions if is_live or not only_live else ():
+        is_runnable = project in drivers() and not drivers()[project].is_route
+        for version in case.releases.of(project).versions if is_runnable or not only_live else ():
             if _is_the_package(project, version, failure, bool(framed)):
                 source = f"{project}=={version}"
-                yield Caller(source, project, version, bool(framed), is_live=is_live)
+                yield Caller(source, project, version, bool(framed), is_runnable=is_runnable)
 
 
 def _named(case: Case, failure: Failure) -> list[str]:

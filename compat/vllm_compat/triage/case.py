@@ -6,12 +6,12 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..matrix.cells import Cell
-from ..matrix.plan import plan
-from ..output import Output
-from ..results import CellResult, Finding, Outcome
-from ..session import Judged
-from ..settings import Settings
+from vllm_compat.core.results import CellResult, Finding, Outcome
+from vllm_compat.core.settings import Settings
+from vllm_compat.matrix.cells import Cell
+from vllm_compat.run.output import Output
+from vllm_compat.run.planning import plan
+from vllm_compat.run.session import Judged
 from .account import Account, Group
 from .candidates import Releases
 from .folder import Folder, matrix_text

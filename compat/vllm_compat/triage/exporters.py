@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 
-from ..subjects.exporters import TEMPLATE_TABLE
+from vllm_compat.inputs.exporters import TEMPLATE_TABLE
 from . import sources
 from .case import Case
 from .reading.names import squeezed

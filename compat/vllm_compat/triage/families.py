@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 
-from ..subjects.architectures import CLASS_TABLES
+from vllm_compat.inputs.architectures import CLASS_TABLES
 from . import sources
 from .reading.names import squeezed
 

@@ -11,8 +11,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..errors import UsageError
-from ..files import digest, write_atomically
+from vllm_compat.core.errors import UsageError
+from vllm_compat.core.files import digest, write_atomically
 from .account import Group
 
 REPLY_FILE = "reply.md"

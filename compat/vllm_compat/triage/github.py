@@ -10,7 +10,7 @@ from urllib.parse import urljoin, urlsplit
 
 import requests
 
-from ..errors import HarnessError, UsageError
+from vllm_compat.core.errors import HarnessError, UsageError
 
 PUBLIC_API = "https://api.github.com"
 ISSUE_PATH = re.compile(r"(?:/api/v3)?(?:/repos)?/([\w.-]+/[\w.-]+)/(?:issues|pull)/(\d+)/?")

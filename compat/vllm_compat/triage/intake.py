@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
 from pathlib import Path
 
-from ..errors import UsageError
-from ..files import missing_path
+import charset_normalizer
+
+from vllm_compat.core.errors import UsageError
+from vllm_compat.core.files import missing_path
 from . import github
 
 MAX_BYTES = 5 * 2**20
@@ -37,9 +38,4 @@ def _read(source: str) -> bytes:
 
 
 def decode(data: bytes) -> str:
-    """Unicode, or what Chinese editions of Windows save. Logs have stray bytes in either."""
-    readings = [data.decode(name, "replace") for name in (json.detect_encoding(data), "gb18030")]
-    damaged = readings[0].count("\ufffd")
-    beyond_ascii = len(readings[0]) - len(readings[0].encode("ascii", "ignore"))
-    is_chinese = damaged > readings[1].count("\ufffd") and damaged * 4 > beyond_ascii
-    return readings[is_chinese]
+    return str(charset_normalizer.from_bytes(data).best() or "")

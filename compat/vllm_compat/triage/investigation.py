@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ..errors import NoVerdict, UsageError
+from vllm_compat.core.errors import NoVerdict, UsageError
 from . import models, scope, sources
 from .account import Answer, Group, advice
 from .callers import projects_in
 from .case import Case
+from .error_messages import misfit_of
 from .reading.report import Report
 from .reading.tracebacks import Failure
 from .routes import engine, own_call, runs, signature, template, unknown_model
-from .wording import misfit_of
 
 Route = Callable[[Case, Failure], Answer | None]
 READING = (signature.answer, own_call.answer, unknown_model.answer)

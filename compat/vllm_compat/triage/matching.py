@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from ..results import Finding
+from vllm_compat.core.results import Finding
+from .error_messages import misfit_of
 from .reading.frames import Frame, frame_at, same_function
 from .reading.privacy import redact
 from .reading.text import plain
 from .reading.tracebacks import Error, Failure
-from .wording import misfit_of
 
 # These only carry a call along: the standard library, web servers, process pools, and torch.
 CARRIERS = frozenset(

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import NoVerdict, UsageError
-from ..subjects import architectures
-from ..subjects.model_lookup import find_model
-from ..subjects.models import Model
+from vllm_compat.core.errors import NoVerdict, UsageError
+from vllm_compat.inputs import architectures
+from vllm_compat.inputs.model_lookup import find_model
+from vllm_compat.inputs.models import Model
 from . import families
 from .case import Case
 from .reading.tracebacks import Failure

@@ -6,7 +6,7 @@ import ast
 import functools
 from collections.abc import Iterable
 
-from ..signatures.outlines import FunctionNode
+from vllm_compat.checks.signature.domain.outlines import FunctionNode
 from . import sources
 from .reading.frames import Frame, same_function
 

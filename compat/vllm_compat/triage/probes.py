@@ -11,10 +11,10 @@ import re
 from dataclasses import dataclass
 
 from . import sources
+from .error_messages import Misfit, misfit_of
 from .matching import CARRIERS
 from .reading.frames import Frame
 from .reading.tracebacks import Failure
-from .wording import Misfit, misfit_of
 
 HEADER = "# The use of vLLM that fails in the report.\n"
 CALLED = re.compile(r"\b([A-Z]\w*)\(", re.ASCII)

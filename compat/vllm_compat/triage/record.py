@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..results import Results
+from vllm_compat.core.results import Results
 from . import reply
 from .account import Answer
 from .case import Case

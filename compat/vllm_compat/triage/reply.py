@@ -6,8 +6,8 @@ import json
 import re
 import shlex
 
-from ..reports.markdown import escape
-from ..reports.outline import printable
+from vllm_compat.report.content import printable
+from vllm_compat.report.markdown import escape
 from .account import Account, Answer
 from .folder import MATRIX_FILE
 from .reading.privacy import redact

@@ -5,10 +5,10 @@ from __future__ import annotations
 import builtins
 import re
 
+from .error_messages import misfit_of
 from .matching import CARRIERS
 from .reading.report import Report
 from .reading.tracebacks import Failure
-from .wording import misfit_of
 
 MEMORY = (
     "The machine ran out of memory. That depends on the hardware and on the sizes asked for, "

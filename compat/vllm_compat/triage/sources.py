@@ -12,9 +12,9 @@ from typing import TypeVar
 
 from packaging.version import Version
 
-from ..index import projects
-from ..signatures import outlines
-from ..subjects.trees import IndexTree, pick_wheel
+from vllm_compat.checks.signature.domain import outlines
+from vllm_compat.inputs.trees import IndexTree, pick_wheel
+from vllm_compat.runtime.index import projects
 
 T = TypeVar("T")
 DOWNLOADS = 8

@@ -119,10 +119,6 @@ class ChatHandler:
         )
 
 
-def offline_chat_has_tools() -> bool:
-    return hasattr(vllm.LLM, "chat") and "tools" in inspect.signature(vllm.LLM.chat).parameters
-
-
 def find(name: str) -> Any:
     modules = (f"vllm{p}" if p.startswith(".") else f"vllm.entrypoints.{p}" for p in PLACES[name])
     return next(filter(None, (_member(module, name) for module in modules)), None)

@@ -29,14 +29,17 @@ def as_objects(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def encode(llm: Any, prompts: list[list[int]], tasks: list[str]) -> list[Any]:
-    """Pool with the first of `tasks` that the engine offers, where `encode` takes a task."""
-    named = {}
-    if "pooling_task" in inspect.signature(llm.encode).parameters:
-        offered = [task for task in tasks if task in getattr(llm, "supported_tasks", tasks)]
-        named["pooling_task"] = (offered or tasks)[0]
-    results = [r.outputs for r in llm.encode([{"prompt_token_ids": p} for p in prompts], **named)]
-    return [r.data.float().tolist() if hasattr(r, "data") else r.embedding for r in results]
+def task_argument(llm: Any, tasks: list[str]) -> dict[str, str]:
+    """Name the first of `tasks` that the engine offers, where `encode` takes a task."""
+    if "pooling_task" not in inspect.signature(llm.encode).parameters:
+        return {}
+    offered = [task for task in tasks if task in getattr(llm, "supported_tasks", tasks)]
+    return {"pooling_task": (offered or tasks)[0]}
+
+
+def pooled_values(result: Any) -> Any:
+    output = result.outputs
+    return output.data.float().tolist() if hasattr(output, "data") else output.embedding
 
 
 def implementation(llm: Any) -> str | None:

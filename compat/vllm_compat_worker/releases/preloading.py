@@ -29,14 +29,15 @@ ENGINE_MODULES = (
     "vllm.v1.engine.llm_engine",
     "vllm.v1.core.sched.scheduler",
     "vllm.v1.attention.backends.cpu_attn",
-    "vllm_compat_worker.engine",
-    "vllm_compat_worker.full_size",
+    "vllm_compat_worker.probes.engine",
+    "vllm_compat_worker.probes.full_size",
 )
 REFERENCE_MODULES = (
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
-    "vllm_compat_worker.reference",
+    "vllm_compat_worker.probes.reference",
+    "vllm_compat_worker.probes.miniature",
 )
 # Work that is the same for every model, and that each library remembers having done.
 FIRST_CALLS: dict[str, Callable[[Any], object]] = {

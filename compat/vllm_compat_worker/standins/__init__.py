@@ -1,5 +1,5 @@
 """Plain PyTorch in place of compiled kernels, so an official CUDA wheel runs on the CPU.
 
-The modules here are also joined into the one file that sits beside a reproduction.
-So they import only each other and libraries, and their top-level names are unique.
+A stand-in raises `NotImplementedError` for what it knows that it cannot do, which makes the cell
+`untested`. Any other error in one is our bug, and makes the cell an `error`.
 """

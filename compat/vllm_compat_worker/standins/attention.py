@@ -7,6 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .arguments import ANY, stand_in
+
+# The scales count only where the cache is quantized.
+PLAIN_CACHE = {"kv_cache_dtype": "auto", "k_scale": ANY, "v_scale": ANY}
+
 
 def attend(
     query: Tensor,
@@ -73,13 +78,22 @@ def tokens_first(key_cache: Tensor, value_cache: Tensor) -> tuple[Tensor, Tensor
     return key_cache.transpose(2, 3), value_cache.transpose(2, 3)
 
 
+@stand_in(**PLAIN_CACHE)
 def reshape_and_cache(
-    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *_: Any
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
 ) -> None:
     for cache, states in zip(tokens_first(key_cache, value_cache), (key, value)):
         store(cache, states, slots)
 
 
+@stand_in(
+    **PLAIN_CACHE,
+    tp_rank=ANY,
+    blocksparse_local_blocks=0,
+    blocksparse_vert_stride=0,
+    blocksparse_block_size=ANY,
+    blocksparse_head_sliding_step=ANY,
+)
 def paged_attention_v1(
     out: Tensor,
     query: Tensor,
@@ -92,7 +106,6 @@ def paged_attention_v1(
     block_size: int,
     longest: int,
     alibi: Tensor | None,
-    *_: Any,
 ) -> None:
     caches, starts = tokens_first(key_cache, value_cache), list(range(len(query) + 1))
     attend_paged(out, query, caches, tables, starts, lengths.tolist(), scale, alibi=alibi)
@@ -102,6 +115,7 @@ class IpexPagedAttention:
     """The three calls that the second engine's first CPU backend makes to Intel's extension."""
 
     @staticmethod
+    @stand_in()
     def reshape_and_cache(
         key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor
     ) -> None:
@@ -121,17 +135,14 @@ class IpexPagedAttention:
         attend_paged(out, query, (keys, values), tables, *spans, scale, alibi=alibi)
 
 
+@stand_in(isa=ANY, **PLAIN_CACHE)
 def cpu_attn_reshape_and_cache(
-    key: Tensor,
-    value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    slot_mapping: Tensor,
-    **_: Any,
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slot_mapping: Tensor
 ) -> None:
     IpexPagedAttention.reshape_and_cache(key, value, key_cache, value_cache, slot_mapping)
 
 
+@stand_in(scheduler_metadata=ANY, dynamic_causal=None, **PLAIN_CACHE)
 def cpu_attention_with_kv_cache(
     query: Tensor,
     key_cache: Tensor,
@@ -146,11 +157,7 @@ def cpu_attention_with_kv_cache(
     block_table: Tensor,
     softcap: float,
     s_aux: Tensor | None,
-    dynamic_causal: Tensor | None = None,
-    **_: Any,
 ) -> None:
-    if dynamic_causal is not None:
-        raise NotImplementedError("the attention stand-in has no per-request causality")
     # A pair counts the tokens to each side; a number includes the token itself.
     window = sliding_window if isinstance(sliding_window, int) else sliding_window[0] + 1
     attend_paged(
@@ -169,12 +176,12 @@ def cpu_attention_with_kv_cache(
     )
 
 
-def concat_and_cache_mla(
-    latent: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor, *_: Any
-) -> None:
+@stand_in(kv_cache_dtype="auto", scale=ANY, skip_scale=ANY)
+def concat_and_cache_mla(latent: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor) -> None:
     store(cache[:, None], torch.cat([latent, rotary], -1), slots)
 
 
+@stand_in()
 def mla_decode_kvcache(
     out: Tensor, query: Tensor, cache: Tensor, scale: float, tables: Tensor, lengths: Tensor
 ) -> None:
@@ -183,6 +190,13 @@ def mla_decode_kvcache(
     attend_paged(out, query, caches, tables, list(range(len(query) + 1)), lengths.tolist(), scale)
 
 
+@stand_in(
+    **dict.fromkeys(("seqlen_k", "max_seqlen_q", "max_seqlen_k", "zero_tensors"), ANY),
+    **dict.fromkeys(("pdropout", "return_softmax", "logits_soft_cap"), 0),
+    **dict.fromkeys(("window_size_left", "window_size_right"), -1),
+    gen_=None,
+    alibi_slopes=None,
+)
 def varlen_attention(
     query: Tensor,
     key: Tensor,
@@ -191,7 +205,6 @@ def varlen_attention(
     seqlen_q: Tensor,
     softmax_scale: float,
     is_causal: bool,
-    **_: Any,
 ) -> None:
     """Intel's prefill, which the first engine uses for latent attention."""
     starts = seqlen_q.tolist()
@@ -199,6 +212,7 @@ def varlen_attention(
         out[span] = attend(query[span], key[span], value[span], softmax_scale, causal=is_causal)
 
 
+@stand_in()
 def compute_slot_mapping_kernel_impl(
     starts: Tensor, positions: Tensor, tables: Tensor, slots: Tensor, block_size: int
 ) -> None:

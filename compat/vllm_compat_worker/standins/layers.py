@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .arguments import ANY, stand_in
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -22,16 +24,19 @@ OWN_ROUTING = ("use_grouped_topk", "custom_routing_function")
 ONE_GROUP = {"use_grouped_topk": True, "num_expert_group": 1, "topk_group": 1}
 
 
+@stand_in()
 def rms_norm(out: Tensor, x: Tensor, weight: Tensor | None, epsilon: float) -> None:
     wide = x.float()
     normed = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + epsilon)).to(x.dtype)
     out.copy_(normed if weight is None else normed * weight)
 
 
+@stand_in()
 def fused_add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None, epsilon: float) -> None:
     rms_norm(x, residual.add_(x), weight, epsilon)
 
 
+@stand_in()
 def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, table: Tensor, neox: bool
 ) -> None:
@@ -47,6 +52,7 @@ def rotary_embedding(
         second.copy_(new_second)
 
 
+@stand_in()
 def batched_rotary_embedding(
     positions: Tensor,
     query: Tensor,
@@ -64,16 +70,18 @@ def gated(activation: str, x: Tensor) -> Tensor:
     if activation == "swigluoai":  # Interleaved, clamped, and with a bias of one.
         gate, up = x[..., ::2].clamp(max=7), x[..., 1::2].clamp(-7, 7)
         return ACTIVATIONS["gelu_quick"](gate) * (up + 1)
+    if activation not in ACTIVATIONS:
+        raise NotImplementedError(f"the stand-ins have no activation {activation}")
     gate, up = x.chunk(2, -1)
     return ACTIVATIONS[activation](gate) * up
 
 
 def activation_kernels() -> dict[str, Callable[[Tensor, Tensor], Any]]:
     def plain(name: str) -> Callable[[Tensor, Tensor], Any]:
-        return lambda out, x: out.copy_(ACTIVATIONS[name](x))
+        return stand_in()(lambda out, x: out.copy_(ACTIVATIONS[name](x)))
 
     def with_gate(name: str) -> Callable[[Tensor, Tensor], Any]:
-        return lambda out, x: out.copy_(gated(name, x))
+        return stand_in()(lambda out, x: out.copy_(gated(name, x)))
 
     return {
         **{name: plain(name) for name in ("gelu_new", "gelu_fast", "gelu_quick")},
@@ -81,10 +89,12 @@ def activation_kernels() -> dict[str, Callable[[Tensor, Tensor], Any]]:
     }
 
 
+@stand_in()
 def prepack_moe_weight(weight: Tensor, packed: Tensor, isa: str) -> None:
     packed.copy_(weight)
 
 
+@stand_in(isa=ANY)
 def cpu_fused_moe(
     input: Tensor,
     w13: Tensor,
@@ -96,7 +106,6 @@ def cpu_fused_moe(
     act: str,
     out: Tensor | None = None,
     skip_weighted: bool = False,
-    **_: Any,
 ) -> Tensor:
     total = torch.zeros(input.shape)
     for expert in topk_ids.unique().tolist():
@@ -110,12 +119,14 @@ def cpu_fused_moe(
     return total.to(input.dtype) if out is None else out.copy_(total)
 
 
+@stand_in()
 def topk_softmax(weights: Tensor, experts: Tensor, rows: Tensor, logits: Tensor) -> None:
     best = logits.softmax(-1).topk(weights.shape[1])
     weights.copy_(best.values)
     experts.copy_(best.indices)
 
 
+@stand_in(inplace=ANY, global_num_experts=ANY, expert_map=None)
 def fused_experts(
     hidden_states: Tensor,
     w1: Tensor,
@@ -124,7 +135,6 @@ def fused_experts(
     topk_ids: Tensor,
     activation: str = "silu",
     apply_router_weight_on_input: bool = False,
-    **_: Any,
 ) -> Tensor:
     if apply_router_weight_on_input:  # Only ever with one expert a token.
         hidden_states = hidden_states * topk_weights.to(hidden_states.dtype)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from ...secrets import scrub_stranger
+from vllm_compat.core.secrets import scrub_stranger
 
 HOME = re.compile(
     r"(?:(?:/[\w.-]{1,40}){0,3}/(?:home\d?|Users)/|(?:[A-Za-z]:)?\\{1,2}Users\\{1,2})"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import re
 
 PLAIN_CHARACTERS = {
@@ -9,8 +10,6 @@ PLAIN_CHARACTERS = {
     **str.maketrans("\u3000\xa0\t“”‘’。、【】\r", "   \"\"''.,[]\n"),
     **dict.fromkeys(map(ord, "\0\ufeff\u200b\u2060")),
 }
-ENTITIES = {"quot": '"', "#34": '"', "#39": "'", "#x27": "'", "lt": "<", "gt": ">", "nbsp": " "}
-ENTITY = re.compile(f"&({'|'.join(ENTITIES)});")
 COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\ufffd|␛)\[[0-9;]{0,30}[mK]")
 # A traceback inside a JSON log record, or the repr of a string.
 ESCAPED_FRAME = re.compile(r'File \\"|\\n {0,8}File "')
@@ -29,9 +28,11 @@ MARGIN = re.compile(r"(?m)^(?: {0,12}[>|](?: |$)){1,5}")
 
 
 def plain(text: str) -> str:
-    text = text.replace("\r\n", "\n").replace(HARMLESS, "").translate(PLAIN_CHARACTERS)
+    text = (
+        html.unescape(text).replace("\r\n", "\n").replace(HARMLESS, "").translate(PLAIN_CHARACTERS)
+    )
     text = re.sub("<br ?/?>\n?|\n<br ?/?>", "\n", text)
-    text = COLOUR.sub("", ENTITY.sub(lambda found: ENTITIES[found[1]], text))
+    text = COLOUR.sub("", text)
     if ESCAPED_FRAME.search(text):
         text = "\n".join(map(_unescaped, text.split("\n")))
     return MARGIN.sub("", LOG_PREFIX.sub(_instead_of_prefix, text))

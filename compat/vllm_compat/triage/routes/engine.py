@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from ...results import SEVERITIES, Finding
-from ...session import Judged
+from vllm_compat.core.results import SEVERITIES, Finding
+from vllm_compat.run.session import Judged
 from .. import matching, models
 from ..account import Answer, Group
 from ..callers import Caller, callers

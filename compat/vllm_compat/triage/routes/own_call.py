@@ -7,18 +7,18 @@ import re
 
 from packaging.version import Version
 
-from ...index.selection import as_ranges
-from ...results import Finding
-from ...signatures.outlines import FunctionNode, last_name
-from ...signatures.parameters import Arguments, mismatches, signature_of
-from ...signatures.values import UNKNOWN
+from vllm_compat.checks.signature.domain.outlines import FunctionNode, last_name
+from vllm_compat.checks.signature.domain.parameters import Arguments, mismatches, signature_of
+from vllm_compat.checks.signature.domain.values import UNKNOWN
+from vllm_compat.core.results import Finding
+from vllm_compat.runtime.index.selection import as_ranges
 from .. import sources
 from ..account import Answer, advice
 from ..case import Case
+from ..error_messages import CALLS, Misfit, misfit_of
 from ..reading.frames import Frame
 from ..reading.names import distribution_of
 from ..reading.tracebacks import Error, Failure
-from ..wording import CALLS, Misfit, misfit_of
 
 MISMATCHED, FITS, OPEN, ABSENT = "mismatched", "fits", "open", "absent"
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from packaging.version import Version
 
-from ...results import Finding
-from ...session import Judged
+from vllm_compat.core.results import Finding
+from vllm_compat.run.session import Judged
 from ..account import Answer, Group
 from ..case import Case
 from ..matching import is_same_crash, is_same_error

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...confirm import confirm
-from ...environments import store
-from ...environments.environment import Request
-from ...errors import NoVerdict, UsageError
-from ...results import Finding
-from ...session import Judged
-from .. import matching, probes, sources, spread
+from vllm_compat.checks.signature.confirm import confirm
+from vllm_compat.core.errors import NoVerdict, UsageError
+from vllm_compat.core.results import Finding
+from vllm_compat.run.session import Judged
+from vllm_compat.runtime.environments import building
+from vllm_compat.runtime.environments.environment import Request
+from .. import affected_releases, matching, probes, sources
 from ..account import Answer, advice
+from ..affected_releases import AffectedReleases, group_for
 from ..callers import Caller, callers
 from ..case import Case
+from ..error_messages import misfit_of
 from ..reading.tracebacks import Failure
-from ..spread import Spread, group_for
-from ..wording import misfit_of
 from . import engine
 
 # Where the release is not known, and no probe shows where to look.
@@ -39,17 +39,25 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         return None
     reported, current = _reported_releases(case), sources.current("vllm")
     probe = probes.for_failure(failure, (reported or current[-1:])[0])
-    probed = spread.of_probe(case, failure, probe, reported) if probe else Spread([], [])
+    probed = (
+        affected_releases.of_probe(case, failure, probe, reported)
+        if probe
+        else AffectedReleases([], [])
+    )
     releases = reported or probed.failing[-1:] + probed.failing[:1] or current[::-SAMPLE_STEP]
     for caller in callers(case, failure):
         for match in _matches(case, failure, caller, releases):
             return _explained(case, failure, match, probed)
     # Another library may have a class of the same name, so vLLM's must once have fitted.
-    fitted = (spread.has_name(v, misfit) for v in probed.fitting[:1] + probed.fitting[-1:])
+    fitted = (
+        affected_releases.has_name(v, misfit) for v in probed.fitting[:1] + probed.fitting[-1:]
+    )
     if probe is None or not (probe.is_exact or any(fitted)):
         return None
     if not set(releases) & set(probed.failing):
-        is_sure = (probe.is_exact or probed.failing) and spread.has_name(releases[0], misfit)
+        is_sure = (probe.is_exact or probed.failing) and affected_releases.has_name(
+            releases[0], misfit
+        )
         return _not_in_this_release(case, failure, probed) if is_sure else None
     caller = Caller(case.folder.write_input("reported", ".py", probe.source), is_probe=True)
     case.account.note("inferred", f"The failing use of vLLM is restated in {caller.source}.")
@@ -79,7 +87,7 @@ def _matches(case: Case, failure: Failure, caller: Caller, releases: list[str]) 
                 yield Match(caller, judged, alike[0])
 
 
-def _not_in_this_release(case: Case, failure: Failure, probed: Spread) -> Answer | None:
+def _not_in_this_release(case: Case, failure: Failure, probed: AffectedReleases) -> Answer | None:
     reported = _reported_releases(case)
     if not reported or not set(reported) <= set(probed.fitting):
         return None
@@ -92,7 +100,7 @@ def _not_in_this_release(case: Case, failure: Failure, probed: Spread) -> Answer
     return Answer("not-reproduced", cause, failure=failure)
 
 
-def _explained(case: Case, failure: Failure, match: Match, probed: Spread) -> Answer:
+def _explained(case: Case, failure: Failure, match: Match, probed: AffectedReleases) -> Answer:
     caller, judged, finding = match.caller, match.judged, match.finding
     release, misfit = judged.result.vllm, misfit_of(failure.error)
     assert misfit is not None
@@ -102,15 +110,17 @@ def _explained(case: Case, failure: Failure, match: Match, probed: Spread) -> An
     result = Answer("explained", finding.message + place, finding.layer, failure, finding)
     result.groups = [group_for(caller.source, release)]
     result.evidence = f"The sources of {caller.name} and vLLM {release} were read."
-    if "# dependencies = []" in judged.outcome.files.get(finding.repro or "", ""):
+    if finding.details.get("within_client"):
         result.cause += " Both sides are the client's own code, so changing vLLM will not mend it."
         result.affected = f"{caller.name}, with any vLLM"
         result.fix = advice("Make the method take what its caller passes.")
     else:
         is_probed = release in probed.failing
-        reach = probed if is_probed else spread.of_client(case, caller, finding, judged)
+        reach = probed if is_probed else affected_releases.of_client(case, caller, finding, judged)
         result.affected = f"vLLM {reach}"
-        result.fix = advice(" ".join(spread.ways_out(case, caller, misfit, finding, judged, reach)))
+        result.fix = advice(
+            " ".join(affected_releases.ways_out(case, caller, misfit, finding, judged, reach))
+        )
     if caller.project and caller.version:
         case.releases.settle(caller.project, caller.version)
     if not _reported_releases(case):
@@ -126,27 +136,28 @@ def _run(case: Case, failure: Failure, match: Match, result: Answer) -> None:
     """The client itself where we can drive it, and otherwise the finding's reproduction."""
     finding, release = match.finding, match.judged.result.vllm
     try:
-        if match.caller.is_live and (live := engine.drive(case, failure, match.caller, release)):
-            result.verdict, result.evidence = live.verdict, live.evidence
-            result.groups += live.groups
-            result.fix = live.fix or result.fix
+        if match.caller.is_runnable and (
+            runnable := engine.drive(case, failure, match.caller, release)
+        ):
+            result.verdict, result.evidence = runnable.verdict, runnable.evidence
+            result.groups += runnable.groups
+            result.fix = runnable.fix or result.fix
             return
-        with store.use(Request(release), case.say, case.settings.device) as environment:
-            confirm(finding, match.judged.outcome, environment, case.settings.timeout)
+        with building.use(Request(release), case.say, case.settings.device) as environment:
+            holds = confirm(finding, match.judged.outcome, environment, case.settings.timeout)
     except (NoVerdict, UsageError) as stop:
         result.remarks.append(f"It could not be run here. {stop}")
         return
-    outcome = finding.details["confirmation"]
-    if outcome.startswith("confirmed"):
+    if holds:
         result.verdict = "reproduced"
         result.evidence = (
             f"The failing use was tried on its own in vLLM {release}, and gave this error."
         )
-    elif outcome.startswith("refuted"):
+    elif holds is False:
         result.verdict, result.cause = (
             "not-reproduced",
             f"That line works in the real vLLM {release}.",
         )
         result.layer = result.affected = result.fix = result.finding = None
     else:
-        result.remarks.append(f"Its reproduction was {outcome}.")
+        result.remarks.append(f"Its reproduction was {finding.details['confirmation']}.")

@@ -15,12 +15,12 @@ from typing import Any
 
 from packaging.version import Version
 
-from ...errors import UsageError
-from ...results import SEVERITIES, Finding
-from ...session import Judged
-from ...subjects.conversations import read_conversations
-from ...subjects.templates import find_template
-from ...templates.examples import by_capability
+from vllm_compat.checks.template.examples import by_capability
+from vllm_compat.core.errors import UsageError
+from vllm_compat.core.results import SEVERITIES, Finding
+from vllm_compat.inputs.conversations import read_conversations
+from vllm_compat.inputs.templates import find_template
+from vllm_compat.run.session import Judged
 from .. import exporters, matching, models, sources
 from ..account import Answer, Group, advice
 from ..case import Case

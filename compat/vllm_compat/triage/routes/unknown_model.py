@@ -6,9 +6,9 @@ import re
 
 from packaging.version import Version
 
-from ...index import selection
-from ...results import Finding
-from ...subjects import architectures
+from vllm_compat.core.results import Finding
+from vllm_compat.inputs import architectures
+from vllm_compat.runtime.index import selection
 from .. import families, sources
 from ..account import Answer, advice
 from ..case import Case

@@ -1,0 +1,48 @@
+"""What every check is. CONTRIBUTING.md walks through adding one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.matrix.axes import Axes
+from vllm_compat.matrix.cells import Cell, Needs
+from .context import Context
+from .fix import Fix
+
+# Set in the details of an outcome whose search for a fix is worth repeating.
+HINDERED = "fix_search_hindered"
+
+
+@dataclass(frozen=True)
+class Code:
+    """A kind of finding. Its name is public, and its meaning goes into the docs."""
+
+    name: str
+    meaning: str
+
+
+class Check(Protocol):
+    """Subclass this, and list the class in `registry`. A check keeps no state of its own."""
+
+    name: str
+    codes: tuple[Code, ...]
+    needs: Needs
+
+    def cells(self, axes: Axes) -> Iterable[Cell]:
+        """Yield this check's cells for one group of a matrix, release by release."""
+
+    def run(self, cell: Cell, context: Context) -> Outcome:
+        """Judge one cell. Raise `NoVerdict` where it neither passes nor fails."""
+
+    def fixes(
+        self, cell: Cell, outcome: Outcome, context: Context
+    ) -> Iterable[tuple[Finding, Fix]]:
+        """Yield a fix for each error that has one. This is called right after a failing `run`."""
+        return ()
+
+    def prepare(self, cells: list[Cell], context: Context) -> None:
+        """Do any work that is faster for many cells at once. `run` must not depend on it."""
+        return

@@ -1,0 +1,122 @@
+"""What a check has to work with: settings, environments, workers and GPUs."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
+
+from vllm_compat.core.errors import HarnessError, Killed, NoUsableGpu, NoVerdict
+from vllm_compat.core.settings import Settings
+from vllm_compat.runtime import gpu_workers, gpus
+from vllm_compat.runtime.environments import building
+from vllm_compat.runtime.environments.environment import Environment, Request
+from vllm_compat.runtime.environments.storage import Progress
+from vllm_compat.runtime.gpu_workers import GpuWorker
+from vllm_compat.runtime.gpus import Gpu
+from vllm_compat.runtime.workers import Worker
+from .workspace import Workspace
+
+T = TypeVar("T")
+
+
+class Context:
+    """Shared by a run's threads. Each thread has a worker of its own."""
+
+    def __init__(self, settings: Settings, device: str, say: Progress) -> None:
+        self.settings, self.device, self.say = settings, device, say
+        # By thread, the environments that it keeps from being evicted.
+        self._held: dict[int, dict[Request, contextlib.ExitStack]] = {}
+        self._workspaces: dict[int, Workspace] = {}
+        self._gpus: dict[int, Gpu] = {}
+        self._locks: dict[Hashable, threading.Lock] = {}
+        self._done: dict[Hashable, Any] = {}
+        self.is_stopped = False
+
+    def gpus(self) -> list[Gpu]:
+        found = gpus.find_gpus() if self.device == "cuda" else []
+        if isinstance(found, str):
+            raise NoUsableGpu(f"This cell needs a GPU, and {found}.")
+        return found
+
+    def gpu(self) -> Gpu | None:
+        """The card that this thread holds."""
+        return self._gpus.get(threading.get_ident())
+
+    @contextlib.contextmanager
+    def holding_gpu(self) -> Iterator[Gpu | None]:
+        """The thread's last card comes first, since its worker is bound to that."""
+        if not (found := self.gpus()):
+            yield None
+            return
+        found = sorted(found, key=lambda card: card != self.gpu())
+        with gpu_workers.claim(found, lambda: self.is_stopped) as card:
+            self._gpus[threading.get_ident()] = card
+            yield card
+
+    def environment(self, request: Request) -> Environment:
+        """Install the environment if need be, and keep it from being evicted."""
+        held = self._held.setdefault(threading.get_ident(), {})
+
+        def hold() -> Environment:
+            stack = contextlib.ExitStack()
+            environment = stack.enter_context(building.use(request, self.say, self.device))
+            held[request] = stack
+            return environment
+
+        environment = self.once(request, hold)
+        return environment if request in held or request.python else hold()
+
+    def leave_release(self) -> None:
+        """This thread is done with its release, which the cache may now evict."""
+        self._let_go(threading.get_ident())
+
+    def _let_go(self, thread: int) -> None:
+        if workspace := self._workspaces.pop(thread, None):
+            workspace.worker.close()
+        for stack in self._held.pop(thread, {}).values():
+            stack.close()
+
+    def workspace(self, request: Request) -> Workspace:
+        """This thread's worker in that environment, started if need be."""
+        if self.is_stopped:
+            raise HarnessError("The run was interrupted.")
+        environment, thread = self.environment(request), threading.get_ident()
+        workspace, gpu = self._workspaces.get(thread), self.gpu()
+        if not (
+            workspace
+            and (workspace.environment, workspace.gpu) == (environment, gpu)
+            and workspace.worker.is_alive
+        ):
+            if workspace is not None:
+                workspace.worker.close()
+            worker = GpuWorker(environment, gpu) if gpu else Worker(environment, self.device)
+            workspace = Workspace(worker, self.settings, gpu)
+            self._workspaces[thread] = workspace
+        return workspace
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Compute a value once in a run, for all threads. A `NoVerdict` is remembered too."""
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._done:
+                try:
+                    self._done[key] = make()
+                except Killed:
+                    raise
+                except NoVerdict as stop:
+                    self._done[key] = stop
+        if isinstance(kept := self._done[key], NoVerdict):
+            raise type(kept)(kept.args[0], kept.rule)
+        result: T = kept
+        return result
+
+    def stop(self) -> None:
+        """End the workers under whichever threads are waiting for them."""
+        self.is_stopped = True
+        for workspace in list(self._workspaces.values()):
+            workspace.worker.stop()
+
+    def close(self) -> None:
+        for thread in {*self._workspaces, *self._held}:
+            self._let_go(thread)

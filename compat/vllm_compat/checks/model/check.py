@@ -1,0 +1,98 @@
+"""The load and pooling checks. Both look at the model's files, and then run it in an engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from vllm_compat.checks.base import Check, Code
+from vllm_compat.checks.context import Context
+from vllm_compat.checks.fix import Fix
+from vllm_compat.checks.workspace import Workspace
+from vllm_compat.core.errors import HarnessError
+from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.inputs.models import Model
+from vllm_compat.matrix.axes import Axes
+from vllm_compat.matrix.cells import Cell, Needs
+from vllm_compat.runtime.environments.environment import Request
+from . import adapter, client, files, load, pooling
+from .fixes.search import find_fixes
+from .self_test import engine_request, engine_workspace, self_test
+
+# A time limit is evidence of a hang only if a known-good model finishes well inside it.
+HANG_MARGIN = 2
+
+
+class LoadCheck(Check):
+    name = "load"
+    needs = Needs.ENGINE
+    codes: tuple[Code, ...] = (
+        Code(
+            "load.crash",
+            "a weight file is damaged, the engine does not start, or it crashes or hangs while "
+            "generating, alone or under a client",
+        ),
+        Code(
+            "load.wrong-result",
+            "log-probabilities differ from transformers', or vLLM starts with a tensor missing, "
+            "dropped or not finite, or misreads the config",
+        ),
+    )
+
+    def cells(self, axes: Axes) -> Iterator[Cell]:
+        for request in axes.environments:
+            for model in axes.models_on(request):
+                yield Cell(self.name, request, model)
+                if model.kind == "generate":
+                    yield from self._client_cells(axes, request, model)
+
+    def run(self, cell: Cell, context: Context) -> Outcome:
+        assert cell.model is not None
+        workspace = engine_workspace(context, cell.environment)
+        if cell.model.is_bare_adapter:
+            outcome = adapter.run(cell.model, workspace)
+        else:
+            outcome = files.run(cell, workspace, lambda: _run_engine(cell, workspace, context))
+        seconds = self_test(context, engine_request(context, cell.environment)).seconds
+        if outcome.timed_out and context.settings.timeout < seconds * HANG_MARGIN:
+            raise HarnessError(
+                f"--timeout is too short: a known-good model takes {seconds:.0f} s here."
+            )
+        return outcome
+
+    def fixes(
+        self, cell: Cell, outcome: Outcome, context: Context
+    ) -> Iterator[tuple[Finding, Fix]]:
+        return find_fixes(cell, outcome, context)
+
+    def _client_cells(self, axes: Axes, request: Request, model: Model) -> Iterator[Cell]:
+        if model.sends_adapter:  # No driver sends one.
+            return
+        for named, runnable in axes.runnable_clients.items():
+            yield Cell(self.name, runnable.beside(request), model, client=named, runnable=runnable)
+
+
+class PoolingCheck(LoadCheck):
+    name = "pooling"
+    codes = (
+        *LoadCheck.codes,  # A model that does not load fails this cell with the same finding.
+        Code("pooling.crash", "a request crashes or hangs a pooling engine"),
+        Code(
+            "pooling.wrong-result",
+            "an embedding or score differs from transformers', has another shape, or ignores a "
+            "field of the request",
+        ),
+    )
+
+    def cells(self, axes: Axes) -> Iterator[Cell]:
+        for request in axes.environments:
+            for model in axes.models_on(request):
+                if model.kind != "generate":
+                    yield Cell(self.name, request, model)
+                    yield from self._client_cells(axes, request, model)
+
+
+def _run_engine(cell: Cell, workspace: Workspace, context: Context) -> Outcome:
+    if cell.runnable:
+        return client.attempt(cell, workspace, context.environment(cell.environment))[0]
+    run = load.run if cell.check == LoadCheck.name else pooling.run
+    return run(cell, workspace)

@@ -1,0 +1,192 @@
+"""Judge what the release's loader did with the checkpoint's tensors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from vllm_compat.inputs.repairs import Repair
+from vllm_compat.inputs.weights import Weights
+from vllm_compat_worker.weights.names import lora_pairs, pattern
+from ..engine.tensor_names import own_head
+from . import config_search, file_causes, tensor_causes
+from .faults import Cause, Change, Fault, Symptom, some_of
+from .full_size import FullSize, Load
+from .tensor_causes import DERIVED, LAYER
+
+# Encoders come with and without these, and an embedding needs none of them.
+HEADS = re.compile(r"pooler|(^|\.)(lm_head|cls)\.")
+# Layers past the last that only speculative decoding loads.
+DRAFT_LAYERS = re.compile(r"nextn|mtp")
+UNTRAINED = "vLLM starts all the same, and answers with values that were never trained."
+
+
+def crash_fault(full: FullSize, weights: Weights, load: Load) -> Fault | None:
+    """None where the checkpoint's files are not what made the loader crash."""
+    assert load.crash is not None
+    cause = _file_cause(weights, load)
+    if cause is None:
+        control = full.control
+        if full.is_our_limit(load.crash):
+            return None
+        if control and control.crash and control.crash.cause == load.crash.cause:
+            return None
+        current = load.current and load.current[1]
+        cause = tensor_causes.explain(full, weights, current) or _unexplained(full, load)
+    return Fault(Symptom.CRASH, cause, "vLLM cannot load it.", crash=load.crash)
+
+
+def silent_faults(
+    full: FullSize, weights: Weights, load: Load, notes: list[str]
+) -> Iterator[Fault]:
+    """The loader has finished without a word."""
+    if fault := _unfilled(full, weights, load) or _cut(full, weights, load):
+        yield fault
+        if fault.severity == "error":
+            return
+    yield from _lost_head(full, weights, load) or _overwritten(weights, load)
+    yield from _unused(full, weights, load, notes)
+    yield from _shadowed(weights)
+
+
+def _file_cause(weights: Weights, load: Load) -> Cause | None:
+    return (
+        file_causes.damage(weights)
+        or file_causes.no_tensors(weights)
+        or file_causes.wrong_files(weights, load)
+    )
+
+
+def _unexplained(full: FullSize, load: Load) -> Cause:
+    name = load.current[1] if load.current else next(reversed(load.opened), full.model.source)
+    if full.control and not full.control.crash:
+        change = Change("Save the tensors anew, as safetensors.", repair=Repair())
+        return Cause(name, f"The loader stops at {name}.", change)
+    return Cause(name, f"The loader stops at {name}.", layer="vllm")
+
+
+def _unfilled(full: FullSize, weights: Weights, load: Load) -> Fault | None:
+    names = [n for n in load.unfilled if not (full.model.kind == "embed" and HEADS.search(n))]
+    if not names:
+        return None
+    control = full.control if full.control and not full.control.crash else None
+    if control and not (names := [name for name in names if name not in control.unfilled]):
+        return None
+    cause = _file_cause(weights, load) or tensor_causes.explain(full, weights, None)
+    if cause or control:
+        cause = cause or Cause(names[0], f"Nothing fills {some_of(names, 'parameter')}.")
+        return Fault(Symptom.UNFILLED, cause, UNTRAINED, place=names[0])
+    cause = Cause(names[0], f"Nothing in the checkpoint fills {some_of(names, 'parameter')}.")
+    consequence = "That is right only if vLLM sets it by itself, and nothing here can tell."
+    return Fault(Symptom.UNFILLED, cause, consequence, "warning", place=names[0])
+
+
+def _cut(full: FullSize, weights: Weights, load: Load) -> Fault | None:
+    names = [name for _, name in load.used_in_part]
+    if not names:
+        return None
+    if full.expected:
+        wrong = config_search.misfits(weights.shapes, full.expected)
+        names = [name for name in names if name in wrong]
+    if not names:
+        return None
+    cause = tensor_causes.explain(full, weights, names[0])
+    consequence = f"vLLM starts all the same, and uses only a part of {some_of(names)}."
+    severity = "error" if cause else "warning"
+    return Fault(Symptom.CUT, cause or Cause(names[0], ""), consequence, severity, place=names[0])
+
+
+def _lost_head(full: FullSize, weights: Weights, load: Load) -> list[Fault]:
+    if not (full.model.kind == "generate" and (pair := own_head(weights))):
+        return []
+    head, embeddings = pair
+    overwritten = [lost[1] for lost, kept in load.overwritten if {lost[1], kept[1]} == set(pair)]
+    if head in [name for _, name in load.unused]:
+        symptom, lost = Symptom.UNUSED, head
+    elif overwritten:
+        symptom, lost = Symptom.OVERWRITTEN, overwritten[0]
+    else:
+        return []
+    consequence = f"vLLM starts all the same, and answers without {lost}."
+    if not full.subject.ties_embeddings:
+        sentence = f"{head} differs from {embeddings}, and this release ties the two."
+        return [Fault(symptom, Cause(head, sentence, layer="vllm"), consequence, place=lost)]
+    sentence = (
+        f"{head} differs from {embeddings}, and config.json has tie_word_embeddings true; "
+        "the head was probably trained or merged on its own."
+    )
+    untied: dict[str, object] = {"tie_word_embeddings": False}
+    untied.update({"text_config": dict(untied)} if "text_config" in full.subject.config else {})
+    cause = Cause(head, sentence, tensor_causes.set_in_config(untied))
+    return [Fault(symptom, cause, consequence, place=lost)]
+
+
+def _overwritten(weights: Weights, load: Load) -> list[Fault]:
+    """Two tensors went to one parameter. The worst case is the one reported."""
+    faults = []
+    for lost, kept in load.overwritten:
+        first, second = weights.find(*lost), weights.find(*kept)
+        if not (first and second) or weights.are_alike(first, second):
+            continue
+        if foreign := [s.file for s in (second, first) if s.file not in weights.own_files]:
+            cause = file_causes.leftover(weights, foreign[0])
+        else:
+            sentence = f"{first.name} in {first.file} and {second.name} in {second.file} are one parameter."
+            cause = Cause(second.name, sentence, advice="Export the checkpoint again.")
+        consequence = f"They differ in {second.name}, and the last one read, {second.file}, wins."
+        severity = "warning" if second.file in weights.own_files else "error"
+        faults.append(Fault(Symptom.OVERWRITTEN, cause, consequence, severity, place=first.name))
+        if severity == "error":
+            return faults[-1:]
+    return faults[:1]
+
+
+def _unused(full: FullSize, weights: Weights, load: Load, notes: list[str]) -> Iterator[Fault]:
+    real = weights.shapes
+    names = [n for _, n in load.unused if n in real and not (DERIVED.search(n) or HEADS.search(n))]
+    if not names:
+        return
+    consequence = "vLLM starts all the same, and leaves that out."
+    if lora_pairs(names) and (cause := tensor_causes.explain(full, weights, names[0])):
+        yield Fault(Symptom.UNUSED, cause, consequence, place=names[0])
+        return
+    if full.expected:
+        known = {*full.expected.shapes, *full.expected.tied}
+        names = [name for name in names if name not in known]
+    used = [name for _, name in load.used]
+    has_drafts = any(map(DRAFT_LAYERS.search, full.subject.config))
+    kinds = set() if has_drafts else set(map(pattern, used))
+    places = set(map(_place, used))
+    if near := [name for name in names if pattern(name) in kinds or _place(name) in places]:
+        if full.expected:
+            cause = tensor_causes.surplus(full, real, near)
+        else:
+            cause = Cause(near[0], f"The checkpoint has {some_of(near)}.")
+        # Layers may be left off on purpose. A part of a layer that the config merely denies is not.
+        is_denied = cause.change and cause.change.config and _place(near[0]) in places
+        severity = "error" if is_denied else "warning"
+        yield Fault(Symptom.UNUSED, cause, consequence, severity, place=near[0])
+    elif names:
+        notes.append(f"vLLM does not use {some_of(names)}")
+
+
+def _place(name: str) -> str:
+    """The numbered layer, or else the module, that a tensor belongs to."""
+    layer = LAYER.match(name)
+    return layer[0] if layer else name.rpartition(".")[0]
+
+
+def _shadowed(weights: Weights) -> Iterator[Fault]:
+    """transformers takes a single file before an index, and vLLM the reverse."""
+    single = weights.index_name.removesuffix(".index.json")
+    if weights.model.repair or single in weights.own_files or single not in weights.contents:
+        return
+    for name, own in weights.tensors.items():
+        if (other := weights.find(single, name)) and not weights.are_alike(own, other):
+            sentence = (
+                f"{single} differs in {name} from the shards that {weights.index_name} names."
+            )
+            cause = Cause(single, sentence, advice="Delete whichever of the two is the older.")
+            consequence = f"vLLM serves the shards, where transformers would load {single}."
+            yield Fault(Symptom.SHADOWED, cause, consequence, "warning", place=single)
+            return

@@ -1,0 +1,116 @@
+"""The engine options and prompts with which a subject is tried."""
+
+from __future__ import annotations
+
+import math
+import random
+from typing import Any
+
+from vllm_compat.core.errors import NoUsableGpu, Unsupported, Untested, nearest
+from vllm_compat.runtime import gpus
+from vllm_compat.runtime.gpus import GIB, Gpu
+from .model_folder import ModelFolder
+
+CONTEXT = 64
+# They straddle the smallest cache blocks, and make a batch of unequal lengths.
+PROMPT_LENGTHS = (5, 14, 37)
+# Ordinary tokens in most vocabularies, the generated one included.
+PROMPT_TOKENS = range(110, 250)
+SAMPLING = {
+    "temperature": 0,
+    "max_tokens": 4,
+    "logprobs": 5,
+    "ignore_eos": True,
+    "detokenize": False,
+}
+TASK_OPTIONS = {"task", "runner", "convert"}
+CACHE_BLOCKS = 128
+GPU_OVERHEAD_BYTES = 4 * GIB
+MAX_GPU_SHARE = 0.98
+POSITION_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "model_max_length",
+)
+
+
+def engine_options(subject: ModelFolder, gpu: Gpu | None, known: list[str]) -> dict[str, Any]:
+    own = subject.model.options
+    for name in own.keys() - set(known):
+        hint = f" (it has {match!r})" if (match := nearest(name, known)) else ""
+        raise Unsupported(f"This release has no engine option {name!r}{hint}.")
+    if any(name.endswith("_parallel_size") and size != 1 for name, size in own.items()):
+        raise Untested("Parallel engines need several GPUs, and a cell gets at most one.")
+    if gpu is None and own.get("enforce_eager") is False:
+        raise Untested("Compiled and graph-captured engines need a GPU.")
+    options: dict[str, Any] = {
+        "dtype": _dtype(subject, gpu),
+        "enforce_eager": True,
+        "max_num_seqs": len(PROMPT_LENGTHS),
+    }
+    if "max_model_len" not in own:
+        options.update(max_model_len=_context(subject), num_gpu_blocks_override=CACHE_BLOCKS)
+    if gpu:
+        options["gpu_memory_utilization"] = _memory_share(subject, gpu)
+    if subject.trust:
+        options["trust_remote_code"] = True
+    if subject.no_reference and not subject.model.real_weights:
+        options["load_format"] = "dummy"
+    return {**options, **_in_place_of_files(subject, known), **own}
+
+
+def _in_place_of_files(subject: ModelFolder, known: list[str]) -> dict[str, Any]:
+    """Options that say what a published checkpoint says in files that this model lacks."""
+    model, options = subject.model, dict[str, Any]()
+    # Embedding models come with sentence-transformers' files.
+    is_embedder = model.kind == "embed" and not subject.settings.get("is_encoder_decoder")
+    if model.folder is None and is_embedder and not model.options.keys() & TASK_OPTIONS:
+        options.update({"runner": "pooling"} if "runner" in known else {"task": "embed"})
+    if subject.lacks_processor:
+        text_only = {"language_model_only": True}
+        no_media = {"limit_mm_per_prompt": dict.fromkeys(("image", "video", "audio"), 0)}
+        options.update(text_only if text_only.keys() <= set(known) else no_media)
+    return {name: value for name, value in options.items() if name in known}
+
+
+def _memory_share(subject: ModelFolder, gpu: Gpu) -> float:
+    needed: float = subject.parameters * 3 + GPU_OVERHEAD_BYTES
+    asked = subject.model.options.get("gpu_memory_utilization")
+    needed = max(needed, asked * gpu.memory) if isinstance(asked, float) else needed
+    if needed > (free := min(gpus.free_memory(gpu), gpu.memory * MAX_GPU_SHARE)):
+        sizes = f"{needed / GIB:.1f} GiB, and the {gpu} can spare {free / GIB:.1f} GiB"
+        raise NoUsableGpu(f"This cell needs {sizes}.")
+    return math.ceil(needed / gpu.memory * 100) / 100
+
+
+def _dtype(subject: ModelFolder, gpu: Gpu | None) -> str:
+    if gpu is None:
+        return "float32"
+    # Models trained in bfloat16 can overflow float16, but cards before Ampere lack it.
+    trained_in = subject.config.get("dtype") or subject.config.get("torch_dtype")
+    return "bfloat16" if trained_in != "float16" and gpu.capability >= (8, 0) else "float16"
+
+
+def _context(subject: ModelFolder) -> int:
+    sentence_limit = subject.model.optional_json("sentence_bert_config.json").get("max_seq_length")
+    limits = [
+        *subject.setting(*POSITION_KEYS),
+        sentence_limit,
+        subject.model.options.get("max_model_len"),
+    ]
+    return min([CONTEXT, *(limit for limit in limits if type(limit) is int and limit > 0)])
+
+
+def prompts_for(subject: ModelFolder) -> list[list[int]]:
+    vocabulary = min(subject.setting("vocab_size"), default=PROMPT_TOKENS.stop)
+    special = {
+        v for key, v in subject.settings.items() if key.endswith("_token_id") and type(v) is int
+    }
+    tokens = sorted({token % vocabulary for token in PROMPT_TOKENS} - special)
+    # CPU backends only approximate a window, so stay inside it.
+    span = min([_context(subject), *filter(None, subject.setting("sliding_window"))])
+    room = max(span - SAMPLING["max_tokens"] - 3, 1)
+    generator = random.Random(0)
+    return [generator.choices(tokens, k=min(length, room)) for length in PROMPT_LENGTHS]

@@ -1,0 +1,123 @@
+"""Fixes for a model that does not load or gives wrong results: options and config keys."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+import shlex
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from vllm_compat.checks.fix import Fix
+from vllm_compat.checks.flags import as_arguments, as_flags
+from vllm_compat.checks.workspace import Workspace
+from vllm_compat.core.errors import NoVerdict
+from vllm_compat.inputs.models import Model
+from .. import load, pooling, pooling_requests
+from ..checkpoint.inspection import inspection_of
+from ..engine.trial import Trial, run_trial
+
+MAX_TRIES = 12
+# What a fix calls the folder that its script writes.
+REPAIRED, MERGED = "repaired", "merged"
+# The names under which releases have switched a pooler's final activation.
+ACTIVATIONS = ("use_activation", "activation", "softmax")
+
+
+def search(trial: Trial, workspace: Workspace) -> Fix | None:
+    """A change counts only if the results are then right; starting is not enough."""
+    if trial.subject.no_reference or not trial.options or workspace.broken_by:
+        return None
+    respelling = inspection_of(workspace, trial.subject.model).respelling
+    for model in itertools.islice(_candidates(trial, respelling), MAX_TRIES):
+        try:
+            attempt = run_trial(workspace.worker, model, workspace.gpu, workspace.settings)
+        except NoVerdict:
+            continue
+        try:
+            if fix := as_it_is(attempt, trial.subject.model):
+                return fix
+        finally:
+            shutil.rmtree(attempt.subject.folder)
+    return None
+
+
+def as_it_is(trial: Trial, original: Model) -> Fix | None:
+    """The trial's model as a replacement for `original`, if it passes every check."""
+    model = trial.subject.model
+    if trial.crash or (trial.stray and trial.stray.is_needed and trial.stray.crash):
+        return None
+    try:
+        outcome, script = (load if model.kind == "generate" else pooling).compare(trial)
+        if model.requests:
+            pooling_requests.send_the_users(trial, outcome)
+    except NoVerdict:
+        return None
+    if outcome.status != "pass":
+        return None
+    summary = f"{_describe(original, model)} {outcome.reason}".strip()
+    return Fix(summary, *usage(model), script, model=model)
+
+
+def usage(model: Model) -> tuple[str, str]:
+    """How to serve the model from Python, and from the command line."""
+    source, options = REPAIRED if model.repair else model.source, model.options
+    python = f"vllm.LLM({', '.join(filter(None, [repr(source), as_arguments(options)]))})"
+    if adapter := model.own_adapter:
+        path = f"{REPAIRED}-adapter" if adapter.repair else adapter.source
+        request = f"vllm.lora.request.LoRARequest('adapter', 1, {path!r})"
+        python += f".generate(prompts, lora_request={request})" if model.kind == "generate" else ""
+        options = {**options, "lora_modules": f"adapter={path}"}
+    return python, f"vllm serve {shlex.quote(source)} {as_flags(options)}".strip()
+
+
+def _candidates(trial: Trial, respelling: dict[str, Any]) -> Iterator[Model]:
+    """Smallest changes first. None turns a scorer into an embedder, which would pass for nothing."""
+    model = original = trial.subject.model
+    if respelling:
+        model = model.with_config(respelling)
+        yield model
+    own = model.options
+    removals = [{key: value for key, value in own.items() if key != name} for name in own]
+    additions = [{**own, **change} for change in _option_changes(trial, model)]
+    distinct = {json.dumps(options, sort_keys=True): options for options in removals + additions}
+    for options in distinct.values():
+        candidate = dataclasses.replace(model, options=options)
+        if options != original.options and candidate.kind == model.kind:
+            yield candidate
+
+
+def _option_changes(trial: Trial, model: Model) -> list[dict[str, Any]]:
+    """Only options that this release has."""
+    known = trial.release["options"]
+    backends = [{"model_impl": name} for name in ("transformers", "vllm") if "model_impl" in known]
+    if model.kind == "generate":
+        return backends
+    task = "embed" if model.kind == "embed" else "classify"
+    modes = [{"runner": "pooling", "convert": task}] if "convert" in known else [{"task": task}]
+    modes = [mode for mode in modes if mode.keys() <= set(known)]
+    option = next(
+        (name for name in ("pooler_config", "override_pooler_config") if name in known), None
+    )
+    field = next((name for name in ACTIVATIONS if name in trial.release["pooler_fields"]), None)
+    raw: list[dict[str, Any]] = (
+        [{option: {**model.options.get(option, {}), field: False}}] if option and field else []
+    )
+    return [*raw, *modes, *({**mode, **pooler} for mode in modes for pooler in raw), *backends]
+
+
+def _describe(original: Model, fixed: Model) -> str:
+    def changed(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in new.items() if old.get(key) != value}
+
+    config, options = (
+        changed(original.overrides, fixed.overrides),
+        changed(original.options, fixed.options),
+    )
+    steps = [f"set {json.dumps(config)[1:-1]} in config.json"] if config else []
+    steps += [f"leave out {name}" for name in original.options.keys() - fixed.options.keys()]
+    steps += [f"pass {as_arguments(options)}"] if options else []
+    text = ", and ".join(steps)
+    return text and f"{text[0].upper()}{text[1:]}."

@@ -1,0 +1,17 @@
+"""The checks. The flags, the matrix schema, the docs' codes and the session follow this list."""
+
+from __future__ import annotations
+
+import pkgutil
+
+from .base import Check
+
+CLASSES = [
+    "model.check:LoadCheck",
+    "model.check:PoolingCheck",
+    "signature.check:SignatureCheck",
+    "template.check:TemplateCheck",
+]
+_checks: list[Check] = [pkgutil.resolve_name(f"{__package__}.{name}")() for name in CLASSES]
+CHECKS = {check.name: check for check in _checks}
+CODES = {code.name: code for check in _checks for code in check.codes}

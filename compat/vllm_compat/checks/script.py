@@ -1,0 +1,162 @@
+"""Write a reproduction from the calls that a check made.
+
+Users' text enters a script only as literals and comments. What a script needs of the worker's code
+is copied beside it, so that it runs the same functions as the check did.
+"""
+
+from __future__ import annotations
+
+import json
+import pprint
+import sys
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vllm_compat.core.crash import Crash
+from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.runtime.environments.environment import NEVER_INSTALL, Environment
+from vllm_compat_worker.protocol import Call, Kept
+from .worker_source import Tools, definitions_of, free_names, of_probe
+
+LIBRARIES = ("huggingface_hub", "tokenizers", "transformers", "vllm")
+LINE = 110
+
+
+class Name(str):
+    """Source code that `literal` writes as it is."""
+
+
+@dataclass
+class Script:
+    pins: list[str]  # The lines of its PEP 723 block.
+    body: str = ""
+    # Files that it needs beside it, by name: the user's tokenizer or code, when they matter.
+    copies: dict[str, Path] = field(default_factory=dict)
+    # Whether it starts vLLM through a client, which must then be the one to import it.
+    starts_vllm: bool = False
+    # Whether it has all the definitions that it uses, and not only those that it shows.
+    stands_alone: bool = False
+    # What the script calls the folders that the check used.
+    places: dict[Path, str] = field(default_factory=dict)
+    _shown: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def in_environment(cls, environment: Environment) -> Script:
+        return cls(pins_of(environment))
+
+    def add(self, *lines: str, ending_in: Crash | None = None) -> Script:
+        """Append code. With `ending_in`, it ends with that error whatever has wrapped it."""
+        code = "".join(f"{line}\n" for line in lines if line)
+        if ending_in and ending_in.seconds:
+            code = f"faulthandler.dump_traceback_later({ending_in.seconds:g}, exit=True)\n{code}"
+        elif ending_in and ending_in.wrapped:
+            code = f"with showing_root_cause():\n{indent(code)}"
+        self.body += code
+        return self
+
+    def call(self, call: Call[Any], *, show: bool = False, via: str = "", **names: str) -> str:
+        """The source of a call that the check made.
+
+        `names` are variables to pass in place of the recorded arguments. With `show`, the script
+        has the probe's own source. `via` is a function that makes the call in another process.
+        """
+        if show:
+            self._shown[call.function] = of_probe(call)
+        words, is_positional = [call.function] if via else [], True
+        for name, value in call.arguments.items():
+            text = names.get(name) or literal(self.named(value))
+            is_positional = is_positional and text == name
+            words.append(text if is_positional else f"{name}={text}")
+        source = _filled(f"{via or call.function}(", words, ")")
+        return f"{call.keeps.name} = {source}" if call.keeps else source
+
+    def named(self, value: Any) -> Any:
+        """`value`, with the script's own names for folders and kept objects."""
+        if isinstance(value, dict):
+            return {key: self.named(item) for key, item in value.items()}
+        if isinstance(value, Kept):
+            return Name(value.name)
+        return Name(self.places[value]) if isinstance(value, Path) else value
+
+    def attach(self, finding: Finding, outcome: Outcome) -> None:
+        title = f"{finding.code}: {finding.message}"
+        finding.repro = self.write(f"repro/{finding.id}", "repro", title, outcome)
+
+    def write(self, folder: str, name: str, title: str, outcome: Outcome) -> str:
+        """Add the script, and all that it needs, to the outcome's files. Return its path."""
+        code = "\n".join([*self._shown.values(), self.body])
+        if self.stands_alone:
+            code = "".join(definitions_of(free_names(code)).values()) + code
+        free = free_names(code)
+        tools = Tools(free, self.starts_vllm or "vllm" in free)
+        imports = []
+        if standard := sorted(free & sys.stdlib_module_names):
+            imports.append(f"import {', '.join(standard)}")
+        if "Path" in free:
+            imports.append("from pathlib import Path")
+        if tools.source:
+            outcome.files[f"{folder}/{name}_tools.py"] = tools.source
+            if tools.names:
+                imports.append(_filled(f"from {name}_tools import (", tools.names, ")"))
+            else:
+                imports.append(f"import {name}_tools")
+        if libraries := [module for module in LIBRARIES if module in free]:
+            imports.append(f"import {', '.join(libraries)}")
+        # The bar keeps any wrapped line from reading as a PEP 723 fence.
+        comment = textwrap.wrap("".join(c if c.isprintable() else " " for c in title), LINE)
+        header = ["/// script", *self.pins, "///", "", *(f"| {line}" for line in comment)]
+        lines = [*(f"# {line}".rstrip() for line in header), *imports, "", code]
+        outcome.files[f"{folder}/{name}.py"] = "\n".join(lines)
+        for path, file in {**tools.files, **self.copies}.items():
+            outcome.copies[f"{folder}/{path}"] = str(file)
+        return f"{folder}/{name}.py"
+
+
+def indent(code: str) -> str:
+    return textwrap.indent(code, "    ")
+
+
+def assertion(condition: str, error: str) -> str:
+    """`error` is the line with which the script ends while the condition is false."""
+    return f"assert {condition}, {error.removeprefix('AssertionError: ')!r}"
+
+
+def pins_of(environment: Environment) -> list[str]:
+    packages = environment.packages
+    names = dict.fromkeys([*environment.pins, *environment.later])
+    requirements = [f"{name}=={packages[name].partition('+')[0]}" for name in names]
+    requirements += [f"setuptools=={packages['setuptools']}"] if "setuptools" in packages else []
+    minor = environment.python_version.rpartition(".")[0]
+    lines = [f'requires-python = "=={minor}.*"', f"dependencies = {json.dumps(requirements)}"]
+    lines += ["[tool.uv]", f"override-dependencies = {json.dumps([NEVER_INSTALL])}"]
+    if environment.cutoff:
+        lines.append(f'exclude-newer = "{environment.cutoff}"')
+        if environment.later:
+            exempt = ", ".join(f"{json.dumps(name)} = false" for name in environment.later)
+            lines.append(f"exclude-newer-package = {{ {exempt} }}")
+    return lines
+
+
+def literal(value: Any) -> str:
+    """Python source for plain data, filled to the line rather than one item a line."""
+    if isinstance(value, Name):
+        return value
+    if isinstance(value, float) and repr(value) in ("inf", "-inf", "nan"):
+        return f'float("{value}")'
+    if isinstance(value, dict):
+        return _filled("{", [f"{key!r}: {literal(item)}" for key, item in value.items()], "}")
+    if isinstance(value, list):
+        return _filled("[", [literal(item) for item in value], "]")
+    text = pprint.pformat(value, width=LINE)
+    return text.replace("\n", "\n   ")
+
+
+def _filled(opening: str, items: list[str], closing: str) -> str:
+    lines = [""]
+    for item in items:
+        if lines[-1] and len(lines[-1]) + len(item) > LINE:
+            lines.append("")
+        lines[-1] += f"{item}, "
+    return opening + "\n    ".join(line.rstrip() for line in lines).rstrip(",") + closing

@@ -1,0 +1,1 @@
+"""The values that the analysis works with, and the faults that it finds."""

@@ -1,0 +1,1 @@
+"""Execute statements and expressions on abstract values."""

@@ -1,0 +1,170 @@
+"""Analyse a client against each release, and turn the faults into findings."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import sys
+import threading
+
+from vllm_compat.core import cache
+from vllm_compat.core.errors import NoVerdict, Untested
+from vllm_compat.core.files import digest
+from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.core.settings import Settings
+from vllm_compat.inputs.clients import Client
+from vllm_compat.inputs.trees import SourceTree, fetch_listing, installed_tree, release_tree
+from vllm_compat.matrix.cells import Cell
+from .analysis import analyse
+from .domain.faults import Fault
+from .reuse import forking
+from .rules.ignores import reason_to_ignore
+from .rules.replacements import replacement
+from .scripts import CLIENT_COPY, is_within_client, script_for
+from .source.project import Project
+from .source.release import Release
+
+DOWNLOADS = 8
+MAX_LISTED_UNDECIDED = 100
+
+
+class Checker:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.downloaded = 0  # By this process alone.
+        self._judged: set[str] = set()
+        self._project: tuple[str, Project] | None = None
+        # Analyses of one client share their state.
+        self._lock = threading.Lock()
+
+    def prepare(self, cells: list[Cell]) -> None:
+        """Fetch and judge many releases at once. `run` reports what fails here."""
+
+        def fetch(version: str) -> int:
+            with contextlib.suppress(NoVerdict, OSError):
+                return fetch_listing(version)
+            return 0
+
+        versions = {cell.environment.vllm for cell in cells if not cell.environment.python}
+        with concurrent.futures.ThreadPoolExecutor(DOWNLOADS) as pool:
+            self.downloaded += sum(pool.map(fetch, versions))
+        by_client: dict[str, list[Cell]] = {}
+        for cell in cells:
+            if not cell.environment.python and not self._kept(cell):
+                by_client.setdefault(cell.row, []).append(cell)
+        for first, *rest in by_client.values():
+            if (processes := forking.processes_for(len(rest), self.settings.jobs)) > 1:
+                with contextlib.suppress(NoVerdict, OSError):
+                    # The copies start from what this one finds to hold for all releases.
+                    self.run(first)
+                    self._judged.update(map(_key, forking.share(self.run, rest, processes)))
+
+    def _kept(self, cell: Cell) -> Outcome | None:
+        # The user's own interpreter may hold an edited vLLM under an unchanged version.
+        if cell.environment.python or (self.settings.fresh and _key(cell) not in self._judged):
+            return None
+        kept = cache.load("verdicts", _key(cell))
+        return Outcome.from_json(kept) if kept else None
+
+    def run(self, cell: Cell) -> Outcome:
+        client, request = cell.client, cell.environment
+        assert client is not None
+        if kept := self._kept(cell):
+            return kept
+        tree = installed_tree(request.python) if request.python else release_tree(request.vllm)
+        outcome = self.judge(client, request.vllm, tree)
+        if not request.python:
+            # Replacing a file makes some file systems wait for the disk.
+            if cache.load("verdicts", _key(cell)) != (verdict := dataclasses.asdict(outcome)):
+                cache.store("verdicts", _key(cell), verdict)
+            self._judged.add(_key(cell))
+        return outcome
+
+    def judge(self, client: Client, version: str, tree: SourceTree) -> Outcome:
+        with self._lock:
+            if not self._project or self._project[0] != client.fingerprint:
+                self._project = client.fingerprint, _open(client)
+            outcome = _judge(self._project[1], client, Release(version, tree))
+            self.downloaded += tree.downloaded
+        return outcome
+
+
+def _open(client: Client) -> Project:
+    """The analysis parses only what leads to vLLM, but any file that does not parse is named."""
+    project, key = Project(client.tree), f"unreadable-{digest(client.fingerprint, sys.version)}"
+    unreadable = cache.load("sources", key)
+    if unreadable is None:
+        unreadable = project.find_unreadable()
+        cache.store("sources", key, unreadable)
+    project.unreadable.update(unreadable)
+    return project
+
+
+def _key(cell: Cell) -> str:
+    return digest(cell.id, cell.client and cell.client.fingerprint, cache.harness_digest())
+
+
+def _judge(project: Project, client: Client, release: Release) -> Outcome:
+    analysis = analyse(project, release) if project.mentioning else None
+    if not analysis or not (project.importers or analysis.faults):
+        unread = "".join(f" {path} {why}." for path, why in project.unreadable.items())
+        raise Untested(f"The client never imports vLLM, so there is nothing to check.{unread}")
+    count = len(analysis.undecided)
+    outcome = Outcome("pass", "No break was found" + (f"; {count} undecided." if count else "."))
+    notes = [f"{path} {why}, and was skipped." for path, why in sorted(project.unreadable.items())]
+    notes += [f"{what}, and was skipped." for what in analysis.skipped]
+    for fault in analysis.faults:
+        reason = reason_to_ignore(project, fault)
+        if reason == "":
+            notes.append(
+                f"The ignore for {fault.file}:{fault.line} gives no reason, so it is void."
+            )
+        finding = _finding(fault, client, release, reason)
+        script_for(fault, release.version).attach(finding, outcome)
+        if finding.repro and fault.probe["kind"] == "override":
+            beside = f"{finding.repro.rpartition('/')[0]}/{CLIENT_COPY}"
+            outcome.files[beside] = "\n".join(project.lines(fault.probe["file"]))
+        outcome.add(finding)
+    declared = client.declared
+    outcome.details = {
+        "declared": None if declared is None else str(declared),
+        "is_declared": declared is not None and declared.contains(release.version, True),
+        "undecided": count,
+        "undecided_at": [
+            f"{fault.file}:{fault.line} {fault.name}"
+            for fault in analysis.undecided[:MAX_LISTED_UNDECIDED]
+        ],
+        "notes": notes,
+    }
+    return outcome
+
+
+def _finding(fault: Fault, client: Client, release: Release, ignored: str | None) -> Finding:
+    message, details = fault.message, dict[str, object]()
+    if found := replacement(fault, release):
+        details["replacement"], sentence = found
+        message += f" {sentence}"
+    if fault.written_at and fault.written_at != (fault.file, fault.line):
+        details["written_at"] = "{}:{}".format(*fault.written_at)
+        if (
+            fault.written_at[0] != fault.file
+            or not fault.lines[0] <= fault.written_at[1] <= fault.lines[1]
+        ):
+            message += f" See {details['written_at']}."
+    if is_within_client(fault):
+        details["within_client"] = True
+    if ignored:
+        details["ignored"] = ignored
+    return Finding.of(
+        f"signature.{fault.code}",
+        (client.source, fault.file, fault.line, fault.name),
+        "note" if ignored else "error",
+        "client",
+        message=message,
+        error=fault.error,
+        name=fault.name,
+        file=fault.file,
+        line=fault.line,
+        details=details,
+    )

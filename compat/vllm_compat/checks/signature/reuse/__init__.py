@@ -1,0 +1,1 @@
+"""Carry results over from one release to the next, and between processes."""

@@ -1,0 +1,1 @@
+"""What counts as a break: calls, overrides and patches that do not fit the release."""

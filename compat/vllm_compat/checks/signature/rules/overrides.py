@@ -1,0 +1,125 @@
+"""Methods that cannot take the calls which reach them through a base class."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+
+from ..domain.definitions import Class, Function, Instance
+from ..domain.faults import Fault
+from ..domain.outlines import nodes_in
+from ..domain.parameters import Arguments, Mismatch, mismatches
+from ..domain.values import Value
+from ..semantics import classes, constructors
+from ..semantics.run import Run
+from ..source.project import MENTION
+
+
+def misfits(run: Run, function: Function, arguments: Arguments, bound: int) -> list[Mismatch]:
+    signature = constructors.signature(run, function)
+    found = mismatches(signature, function.name, arguments, bound) if signature else []
+    is_own_method = function.owner and not function.dated
+    return [] if found and is_own_method and _is_swapped(run, function) else found
+
+
+def _is_swapped(run: Run, method: Function) -> bool:
+    """The client assigns another function to the method, on its class or a subclass."""
+    assert method.owner
+    family = [method.owner, *classes.heirs(run, method.owner)]
+    return any((cls.name, method.node.name) in run.project.replaced for cls in family)
+
+
+def fault(
+    function: Function, mismatch: Mismatch, caller: str, arguments: Arguments, bound: int
+) -> Fault:
+    """The client's `function` cannot take a call that `caller` makes."""
+    header = ast.unparse(_bare(function.node.args))
+    probe = {
+        "kind": "override",
+        "file": function.module.path,
+        "function": function.name,
+        "bound": int(bound),
+        "positional": len(arguments.positional) + bound,
+        "keywords": list(arguments.keywords),
+    }
+    message = f"{function.name}({header}) cannot take the call that {caller} makes."
+    name = function.node.name
+    return Fault("override", name, "TypeError", mismatch.text, message, probe, mismatch.undecided)
+
+
+def _bare(node: ast.arguments) -> ast.arguments:
+    """Without annotations and default values."""
+
+    def names(parameters: list[ast.arg]) -> list[ast.arg]:
+        return [ast.arg(parameter.arg) for parameter in parameters]
+
+    return ast.arguments(
+        names(node.posonlyargs),
+        names(node.args),
+        node.vararg and ast.arg(node.vararg.arg),
+        names(node.kwonlyargs),
+        [default and ast.Constant(...) for default in node.kw_defaults],
+        node.kwarg and ast.arg(node.kwarg.arg),
+        [ast.Constant(...) for _ in node.defaults],
+    )
+
+
+def of_own_call(
+    run: Run, function: Function, receiver: Value | None, arguments: Arguments
+) -> list[Fault]:
+    """A call of the client's to a method of one of its own engine classes."""
+    name = function.node.name
+    if not (isinstance(receiver, Instance) and function.owner) or name == "__init__":
+        return []
+    candidates = [function]
+    if not receiver.exact and not misfits(run, function, arguments, 1):
+        heirs = classes.heirs(run, receiver.cls) if name in run.project.engine_methods else []
+        found = (classes.own_member(run, h, name) for h in heirs if _gets_here(run, h, receiver))
+        candidates += [method for method in found if isinstance(method, Function)]
+    caller = run.flow.inlined[-1] if run.flow.inlined else run.flow.record.scope.function
+    shown = caller.name if caller else "the module"
+    return [
+        dataclasses.replace(
+            fault(method, mismatch, shown, arguments, 1),
+            certain=False,
+            undecided=mismatch.undecided or not _overrides(run, method),
+        )
+        for method in candidates
+        if _is_engine(method) and not method.is_property
+        for mismatch in misfits(run, method, arguments, "staticmethod" not in method.decorators)[:1]
+    ]
+
+
+def _gets_here(run: Run, heir: Class, receiver: Instance) -> bool:
+    """A subclass that replaces the calling method too never makes this call on itself."""
+    scope = run.flow.record.scope
+    if not scope.function or scope.receiver is not receiver:
+        return True
+    name = scope.function.node.name
+    running = classes.method(run, heir, name)
+    if running is None or running is scope.function or running.dated:
+        return True
+    return any(getattr(node, "attr", "") == name for node in nodes_in(running.node))
+
+
+def _overrides(run: Run, method: Function) -> bool:
+    owner = method.owner
+    return bool(owner and classes.method(run, owner, method.node.name, after=owner))
+
+
+def _is_engine(method: Function) -> bool:
+    return bool(method.owner and MENTION.search(f"{method.module.path} {method.owner.name}"))
+
+
+def of_abstract_methods(run: Run, cls: Class) -> list[Fault]:
+    return [
+        Fault(
+            "override",
+            method.node.name,
+            "TypeError",
+            f"Can't instantiate abstract class {cls.name}",
+            f"{cls.name} does not implement the abstract method {method.name}.",
+            {"kind": "abstract", "target": [method.module.name, method.name]},
+        )
+        for method in classes.abstract_methods(run, cls)
+    ]

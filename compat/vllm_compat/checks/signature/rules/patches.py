@@ -1,0 +1,172 @@
+"""Where the client's code takes the place of vLLM's, so that vLLM is the caller."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator
+
+from ..domain import outlines
+from ..domain.definitions import Class, Function, Module
+from ..domain.faults import Fault
+from ..domain.outlines import last_name
+from ..domain.parameters import Arguments, signature_of
+from ..domain.values import UNKNOWN, Value, atoms
+from ..semantics import classes, constructors, modules
+from ..semantics.run import Run
+from . import overrides
+
+
+def check(run: Run, owner: Module | Class, name: str, value: Value) -> None:
+    """`owner.name = value`"""
+    for new in atoms(value):
+        if not isinstance(new, (Class, Function)) or new.dated:
+            continue
+        if isinstance(owner, Module) and isinstance(new, Class):
+            _check_class(run, owner, name, new)
+        elif isinstance(new, Function):
+            is_module = isinstance(owner, Module)
+            home = owner if isinstance(owner, Module) else owner.module
+            old = (
+                modules.global_value(run, owner, name)
+                if isinstance(owner, Module)
+                else classes.method(run, owner, name)
+            )
+            if isinstance(old, Function) and old.dated and (is_module or not old.decorators):
+                check_replacement(run, old, new, [home])
+
+
+def check_replacement(
+    run: Run, old: Function, new: Function, homes: list[Module], heir: Class | None = None
+) -> None:
+    """Try the calls in `homes`, and else the shortest call that the original allows."""
+    name, is_method = old.node.name, old.owner is not None
+    bound = is_method and "staticmethod" not in new.decorators
+    if new.is_property or "overload" in old.decorators:
+        return
+    callee = f"self.{name}" if is_method else name
+    was_bound = is_method and "staticmethod" not in old.decorators
+    for home in dict.fromkeys(homes):
+        for call, index in _placed_calls(run, home, callee):
+            if is_method and not _can_reach(run, home, index, heir or old.owner):
+                continue
+            if not overrides.misfits(run, old, _arguments(call), was_bound):
+                if _try_call(run, new, call, home, bound):
+                    return
+    signature = signature_of(old.node.args)
+    required = [p for p in signature.positional[was_bound:] if p not in signature.optional]
+    keywords = [p for p in signature.keyword_only if p not in signature.optional]
+    shortest = Arguments(
+        [UNKNOWN] * len(required), dict.fromkeys(keywords, UNKNOWN), more_keywords=True
+    )
+    longest = len(signature.positional) - was_bound + len(signature.keyword_only)
+    if not (signature.star or signature.double_star) and longest == len(required) + len(keywords):
+        shortest.more_keywords = False
+    for mismatch in overrides.misfits(run, new, shortest, bound)[:1]:
+        fault = overrides.fault(new, mismatch, f"any caller of {old.name}", shortest, bound)
+        probe = {**fault.probe, "original": [old.module.name, old.name]}
+        # The client may be its only caller.
+        is_own = heir is not None and (name == "forward" or _is_called_by_client(run, name))
+        _record(run, dataclasses.replace(fault, probe=probe, undecided=is_own), new)
+
+
+def _is_called_by_client(run: Run, name: str) -> bool:
+    receivers = (getattr(use.node, "value", None) for use in run.project.uses(name))
+    return any(receiver and last_name(receiver) != "super" for receiver in receivers)
+
+
+def _can_reach(run: Run, home: Module, index: int, cls: Class | None) -> bool:
+    """Whether the line lies in a method that instances of `cls` run."""
+    before = "\n".join(run.release.lines(home)[: index + 1])
+    owners = re.findall(r"(?m)^class (\w+)", before)
+    methods = re.findall(r"(?m)^    (?:async )?def (\w+)", before)
+    if not (cls and owners and methods):
+        return False
+    if owners[-1] not in [base.name for base in classes.lineage(run, cls).classes if base.dated]:
+        return False
+    running = classes.method(run, cls, methods[-1])
+    return running is None or running.dated or "super()" in ast.unparse(running.node)
+
+
+def _check_class(run: Run, home: Module, name: str, new: Class) -> None:
+    created = constructors.constructor(run, new)
+    holders: set[str] = set()
+    for call in _calls(run, home, name):
+        if isinstance(created, Function) and not created.dated:
+            _try_call(run, created, call, home, True)
+    source = "\n".join(run.release.lines(home))
+    holders.update(re.findall(rf"([\w.]+)(?:\s*:[^=\n]+)? = \(?\s*{name}\(", source))
+    for holder in sorted(holders):
+        for method_name in sorted(set(re.findall(rf"\b{re.escape(holder)}\.(\w+)\(", source))):
+            method = classes.method(run, new, method_name)
+            for call in _calls(run, home, f"{holder}.{method_name}"):
+                if method and not method.dated and not method.is_property:
+                    _try_call(run, method, call, home, "staticmethod" not in method.decorators)
+
+
+def _try_call(run: Run, new: Function, call: ast.Call, home: Module, bound: bool) -> bool:
+    arguments = _arguments(call)
+    for mismatch in overrides.misfits(run, new, arguments, bound)[:1]:
+        fault = overrides.fault(new, mismatch, home.name, arguments, bound)
+        probe = {**fault.probe, "caller": [home.name, ast.unparse(call.func)]}
+        _record(run, dataclasses.replace(fault, probe=probe), new)
+        return True
+    return False
+
+
+def _record(run: Run, fault: Fault, new: Function) -> None:
+    """No handler around the patch helps, since the call comes later."""
+    line, last = new.node.lineno, new.node.body[0].lineno - 1
+    lines = line, max(line, last)
+    run.record(dataclasses.replace(fault, file=new.module.path, line=line, lines=lines))
+
+
+def _arguments(call: ast.Call) -> Arguments:
+    return Arguments(
+        [UNKNOWN for argument in call.args if not isinstance(argument, ast.Starred)],
+        {keyword.arg: UNKNOWN for keyword in call.keywords if keyword.arg},
+        any(isinstance(argument, ast.Starred) for argument in call.args),
+        any(keyword.arg is None for keyword in call.keywords),
+    )
+
+
+def _calls(run: Run, home: Module, callee: str) -> list[ast.Call]:
+    return [call for call, _ in _placed_calls(run, home, callee)]
+
+
+def _placed_calls(run: Run, home: Module, callee: str) -> Iterator[tuple[ast.Call, int]]:
+    """Cut out of the text, since parsing the whole module would cost far more."""
+    lines = run.release.lines(home)
+    for index, line in enumerate(lines):
+        if callee in line:
+            found = re.search(rf"(?<![\w.`]){re.escape(callee)}\(", line)
+            if found and not re.search(r"""\b(def|class) $|#|["']""", line[: found.start()]):
+                rest = "\n".join([line[found.start() :], *lines[index + 1 : index + 60]])
+                call = _leading_call(rest)
+                if call and last_name(call) == callee.rpartition(".")[2]:
+                    yield call, index
+
+
+@functools.lru_cache(maxsize=2**10)
+def _leading_call(text: str) -> ast.Call | None:
+    for closing in re.finditer(r"\)", text):
+        try:
+            node = outlines.parse(text[: closing.end()]).body[0]
+        except SyntaxError:
+            continue
+        value = getattr(node, "value", None)
+        return value if isinstance(value, ast.Call) else None
+    return None
+
+
+def of_subclass(run: Run, cls: Class) -> None:
+    """Record where vLLM's own calls to a method do not fit the client's override of it."""
+    bases = [base for base in classes.lineage(run, cls).classes if base.dated]
+    for method in classes.methods_of(run, cls) if bases else ():
+        name = method.node.name
+        original = classes.method(run, cls, name, after=cls)
+        if original and original.dated and not name.startswith("__") and not original.is_property:
+            if original.owner and "Protocol" not in map(last_name, original.owner.node.bases):
+                check_replacement(run, original, method, [b.module for b in bases], cls)

@@ -1,0 +1,1 @@
+"""What modules, classes, type hints, containers and conditions mean in Python."""

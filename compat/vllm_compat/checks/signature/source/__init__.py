@@ -1,0 +1,1 @@
+"""Read the client's modules and the release's."""

@@ -1,0 +1,345 @@
+"""The client's modules, and what can be learnt of them without looking at any release."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import posixpath
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_compat.inputs.trees import SourceTree
+from ..domain import outlines
+from ..domain.definitions import Class, Function, Module
+from ..domain.outlines import FunctionNode, last_name
+from ..reuse.memory import Identities
+from .release import decode
+
+MENTION = re.compile("vllm", re.IGNORECASE)
+FROM_IMPORT = re.compile(r"from (\.*)([\w.]*) import (\([^)]*\)|.*)")
+METHOD_CALL = re.compile(r"\.(\w+)\(")
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+
+
+def is_vllm(module: str) -> bool:
+    return module.partition(".")[0] == "vllm"
+
+
+def _imports_vllm(node: ast.AST) -> bool:
+    if isinstance(node, ast.Import):
+        return any(is_vllm(alias.name) for alias in node.names)
+    if isinstance(node, ast.ImportFrom):
+        return not node.level and is_vllm(node.module or "")
+    if isinstance(node, ast.Call) and re.search("import|lazy", last_name(node), re.IGNORECASE):
+        return any(is_vllm(str(getattr(argument, "value", ""))) for argument in node.args)
+    return False
+
+
+def _uses_vllm(node: ast.AST) -> bool:
+    """As opposed to speaking of it in a comment or a help text."""
+    if isinstance(node, ast.Call):
+        return any(
+            is_vllm(a.value)
+            for a in node.args
+            if isinstance(a, ast.Constant) and isinstance(a.value, str)
+        )
+    names = (getattr(node, part, None) for part in ("id", "attr", "name", "module"))
+    return any(name and MENTION.search(name) for name in names)
+
+
+@dataclass(frozen=True)
+class Reference:
+    node: ast.AST
+    module: Module
+    owner: ast.AST  # The function or module in which it runs.
+
+
+class Project:
+    def __init__(self, tree: SourceTree) -> None:
+        self.tree = tree
+        self.unreadable: dict[str, str] = {}
+        # Results that may hold for other releases too.
+        self.shared: dict[Hashable, Any] = {}
+        self.identities = Identities()
+        self.modules = [self._module_at(p) for p in sorted(tree.names) if p.endswith(".py")]
+        self._by_path = {module.path: module for module in self.modules}
+        self._by_name = {module.name: module for module in self.modules}
+        self._folders = {
+            "/".join(path.split("/")[:depth])
+            for path in self._by_path
+            for depth in range(1, path.count("/") + 1)
+        }
+        self._texts: dict[Module, str] = {}
+        self._trees: dict[Module, ast.Module | None] = {}
+        self._references: dict[Module, dict[str, list[Reference]]] = {}
+        self._uses: dict[str, list[Reference]] = {}
+        self._found: dict[tuple[str, str], Module | None] = {}
+        self._elsewhere: dict[str, bool] = {}
+        self._importing: dict[str, list[Module]] = {}
+        self._globals: dict[Module, set[str]] = {}
+        self._near: set[Module] = set()
+        self._interest: dict[ast.AST, bool] = {}
+        self._lines: dict[str, list[str]] = {}
+        self.parents: dict[ast.AST, ast.AST] = {}
+
+    @staticmethod
+    def _module_at(path: str) -> Module:
+        name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        return Module(name, path, dated=False)
+
+    def module(self, name: str, importer: Module) -> Module | None:
+        """Look where Python might: at the root, under `src`, and above the importer's package."""
+        folder = posixpath.dirname(importer.path)
+        if (name, folder) not in self._found:
+            roots, above = ["", "src", "python", "lib"], folder
+            while above:
+                roots += [] if f"{above}/__init__.py" in self._by_path else [above]
+                above = posixpath.dirname(above)
+            stems = [posixpath.join(root, name.replace(".", "/")) for root in roots]
+            names = [stem.replace("/", ".") for stem in stems]
+            found = [self._by_name[n] for n in names if n in self._by_name] + [
+                Module(n, "", dated=False)
+                for n, stem in zip(names, stems, strict=True)
+                if stem in self._folders
+            ]
+            self._found[name, folder] = found[0] if found else None
+        return self._found[name, folder]
+
+    def text(self, module: Module) -> str:
+        if module not in self._texts:
+            try:
+                self._texts[module] = decode(self.tree.read(module.path)) if module.path else ""
+            except (OSError, SyntaxError, LookupError) as error:
+                self._texts[module] = ""
+                self.unreadable[module.path] = f"cannot be read ({error})"
+        return self._texts[module]
+
+    def syntax(self, module: Module) -> ast.Module | None:
+        if module not in self._trees:
+            try:
+                self._trees[module] = outlines.parse(self.text(module))
+            except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+                self._trees[module] = None
+                where = f"line {error.lineno}: {error.msg}" if type(error) is SyntaxError else error
+                self.unreadable[module.path] = f"does not parse ({where})"
+        return self._trees[module]
+
+    def find_unreadable(self) -> dict[str, str]:
+        for module in self._by_path.values():
+            if module.path.endswith(".py") and module not in self._trees and self.syntax(module):
+                del self._trees[module]  # Most are never needed again.
+        return self.unreadable
+
+    def lines(self, path: str) -> list[str]:
+        if path not in self._lines:
+            self._lines[path] = self.text(self._by_path[path]).split("\n")
+        return self._lines[path]
+
+    @functools.cached_property
+    def mentioning(self) -> dict[Module, list[ast.AST]]:
+        """The nodes of each module that names vLLM at all."""
+        named = (
+            m for m in self.modules if "vllm" in self.text(m).lower() or MENTION.search(m.path)
+        )
+        return {m: outlines.nodes_in(tree) for m in named if (tree := self.syntax(m))}
+
+    @functools.cached_property
+    def importers(self) -> set[Module]:
+        return {m for m, nodes in self.mentioning.items() if any(map(_imports_vllm, nodes))}
+
+    @functools.cached_property
+    def checked(self) -> list[Module]:
+        """Those that name vLLM, or what those take from it or build on it."""
+        passed_on: dict[Module, set[str]] = {}
+        bases: set[str] = set()
+        for module, nodes in self.mentioning.items():
+            for node in nodes:
+                if isinstance(node, ast.ImportFrom) and is_vllm(node.module or ""):
+                    if not node.level:
+                        taken = (alias.asname or alias.name for alias in node.names)
+                        passed_on.setdefault(module, set()).update(taken)
+                elif isinstance(node, ast.ClassDef) and MENTION.search(node.name):
+                    bases |= {last_name(base) for base in node.bases if self._defines(base)}
+        self._near = {
+            module
+            for module in self.modules
+            if module in self.importers
+            or (module in self.mentioning and MENTION.search(module.path))
+            or self._takes_from(module, passed_on)
+        }
+        return [
+            module
+            for module in self.modules
+            if module in self._near
+            or any(map(_uses_vllm, self.mentioning.get(module, ())))
+            or (
+                self._names_any(module, sorted(bases))
+                and self._calls_an_engine(self.text(module))
+                and self.syntax(module)
+            )
+        ]
+
+    def _calls_an_engine(self, text: str) -> bool:
+        return not self.engine_methods.isdisjoint(METHOD_CALL.findall(text))
+
+    def is_of_interest(self, function: Function) -> bool:
+        """Away from vLLM's imports, only a function that names it or calls an engine can be."""
+        if function.module in self._near:
+            return True
+        if function.node not in self._interest:
+            first, last = function.lines
+            text = "\n".join(self.lines(function.module.path)[first - 1 : last])
+            self._interest[function.node] = bool(MENTION.search(text)) or self._calls_an_engine(
+                text
+            )
+        return self._interest[function.node]
+
+    def _takes_from(self, module: Module, passed_on: dict[Module, set[str]]) -> bool:
+        """Whether it gets one of vLLM's names by way of another of the client's modules."""
+        text = self.text(module)
+        for source, names in passed_on.items():
+            stem = source.name.rpartition(".")[2]
+            if stem in text and self._names_any(module, sorted(names - {"*"})):
+                for dots, path, listed in FROM_IMPORT.findall(text):
+                    path, wanted = (
+                        module.absolute(len(dots), path),
+                        set(re.findall(r"\w+|\*", listed)),
+                    )
+                    if wanted & {*names, "*"} and self.module(path, module) == source:
+                        return self.syntax(module) is not None
+                    if stem in wanted and any(f"{stem}.{name}" in text for name in names):
+                        return self.syntax(module) is not None
+        return False
+
+    @functools.cached_property
+    def checked_set(self) -> set[Module]:
+        return set(self.checked)
+
+    @functools.cached_property
+    def engine_methods(self) -> set[str]:
+        """The methods of classes that are named after vLLM, or lie in a file that is."""
+        return {
+            member.name
+            for module, nodes in self.mentioning.items()
+            for node in nodes
+            if isinstance(node, ast.ClassDef) and MENTION.search(f"{module.path} {node.name}")
+            for member in node.body
+            if isinstance(member, FunctionNode) and not member.name.startswith("__")
+        }
+
+    def reassigned_globals(self, module: Module) -> set[str]:
+        if module not in self._globals:
+            found = re.findall(r"\n[ \t]+global ([\w, ]+)", self.text(module))
+            self._globals[module] = {name.strip() for names in found for name in names.split(",")}
+        return self._globals[module]
+
+    def _defines(self, base: ast.expr) -> bool:
+        return last_name(base) in self._class_names
+
+    @functools.cached_property
+    def _class_names(self) -> set[str]:
+        pattern = re.compile(r"\nclass (\w+)")
+        return {name for m in self.modules for name in pattern.findall("\n" + self.text(m))}
+
+    def _names_any(self, module: Module, words: list[str]) -> bool:
+        text = self.text(module)
+        return any(word in text and re.search(rf"\b{word}\b", text) for word in words)
+
+    @functools.cached_property
+    def stored_attributes(self) -> dict[str, set[Module]]:
+        """Attributes that the client sets on objects other than its own, and where."""
+        stored: dict[str, set[Module]] = {}
+        for module, nodes in self.mentioning.items():
+            for node in nodes:
+                if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                    if last_name(node.value) != "self":
+                        stored.setdefault(node.attr, set()).add(module)
+                elif isinstance(node, ast.Call) and last_name(node) == "setattr":
+                    for key in node.args[1:2]:
+                        if isinstance(key, ast.Constant):
+                            stored.setdefault(str(key.value), set()).add(module)
+        return stored
+
+    @functools.cached_property
+    def replaced(self) -> set[tuple[str, str]]:
+        return {
+            (last_name(node.value), node.attr)
+            for nodes in self.mentioning.values()
+            for node in nodes
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+        }
+
+    def replaces(self, definition: Class | Function) -> bool:
+        """Whether the client puts something else in its place, at a time that we cannot tell."""
+        owner = definition.owner if isinstance(definition, Function) else None
+        holder = owner.name if owner else definition.module.name.rpartition(".")[2]
+        places = {(holder, definition.node.name), (definition.name, "__init__")}
+        if definition.node.name == "__init__":
+            places.add((definition.module.name.rpartition(".")[2], holder))
+        return not places.isdisjoint(self.replaced)
+
+    @functools.cached_property
+    def defined_names(self) -> set[str]:
+        pattern = re.compile(r"(?:def|class)\s+(\w+)")
+        return {name for module in self.checked for name in pattern.findall(self.text(module))}
+
+    def is_named_elsewhere(self, name: str) -> bool:
+        """Whether a module that is not checked, and so guards nothing, calls it."""
+        if name not in self._elsewhere:
+            others = (
+                self.text(module) for module in self.modules if module not in self.checked_set
+            )
+            call = ("" if name.startswith(".") else r"(?<![\w.])(?<!def )") + re.escape(f"{name}(")
+            self._elsewhere[name] = any(name in text and re.search(call, text) for text in others)
+        return self._elsewhere[name]
+
+    def imports_of(self, name: str) -> Iterator[Reference]:
+        """The import statements that have `name` in them, parsing no further than is asked."""
+        if name not in self._importing:
+            word = re.escape(name)
+            line = re.compile(rf"(?:from|import) [\w., ]*\b{word}\b|import \([^)]*\b{word}\b")
+            found = (m for m in self.modules if name in self.text(m) and line.search(self.text(m)))
+            self._importing[name] = sorted(found, key=lambda module: len(self.text(module)))
+        for module in self._importing[name]:
+            yield from self.references(module).get(name, ())
+
+    def uses(self, name: str) -> list[Reference]:
+        """Where the client reads `name`, or imports a module of that name."""
+        if name not in self._uses:
+            modules = [m for m in self.modules if self._names_any(m, [re.escape(name)])]
+            self._uses[name] = [r for m in modules for r in self.references(m).get(name, ())]
+        return self._uses[name]
+
+    def references(self, module: Module) -> dict[str, list[Reference]]:
+        if module not in self._references:
+            self._references[module] = {}
+            if tree := self.syntax(module):
+                self._index(tree, module)
+        return self._references[module]
+
+    def _index(self, tree: ast.Module, module: Module) -> None:
+        pending: list[tuple[ast.AST, ast.AST, ast.AST]] = [(tree, tree, tree)]
+        while pending:
+            node, owner, parent = pending.pop()
+            names: list[str] = []
+            if isinstance(node, (ast.Name, ast.Attribute)) and isinstance(node.ctx, ast.Load):
+                names = [last_name(node)]
+            elif isinstance(node, (ast.Import, ast.ImportFrom)):
+                paths = [getattr(node, "module", None) or "", *(a.name for a in node.names)]
+                names = [part for path in paths for part in path.split(".")]
+            elif isinstance(node, DEFINITIONS):
+                self.parents[node] = parent
+            for name in names:
+                self._references[module].setdefault(name, []).append(Reference(node, module, owner))
+            for part, children in ast.iter_fields(node):
+                if part in ("annotation", "returns"):
+                    continue
+                is_inside = part == "body" and isinstance(node, DEFINITIONS)
+                runs_in = node if is_inside and isinstance(node, FunctionNode) else owner
+                pending += [
+                    (child, runs_in, node if is_inside else parent)
+                    for child in (children if isinstance(children, list) else [children])
+                    if isinstance(child, ast.AST)
+                ]

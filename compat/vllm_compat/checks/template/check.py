@@ -1,0 +1,111 @@
+"""A chat template carries every conversation into the prompt, whole."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from vllm_compat.checks.base import Check, Code
+from vllm_compat.checks.context import Context
+from vllm_compat.checks.fix import Fix
+from vllm_compat.checks.model import load
+from vllm_compat.checks.model.fixes.search import find_fixes
+from vllm_compat.checks.model.self_test import KNOWN_GOOD, engine_workspace, self_test
+from vllm_compat.core.errors import HarnessError, Killed, Untested
+from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.inputs.models import Model
+from vllm_compat.inputs.templates import Template
+from vllm_compat.matrix import patterns
+from vllm_compat.matrix.axes import Axes
+from vllm_compat.matrix.cells import Cell, Needs
+from . import fixes, judging
+
+
+class TemplateCheck(Check):
+    name = "template"
+    needs = Needs.ENVIRONMENT
+    codes = (
+        Code("template.crash", "rendering raises an error that nobody intended"),
+        Code("template.refused", "the template or vLLM turns the conversation down on purpose"),
+        Code("template.lost", "text of the conversation is not in the prompt"),
+        Code(
+            "template.garbled",
+            "it is there as a Python repr, a literal `None`, or JSON encoded twice",
+        ),
+        Code("template.missing", "there is no template, or this transformers cannot read its file"),
+        Code("template.conflict", "`chat_template.jinja` and `tokenizer_config.json` disagree"),
+        Code("template.doubled-bos", "the prompt starts with two BOS tokens"),
+        Code("template.unknown-marker", "a turn marker is not a token of the tokenizer"),
+        Code("template.no-stop", "answers end with a token that generation does not stop on"),
+        Code("template.runaway", "rendering exceeds its time, memory or output limit"),
+    )
+
+    def cells(self, axes: Axes) -> Iterator[Cell]:
+        group = axes.group
+        base, conversations, required = group.base(), group.conversations(), group.required()
+        messages = "+".join(group.texts("messages")) or None
+        combinations = itertools.product(axes.environments, _pairs(axes), group.vias())
+        for request, (model, template), via in combinations:
+            yield Cell(
+                self.name,
+                request,
+                model,
+                template,
+                via,
+                base=base,
+                messages=messages,
+                conversations=conversations,
+                required=required,
+            )
+
+    def run(self, cell: Cell, context: Context) -> Outcome:
+        """What the user's pins break for every model is reported as that, and not as the template's."""
+        request = cell.environment
+        try:
+            outcome = judging.run(cell, context.workspace(request))
+        except (HarnessError, Untested) as stop:
+            if (
+                request.is_stock
+                or isinstance(stop, Killed)
+                or not self_test(context, request).broken
+            ):
+                raise
+        else:
+            if request.is_stock or outcome.status != "fail":
+                return outcome
+            broken = self_test(context, request).broken
+            if not (broken and any(f.error == broken.findings[0].error for f in outcome.findings)):
+                return outcome
+        return load.run(_load_cell(cell), engine_workspace(context, request))
+
+    def fixes(
+        self, cell: Cell, outcome: Outcome, context: Context
+    ) -> Iterator[tuple[Finding, Fix]]:
+        if outcome.findings[0].code not in [code.name for code in self.codes]:
+            yield from find_fixes(_load_cell(cell), outcome, context)
+            return
+        survey = context.workspace(cell.environment).kept("survey", cell.id)
+        if survey is None or (remedy := fixes.search(survey)) is None:
+            return
+        for finding in outcome.findings:
+            fault = survey.reported.get(finding.id)
+            if finding.severity == "error" and fault in survey.witnesses and remedy.mends(fault):
+                yield finding, remedy.for_fault(fault)
+
+
+def _pairs(axes: Axes) -> list[tuple[Model | None, Template | None]]:
+    # The template of an `arch:` pattern's model is a generated one, and an adapter's is its base's.
+    models = [m for m in axes.models if not (patterns.is_pattern(m.source) or m.sends_adapter)]
+    if not axes.templates:
+        return [(model, None) for model in models if model.kind == "generate"]
+    if not models:
+        return [(None, template) for template in axes.templates]
+    return list(itertools.product(models, axes.templates))
+
+
+def _load_cell(cell: Cell) -> Cell:
+    """With the cell's own model where it can run, so that its two cells share one finding."""
+    model = cell.model
+    if model is None or model.is_quantized or model.is_bare_adapter:
+        model = KNOWN_GOOD
+    return Cell("load", cell.environment, model)

@@ -1,0 +1,120 @@
+"""A worker process that has a tokenizer open and renders conversations with it."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from vllm_compat.checks import blame
+from vllm_compat.checks.model.engine.model_folder import (
+    ModelFolder,
+    lay_out,
+    untrusted_code,
+)
+from vllm_compat.checks.workspace import Workspace
+from vllm_compat.core.crash import Crash
+from vllm_compat.core.errors import HarnessError, Unsupported, Untested
+from vllm_compat.inputs.models import PLAIN_MODEL, Model
+from vllm_compat.runtime.workers import Job
+from vllm_compat_worker import protocol
+from vllm_compat_worker.protocol import HANDLER, TOKENIZER, Call, Prompt, TokenizerFacts
+from .shapes import Request
+
+CONTROL_TEMPLATE = "control"
+CONTROL_REQUEST = {"messages": [{"role": "user", "content": "Hello"}]}
+RENDER_SECONDS = 10
+RENDER_BYTES = 2 * 2**30
+
+
+class UnusableTokenizer(Untested):
+    """The model's template can still be checked without it."""
+
+
+@dataclass
+class Renderer:
+    job: Job
+    subject: ModelFolder
+    via: str
+    tokenizer: TokenizerFacts
+    # The calls that opened the tokenizer and, on vLLM's path, the server's handler.
+    opening_calls: list[Call[Any]]
+    content_format: str = "auto"
+    _seen: dict[str, Prompt | Crash] = field(default_factory=dict, init=False)
+
+    def render_call(self, request: Request, template: str | None, via: str = "") -> Call[Prompt]:
+        if (via or self.via) == "vllm":
+            return protocol.render_as_server(HANDLER, request, template, self.content_format)
+        return protocol.render_with_transformers(TOKENIZER, request, template)
+
+    def render(self, request: Request, template: str | None, via: str = "") -> Prompt:
+        """With `template` None, the tokenizer's own is used. Raises `Crash`."""
+        key = json.dumps([request, hash(template), via])
+        if key not in self._seen:
+            if not self.job.is_alive:
+                raise Crash(
+                    "ProcessDied", "an earlier conversation ended the process", ending="exit"
+                )
+            try:
+                self._seen[key] = self.job.call(self.render_call(request, template, via))
+            except Crash as crash:
+                self._seen[key] = crash
+        if isinstance(rendering := self._seen[key], Crash):
+            raise rendering
+        return rendering
+
+    def tokenize(self, text: str) -> list[int]:
+        return self.job.call(protocol.tokenize(TOKENIZER, text))
+
+
+def renderer_for(workspace: Workspace, model: Model | None, via: str) -> Renderer:
+    """Templates share a process until one of them ends it."""
+    key = model and model.fingerprint, via
+    shared = workspace.latest(
+        "renderer", key, lambda: _open(workspace, model, via), lambda kept: kept.job.is_alive
+    )
+    return replace(shared)  # With no renderings remembered.
+
+
+def _open(workspace: Workspace, model: Model | None, via: str) -> Renderer:
+    worker, settings = workspace.worker, workspace.settings
+    folder, trust = worker.scratch / "chat", settings.trust_remote_code
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    job = worker.start_job(settings.timeout, uses_vllm=via == "vllm")
+    subject = tokenizer = None
+    try:
+        subject = lay_out(job, model or PLAIN_MODEL, folder, trust, "small")
+        calls = [protocol.open_tokenizer(folder, trust)]
+        job.call(calls[0])
+        tokenizer = job.call(protocol.describe_tokenizer(TOKENIZER))
+        if via == "vllm":
+            calls.append(protocol.open_chat_handler(folder, trust))
+            job.call(calls[1])
+        renderer = Renderer(job, subject, via, tokenizer, calls)
+        if CONTROL_TEMPLATE not in renderer.render(CONTROL_REQUEST, CONTROL_TEMPLATE)["text"]:
+            raise Untested(
+                "This release builds this model's prompts by itself, without a template."
+            )
+        job.call(protocol.limit_memory(RENDER_BYTES))
+    except Crash as crash:
+        blame.rule_out_own_trouble(crash)
+        if model and model.has_tokenizer and tokenizer is None:
+            raise UnusableTokenizer(f"Its tokenizer does not load here ({crash}).") from None
+        raise _why_not(crash, subject if model else None) from None
+    job.seconds = RENDER_SECONDS
+    return renderer
+
+
+def _why_not(crash: Crash, subject: ModelFolder | None) -> Exception:
+    """Nothing here is the template's doing, since ours is the only one rendered so far."""
+    if subject is None or any(frame.function == "<module>" for frame in crash.frames):
+        return HarnessError(f"The environment cannot render a known-good template ({crash}).")
+    if stop := untrusted_code(subject, crash):
+        return stop
+    if not blame.is_cpu_limit(crash) and blame.is_refusal_of_model(crash, is_registered=False):
+        return Unsupported(crash.summary)
+    return Untested(
+        f"The model's own files do not load here, so no template was rendered ({crash})."
+    )

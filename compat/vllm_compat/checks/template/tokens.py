@@ -1,0 +1,47 @@
+"""Faults that show only with the model's own tokenizer."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from vllm_compat.core.crash import Crash
+from .examples import by_capability
+from .faults import Fault
+from .renderer import Renderer
+
+TURN_MARKER = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|<(?:start|end)_of_\w+>")
+
+
+def token_faults(renderer: Renderer, template: str | None) -> Iterator[Fault]:
+    examples = by_capability(renderer.via)
+    request, finished = examples["multi-turn"], examples["no-generation-prompt"]
+    try:
+        rendering, last_turn = (renderer.render(r, template) for r in (request, finished))
+    except Crash:  # Reported as a fault of its own.
+        return
+    text, bos = rendering["text"], renderer.tokenizer["bos"]
+    if bos is not None and rendering["first_ids"][:2] == [bos, bos]:
+        yield Fault("template.doubled-bos", "the beginning-of-sequence token", shown_by=request)
+    for marker in dict.fromkeys(TURN_MARKER.findall(text)):
+        if marker not in renderer.tokenizer["added"] and len(renderer.tokenize(marker)) > 1:
+            yield Fault("template.unknown-marker", marker, shown_by=request, sign=marker)
+            break
+    _, answer, question = (message["content"] for message in request["messages"])
+    # Some templates end the latest answer with another token than earlier ones.
+    ending = (
+        text.partition(answer)[2].partition(question)[0] + last_turn["text"].partition(answer)[2]
+    )
+    ids = renderer.tokenize(ending)
+    names = {index: token for token, index in renderer.tokenizer["added"].items()}
+    special = [names[index] for index in ids if names.get(index, "").strip()]
+    if special and not stop_ids(renderer).intersection(ids):
+        yield Fault("template.no-stop", special[0], shown_by=request, sign=special[0])
+
+
+def stop_ids(renderer: Renderer) -> set[int]:
+    model = renderer.subject.model
+    # vLLM reads config.json's only where there is no generation config.
+    configured = (model.optional_json("generation_config.json") or model.config).get("eos_token_id")
+    listed = configured if isinstance(configured, list) else [configured]
+    return {index for index in (*listed, renderer.tokenizer["eos"]) if isinstance(index, int)}

@@ -1,0 +1,50 @@
+"""A worker in one environment, with the results that its cells share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from vllm_compat.core.settings import Settings
+from vllm_compat.runtime.environments.environment import Environment
+from vllm_compat.runtime.gpus import Gpu
+from vllm_compat.runtime.workers import Job, Worker
+
+T = TypeVar("T")
+
+
+@dataclass
+class Workspace:
+    worker: Worker
+    settings: Settings
+    gpu: Gpu | None
+    # The package to blame when even a known-good model fails under the user's pins.
+    broken_by: str | None = None
+    _latest: dict[str, tuple[Hashable, Any]] = field(default_factory=dict, repr=False)
+
+    @property
+    def environment(self) -> Environment:
+        return self.worker.environment
+
+    def job(self) -> AbstractContextManager[Job]:
+        """A fresh process of the worker, in which to call probes."""
+        return self.worker.job(self.settings.timeout)
+
+    def latest(
+        self, kind: str, key: Hashable, make: Callable[[], T], is_usable: Callable[[T], bool] = bool
+    ) -> T:
+        """Return the last result of this kind if it had the same key, and else make a new one."""
+        result: T | None = self.kept(kind, key)
+        if result is None or not is_usable(result):
+            self._latest.pop(kind, None)
+            self.keep(kind, key, result := make())
+        return result
+
+    def keep(self, kind: str, key: Hashable, result: object) -> None:
+        self._latest[kind] = key, result
+
+    def kept(self, kind: str, key: Hashable) -> Any:
+        known, result = self._latest.get(kind, (None, None))
+        return result if known == key else None

@@ -1,1 +1,0 @@
-"""Install a client beside a release, and run it for real."""

@@ -1,0 +1,1 @@
+"""Errors, files, settings and results, which every other part uses."""

@@ -1,0 +1,191 @@
+"""What a run found: the contents of `results.json`."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from packaging.version import Version
+
+from .errors import NoVerdict
+from .files import digest
+
+SCHEMA = 1
+RESULTS_FILE = "results.json"
+STATUSES = ("pass", "fail", "unsupported", "untested", "error")
+SEVERITIES = ("error", "warning", "note")
+COVERAGE = {
+    "full-size-load": "the load at full size",
+    "adapter-load": "the adapter's load at full size",
+    "weights-sampled": "samples of the weights",
+    "weights": "all the weights",
+    "arithmetic": "the arithmetic",
+}
+
+
+@dataclass
+class Finding:
+    id: str
+    code: str
+    severity: str
+    layer: str
+    message: str
+    error: str | None = None
+    name: str | None = None
+    file: str | None = None
+    line: int | None = None
+    vllm: list[str] = field(default_factory=list)
+    repro: str | None = None
+    fix: dict[str, Any] | None = None
+    # Further evidence, such as the smallest failing conversation.
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, code: str, cause: object, severity: str, layer: str, **rest: Any) -> Finding:
+        """Findings with equal causes get one id, and so become one finding."""
+        return cls(f"{code}-{digest(cause, severity, layer)[:8]}", code, severity, layer, **rest)
+
+
+@dataclass
+class Outcome:
+    """What a check says of one cell."""
+
+    status: str
+    reason: str
+    findings: list[Finding] = field(default_factory=list)
+    # What the findings' reproductions consist of, by path under the output folder.
+    files: dict[str, str] = field(default_factory=dict)
+    copies: dict[str, str] = field(default_factory=dict)
+    details: dict[str, Any] = field(default_factory=dict)
+    covered: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, stop: NoVerdict) -> Outcome:
+        return cls(stop.status, str(stop), details={"blame": stop.rule} if stop.rule else {})
+
+    @property
+    def timed_out(self) -> bool:
+        return any(finding.details.get("timed_out") for finding in self.findings)
+
+    def add(self, finding: Finding) -> None:
+        if any(finding.id == known.id for known in self.findings):
+            return
+        self.findings.append(finding)
+        if finding.severity == "error" and self.status != "fail":
+            self.status, self.reason = "fail", finding.message
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Outcome:
+        return cls(**{**data, "findings": [Finding(**finding) for finding in data["findings"]]})
+
+
+@dataclass
+class CellResult:
+    id: str
+    check: str
+    status: str
+    reason: str
+    vllm: str
+    evidence: str
+    model: str | None = None
+    name: str | None = None
+    subject: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    transformers: str | None = None
+    template: str | None = None
+    via: str | None = None
+    client: str | None = None
+    # The cell's line in a table whose columns are releases.
+    row: str = ""
+    seconds: float = 0
+    reused: bool = False
+    findings: list[str] = field(default_factory=list)
+    # One {"code", "reason", "found"} for each failure that the matrix expects here.
+    expected: list[dict[str, Any]] = field(default_factory=list)
+    as_expected: bool = False
+    details: dict[str, Any] = field(default_factory=dict)
+    adapter: str | None = None
+    # What was checked: some of `COVERAGE`.
+    covered: list[str] = field(default_factory=list)
+
+    @property
+    def has_verdict(self) -> bool:
+        return self.status in ("pass", "fail")
+
+    @property
+    def unmet_expectations(self) -> list[dict[str, Any]]:
+        return [
+            expected for expected in self.expected if self.has_verdict and not expected["found"]
+        ]
+
+
+@dataclass
+class Shard:
+    plan: str  # Equal for the shards of one matrix.
+    index: int
+    count: int
+    cells: dict[str, int]  # Each cell's place in the whole matrix, by id.
+
+
+@dataclass
+class Results:
+    environments: list[dict[str, Any]] = field(default_factory=list)
+    cells: list[CellResult] = field(default_factory=list)
+    findings: dict[str, Finding] = field(default_factory=dict)
+    triage: dict[str, Any] | None = None
+    shards: list[Shard] = field(default_factory=list)
+    # A shard's own run does not answer for the others.
+    is_partial: bool = False
+    # The ids of the cells that the run had yet to judge.
+    unfinished: list[str] = field(default_factory=list)
+
+    def add(self, cell: CellResult, findings: list[Finding]) -> None:
+        self.cells.append(cell)
+        for finding in findings:
+            known = self.findings.setdefault(finding.id, dataclasses.replace(finding, vllm=[]))
+            known.fix = known.fix or finding.fix
+            if cell.vllm not in known.vllm:
+                known.vllm = sorted([*known.vllm, cell.vllm], key=Version)
+
+    @property
+    def releases(self) -> list[str]:
+        return sorted({cell.vllm for cell in self.cells}, key=Version)
+
+    @property
+    def gaps(self) -> list[str]:
+        """A sentence for each run or shard that is missing or unfinished."""
+        shards = [] if self.is_partial else self.shards
+        left = set(self.unfinished).difference(*(shard.cells for shard in shards))
+        gaps = [f"The run did not finish {len(left)} of its cells."] if left else []
+        present = {cell.id for cell in self.cells}
+        for plan, count in dict.fromkeys((shard.plan, shard.count) for shard in shards):
+            own = {s.index: s for s in shards if (s.plan, s.count) == (plan, count)}
+            for index in range(1, count + 1):
+                if index not in own:
+                    gaps.append(f"Shard {index}/{count} is missing.")
+                elif lacking := len(own[index].cells.keys() - present):
+                    gaps.append(f"Shard {index}/{count} did not finish {lacking} of its cells.")
+        if gaps and len({shard.plan for shard in shards}) > 1:
+            gaps.append("The shards come from matrices with different cells.")
+        return list(dict.fromkeys(gaps))
+
+    @property
+    def exit_status(self) -> int:
+        if any(cell.status == "fail" and not cell.as_expected for cell in self.cells):
+            return 1
+        statuses = {cell.status for cell in self.cells}
+        if self.is_partial and not any(shard.cells for shard in self.shards):
+            return 0  # There were more shards than work.
+        return 3 if self.gaps or "error" in statuses or statuses <= {"untested"} else 0
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "environments": self.environments,
+            "cells": [vars(cell) for cell in self.cells],
+            "findings": [vars(finding) for finding in self.findings.values()],
+            **({"triage": self.triage} if self.triage else {}),
+            **({"shards": [vars(shard) for shard in self.shards]} if self.shards else {}),
+            **({"unfinished": self.unfinished} if self.unfinished else {}),
+        }

@@ -1,0 +1,86 @@
+"""The model classes that transformers and vLLM have, read without installing either."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import re
+
+from packaging.version import Version
+
+from vllm_compat.core.errors import HarnessError, UsageError, suggesting
+from vllm_compat.runtime.index import projects, selection
+from vllm_compat.runtime.index.wheels import RemoteWheel
+from .trees import SourceTree, installed_tree, release_tree
+
+CLASS_TABLES = "transformers/models/auto/modeling_auto.py"
+MODELS = "vllm/model_executor/models"
+CONVERTER = re.compile(rb"def as_(seq_cls|classification)_model\b")
+# Draft models run only beside another, and no checkpoint names the fallback's own classes.
+NOT_SERVED = re.compile(r"SPECULATIVE|^Transformers")
+
+
+def is_pattern(architecture: str) -> bool:
+    return "*" in architecture
+
+
+def check_name(architecture: str) -> None:
+    """Refuse a misspelt name at once, before gigabytes are installed for it."""
+    if not architecture.replace("*", "_").isidentifier():
+        raise UsageError(
+            f"'arch:{architecture}' must name a class, as 'arch:Qwen2ForCausalLM' does."
+        )
+    if is_pattern(architecture):
+        return
+    try:
+        known = _transformers_classes()
+        if architecture not in known:
+            known |= set(of_release(selection.select("vllm", ["latest"])[0]))
+    except HarnessError:
+        return  # Without an index, each environment answers for itself.
+    if architecture not in known:
+        raise suggesting(f"transformers has no architecture {architecture!r}", architecture, known)
+
+
+def of_release(version: str, python: str | None = None) -> list[str]:
+    """What the release registers, and the classifiers into which it can convert those."""
+    tree = installed_tree(python) if python else release_tree(version)
+    names = _registered(tree)
+    adapters = f"{MODELS}/adapters.py"
+    if adapters in tree.names and CONVERTER.search(tree.read(adapters)):
+        forms = {re.sub(r"ForCausalLM$", "ForSequenceClassification", name) for name in names}
+        names |= forms & _transformers_classes()
+    return sorted(names)
+
+
+def _registered(tree: SourceTree) -> set[str]:
+    """The keys of the tables that map a name to a module and a class."""
+    paths = [p for p in (f"{MODELS}/registry.py", f"{MODELS}/__init__.py") if p in tree.names]
+    return {
+        key.value
+        for statement in (ast.parse(tree.read(paths[0])).body if paths else ())
+        if isinstance(statement, ast.Assign | ast.AnnAssign)
+        and isinstance(statement.value, ast.Dict)
+        and not NOT_SERVED.search(ast.unparse(statement).partition("=")[0])
+        for key, place in zip(statement.value.keys, statement.value.values, strict=True)
+        if isinstance(key, ast.Constant) and isinstance(key.value, str)
+        if isinstance(place, ast.Tuple) and not NOT_SERVED.search(key.value)
+    }
+
+
+def _transformers_classes() -> frozenset[str]:
+    # Classes are dropped at major releases, so the last of the series before counts too.
+    newest = Version(selection.select("transformers", ["latest"])[0])
+    versions = (
+        selection.select("transformers", [s])[-1] for s in (str(newest), f"<{newest.major}")
+    )
+    wheels = (projects.releases("transformers")[Version(v)].wheels[0] for v in versions)
+    return frozenset().union(*map(_classes, wheels))
+
+
+@functools.cache
+def _classes(file: projects.IndexFile) -> set[str]:
+    wheel = RemoteWheel(file)
+    if CLASS_TABLES not in wheel.names:
+        raise HarnessError(f"transformers {file.version} has no {CLASS_TABLES}.")
+    return set(re.findall(r'"([A-Z]\w+)"', wheel.read(CLASS_TABLES).decode()))

@@ -1,0 +1,273 @@
+"""A model as the user named it, with what its small files say."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vllm_compat.core import cache
+from vllm_compat.core.errors import UsageError
+from vllm_compat.core.files import (
+    content_stamp,
+    digest,
+    is_plain_utf8,
+    read_json_object,
+    read_text,
+    write_atomically,
+)
+from .exporters import Exporter
+from .repairs import Repair
+
+ARCH_PREFIX = "arch:"
+ADAPTER_CONFIG = "adapter_config.json"
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+# Those in a folder beneath count too: whoever has them there meant them to be served.
+WEIGHT_FILES: tuple[str, ...] = (
+    "*.safetensors",
+    "*.bin",
+    "*.pt",
+    "*.pth",
+    "*/*.safetensors",
+    "*/*model*.bin",
+)
+WEIGHT_FILES += ("*/*model_states.pt", "*/*.distcp", "*.distcp")
+SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
+EDITED_SUFFIXES = (".json", ".jinja")
+TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
+# In the order in which transformers prefers them.
+TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")
+# For rendering templates where the model's own config is absent or of no use.
+PLAIN_CONFIG = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+KIND_BY_SUFFIX = {
+    "ForSequenceClassification": "classify",
+    "ForTokenClassification": "token-scores",
+    "RewardModel": "token-scores",
+    "ForCausalLM": "generate",
+    "ForConditionalGeneration": "generate",
+    "LMHeadModel": "generate",
+    "ForMaskedLM": "embed",
+    "Model": "embed",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    source: str
+    name: str
+    folder: Path | None  # None for `arch:`.
+    on_hub: bool = False
+    real_weights: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+    overrides: dict[str, Any] = field(default_factory=dict)
+    only_template: bool = False  # Use nothing of its folder but the template.
+    is_adapter: bool = False  # Then `config` is the adapter's.
+    # The `PoolingParams` that the user's own requests carry.
+    requests: tuple[dict[str, Any], ...] = ()
+    # A variant has a LoRA adapter with these settings: "merged" in, or sent as an "adapter".
+    exporter: Exporter | None = None
+    variant: str | None = None
+    lora: dict[str, Any] = field(default_factory=dict)
+    # Once the export has run: the adapter to send, and the model that gives the right answers.
+    adapter: Path | None = None
+    reference: Path | None = None
+    # The user's own LoRA adapter, which every request carries.
+    own_adapter: Model | None = None
+    # Makes it stand for the repaired copy that a fix would write.
+    repair: Repair | None = None
+
+    @property
+    def original(self) -> Model:
+        """The model that a variant is made from."""
+        return dataclasses.replace(self, name=self.source, exporter=None, variant=None, options={})
+
+    def with_adapter(self, adapter: Model) -> Model:
+        name = f"{self.name} with adapter {adapter.source}"
+        options = {"enable_lora": True, **self.options}
+        adapter = dataclasses.replace(adapter, real_weights=self.real_weights)
+        return dataclasses.replace(self, name=name, own_adapter=adapter, options=options)
+
+    @property
+    def sends_adapter(self) -> bool:
+        return self.variant == "adapter" or self.own_adapter is not None
+
+    def with_config(self, changes: dict[str, Any]) -> Model:
+        return dataclasses.replace(self, overrides=merged(self.overrides, changes))
+
+    @property
+    def is_bare_adapter(self) -> bool:
+        return self.has(ADAPTER_CONFIG) and not self.has("config.json")
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        """`config.json` with the overrides. For `arch:`, the environment adds the defaults."""
+        if self.folder is None:
+            config = {"architectures": [self.source.removeprefix(ARCH_PREFIX)]}
+        elif self.only_template or not self.has(self.config_name):
+            return PLAIN_CONFIG
+        else:
+            config = read_json_object(self.folder / self.config_name, "model config")
+        return merged(config, _with_label_names(self.overrides))
+
+    @property
+    def config_name(self) -> str:
+        return ADAPTER_CONFIG if self.is_adapter else "config.json"
+
+    @property
+    def architecture(self) -> str:
+        return str(self.config["architectures"][0])
+
+    @functools.cached_property
+    def kind(self) -> str:
+        """What the user expects back: `generate`, `embed`, `classify` or `token-scores`."""
+        asked = {str(self.options.get(name)) for name in ("task", "convert", "runner")}
+        natural = next(
+            (kind for end, kind in KIND_BY_SUFFIX.items() if self.architecture.endswith(end)),
+            "generate",
+        )
+        if "generate" in asked:
+            return "generate"
+        if asked & {"embed", "embedding"}:
+            return "embed"
+        if natural == "generate" and asked & {"classify", "score"}:
+            return "classify"
+        if natural == "generate" and (asked & {"pooling", "reward"} or self.has("modules.json")):
+            return "embed"
+        # Some chat models call their class `...Model`, and map it to the causal auto class.
+        is_causal = "AutoModelForCausalLM" in (self.config.get("auto_map") or {})
+        return (
+            "generate"
+            if natural == "embed" and is_causal and not self.has("modules.json")
+            else natural
+        )
+
+    def has(self, *patterns: str) -> bool:
+        folder = self.folder
+        return folder is not None and any(any(folder.glob(pattern)) for pattern in patterns)
+
+    @property
+    def has_weights(self) -> bool:
+        is_there = self.on_hub or self.has(*WEIGHT_FILES)
+        return is_there and not self.only_template
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.has(*TOKENIZER_FILES) and not self.only_template
+
+    @property
+    def has_own_code(self) -> bool:
+        names = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
+        return any(
+            "auto_map" in config for config in (self.config, *map(self.optional_json, names))
+        )
+
+    @property
+    def is_quantized(self) -> bool:
+        configs = (self.config, self.config.get("text_config") or {}, self.options)
+        named = any(config.get(key) for config in configs for key in QUANTIZATION_KEYS)
+        return named or self.has(*QUANTIZATION_FILES)
+
+    def optional_json(self, name: str) -> dict[str, Any]:
+        if self.folder is None or not (self.folder / name).is_file():
+            return {}
+        return read_json_object(self.folder / name, "model file")
+
+    @functools.cached_property
+    def small_files(self) -> dict[str, Path]:
+        """The config, tokenizer and pooling files, by path within the model."""
+        return {
+            name: _plain_copy(path) if name in self.oddly_saved else path
+            for name, path in self._own_files.items()
+        }
+
+    @functools.cached_property
+    def oddly_saved(self) -> list[str]:
+        """Files that people edit, and that have a byte order mark or are not in UTF-8."""
+        return [
+            name
+            for name, path in self._own_files.items()
+            if path.suffix in EDITED_SUFFIXES and not any(map(path.match, TOKENIZER_FILES))
+            if not is_plain_utf8(path)
+        ]
+
+    @functools.cached_property
+    def _own_files(self) -> dict[str, Path]:
+        if self.folder is None:
+            return {}
+        patterns: tuple[str, ...] = TEMPLATE_FILES if self.only_template else ("*", "[0-9]_*/*")
+        patterns += ("additional_chat_templates/*",)
+        return {
+            str(path.relative_to(self.folder)): path
+            for pattern in patterns
+            for path in sorted(self.folder.glob(pattern))
+            if path.suffix in SMALL_SUFFIXES and path.is_file()
+            if not path.name.startswith("._")  # What macOS leaves beside each file that it copies.
+            if not path.name.endswith(".index.json") and path.name != "trainer_state.json"
+        }
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Changes when anything that could change a verdict does."""
+        files = dict(self._own_files)
+        if self.folder is not None and not self.on_hub:
+            for pattern in (*WEIGHT_FILES, "*.index.json"):
+                found = self.folder.glob(pattern)
+                files.update({str(path.relative_to(self.folder)): path for path in found})
+        stamps = {name: content_stamp(path) for name, path in files.items()}
+        revision = self.folder.name if self.folder and self.on_hub else None
+        return digest(
+            self.source,
+            self.name,
+            self.real_weights,
+            self.only_template,
+            self.options,
+            self.overrides,
+            self.requests,
+            (self.exporter, self.variant, self.lora),
+            self.own_adapter and self.own_adapter.fingerprint,
+            self.repair,
+            (revision, stamps),
+        )
+
+
+# Stands in for the model when a template comes without one.
+PLAIN_MODEL = Model("arch:LlamaForCausalLM", "a plain model", None)
+
+
+def _plain_copy(path: Path) -> Path:
+    text = read_text(path, "model file")
+    copy = cache.section("sources") / f"plain-{digest(text)}"
+    write_atomically(copy, text)
+    return copy
+
+
+def _with_label_names(overrides: dict[str, Any]) -> dict[str, Any]:
+    """transformers counts labels by their names, so a new count needs new names."""
+    count = overrides.get("num_labels")
+    if count is None or "id2label" in overrides:
+        return overrides
+    if type(count) is not int or not 0 < count <= 100_000:
+        raise UsageError(f"num_labels must be a positive whole number, not {count!r}.")
+    rest = {key: value for key, value in overrides.items() if key != "num_labels"}
+    return {**rest, **label_names(count)}
+
+
+def label_names(count: int) -> dict[str, Any]:
+    names = {str(index): f"LABEL_{index}" for index in range(count)}
+    return {"id2label": names, "label2id": {name: int(i) for i, name in names.items()}}
+
+
+def merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    result = dict(config)
+    for key, value in overrides.items():
+        nests = (
+            key.endswith("_config")
+            and isinstance(value, dict)
+            and isinstance(config.get(key), dict)
+        )
+        result[key] = merged(config[key], value) if nests else value
+    return result

@@ -1,0 +1,185 @@
+"""Work out how a client is run, and what has to be installed for it."""
+
+from __future__ import annotations
+
+import dataclasses
+import email
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from vllm_compat.core import cache
+from vllm_compat.core.errors import UsageError
+from vllm_compat.core.files import building, read_text
+from vllm_compat.runtime.environments.environment import Request
+from vllm_compat.runtime.index import projects
+from . import drivers
+from .clients import ASYNC_ENGINE, Client
+from .trees import DATA_FOLDER, MAX_ARCHIVE_BYTES, open_wheel
+
+# A script that reads this variable has asked to be run with the model that it names.
+MODEL_VARIABLE = "VLLM_COMPAT_MODEL"
+VERSION_LINE = re.compile(r"""(?m)^(?:__version__|VERSION)\s*=\s*["']([^"']+)["']""")
+SCRIPT_BLOCK = re.compile(r"(?ms)^# /// script$\n(.*?)^# ///$")
+
+
+@dataclass(frozen=True)
+class RunnableClient:
+    """A client that can be run. Without a driver, `path` is the user's own script."""
+
+    driver: drivers.Driver | None
+    requirements: tuple[str, ...] = ()
+    published: str | None = None
+    # The package's folder, where it does not come from the index.
+    path: Path | None = None
+    # Its release, or the one that its source grew from.
+    version: str | None = None
+
+    def beside(self, release: Request) -> Request:
+        if release.python or not self.requirements:
+            return release
+        return dataclasses.replace(release, extras=self.requirements, extras_date=self.published)
+
+    @property
+    def is_route(self) -> bool:
+        return self.driver is not None and self.driver.is_route
+
+
+def find_runnable(client: Client) -> RunnableClient | None:
+    """None for a client that can only be read."""
+    if client.source == ASYNC_ENGINE:
+        return RunnableClient(drivers.async_engine())
+    if client.requirement:
+        name, _, version = client.requirement.partition("==")
+        driver = drivers.drivers().get(canonicalize_name(name))
+        if driver and driver.is_route and canonicalize_name(client.source) == driver.distribution:
+            return RunnableClient(driver)  # vLLM brings an openai of its own date.
+        return published(driver, version) if driver else None
+    if client.location is None:
+        return None
+    if client.location.is_file() and client.location.suffix != ".whl":
+        text = read_text(client.location, "script")
+        if MODEL_VARIABLE not in text:
+            return None
+        return RunnableClient(
+            None, _valid(_script_requirements(text)), path=client.location.absolute()
+        )
+    for driver in drivers.drivers().values():
+        for prefix in ("", "src/"):
+            if f"{prefix}{driver.package}/__init__.py" in client.tree.names:
+                root = _unpacked(client)
+                return _from_source(driver, root, root / prefix / driver.package)
+    return None
+
+
+def published(driver: drivers.Driver, version: str) -> RunnableClient:
+    uploaded = projects.releases(driver.distribution)[Version(version)].uploaded
+    requirement, date = (
+        f"{driver.distribution}=={version}",
+        uploaded.isoformat() if uploaded else None,
+    )
+    return RunnableClient(driver, (requirement,), date, version=version)
+
+
+def _from_source(driver: drivers.Driver, root: Path, package: Path) -> RunnableClient:
+    """With its own requirements, or failing those, the ones of the release that it grew from."""
+    releases = [v for v, r in projects.releases(driver.distribution).items() if r.wheels]
+    version = _version_in(package)
+    earlier = [release for release in releases if version is None or release <= version]
+    origin = published(driver, str(earlier[-1])) if earlier else RunnableClient(driver)
+    if own := _valid(_declared_requirements(root)):
+        return RunnableClient(
+            driver, own, origin.published if version in releases else None, package, origin.version
+        )
+    return dataclasses.replace(origin, path=package)
+
+
+def _version_in(package: Path) -> Version | None:
+    for pattern in ("version.py", "_version.py", "__init__.py", "*/env.py", "cli.py"):
+        for file in package.glob(pattern):
+            if found := VERSION_LINE.search(file.read_text(errors="replace")):
+                try:
+                    return Version(found[1])
+                except InvalidVersion:
+                    continue
+    return None
+
+
+def _declared_requirements(root: Path) -> list[str]:
+    for record in root.glob("*.dist-info/METADATA"):
+        return email.message_from_bytes(record.read_bytes()).get_all("Requires-Dist", [])
+    if (root / "pyproject.toml").is_file():
+        project = _toml(read_text(root / "pyproject.toml", "project file")).get("project")
+        listed = project.get("dependencies") if isinstance(project, dict) else None
+        if listed and isinstance(listed, list):
+            return listed
+    return list(_requirement_lines(root / "requirements.txt", depth=3))
+
+
+def _requirement_lines(path: Path, depth: int) -> Iterator[str]:
+    for line in (
+        read_text(path, "requirements").splitlines() if depth and os.path.isfile(path) else ()
+    ):
+        if line.startswith("-r "):
+            yield from _requirement_lines(path.parent / line[3:].strip(), depth - 1)
+        else:
+            yield line.partition("#")[0]
+
+
+def _script_requirements(text: str) -> list[str]:
+    block = SCRIPT_BLOCK.search(text)
+    listed = block and _toml(re.sub(r"(?m)^# ?", "", block[1])).get("dependencies")
+    return listed if isinstance(listed, list) else []
+
+
+def _toml(text: str) -> dict[str, Any]:
+    try:
+        return tomli.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+
+
+def _valid(lines: list[str]) -> tuple[str, ...]:
+    """Without optional extras, addresses, or vLLM, whose release is the matrix's to choose."""
+    kept = []
+    for line in lines:
+        try:
+            requirement = Requirement(line.strip() if isinstance(line, str) else "")
+        except InvalidRequirement:
+            continue
+        is_optional = "extra" in str(requirement.marker)
+        if not (is_optional or requirement.url or requirement.name.lower() == "vllm"):
+            kept.append(str(requirement))
+    return tuple(kept)
+
+
+def _unpacked(client: Client) -> Path:
+    assert client.location is not None
+    if client.location.is_dir():
+        return client.location.absolute()
+    folder = cache.section("sources") / f"unpacked-{client.fingerprint}"
+    with building(folder) as partial:
+        if partial:
+            with open_wheel(client.location) as wheel:
+                if sum(member.file_size for member in wheel.infolist()) > MAX_ARCHIVE_BYTES:
+                    raise UsageError(f"{client.source!r} is too large to unpack.")
+                for member in wheel.infolist():
+                    member.filename = DATA_FOLDER.sub("", member.filename) or member.filename
+                    wheel.extract(member, partial)
+    return folder
+
+
+def copy_package(runnable: RunnableClient, folder: Path) -> None:
+    """Python writes bytecode beside what it imports, and the user's folder must not change."""
+    if runnable.driver and runnable.path:
+        ignored = shutil.ignore_patterns("__pycache__", ".*")
+        shutil.copytree(runnable.path, folder / runnable.path.name, ignore=ignored)

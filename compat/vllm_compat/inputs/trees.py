@@ -1,0 +1,153 @@
+"""Python sources, wherever they lie: in a folder, a wheel on disk, or a wheel on the index."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import hashlib
+import os
+import re
+import subprocess
+import zipfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Protocol
+
+from packaging.version import Version
+
+from vllm_compat.core.errors import HarnessError, UsageError
+from vllm_compat.runtime.index import projects
+from vllm_compat.runtime.index.wheels import MAX_MEMBER_BYTES, UNREADABLE_ARCHIVE, RemoteWheel
+
+SOURCE_SUFFIXES = (".py", ".pyi", ".so")
+DATA_FOLDER = re.compile(r"^[^/]+\.data/(?:purelib|platlib)/")
+NOT_THE_CLIENTS = ("site-packages", "node_modules", "__pycache__", "vllm-compat-results")
+MAX_ARCHIVE_BYTES = 2**30
+FIND_VLLM = "import importlib.util; print(importlib.util.find_spec('vllm').origin)"
+
+
+class SourceTree(Protocol):
+    @property
+    def names(self) -> Collection[str]:
+        """Posix paths of sources and compiled modules."""
+
+    @property
+    def downloaded(self) -> int: ...
+
+    def read(self, name: str) -> bytes: ...
+
+    def content_key(self, name: str) -> str:
+        """Equal for equal content."""
+
+
+class LocalTree:
+    """Files on disk, or their contents."""
+
+    downloaded = 0
+
+    def __init__(self, files: dict[str, Path] | dict[str, bytes]) -> None:
+        self._files = files
+        self.names = files.keys()
+
+    def read(self, name: str) -> bytes:
+        file = self._files[name]
+        return file if isinstance(file, bytes) else file.read_bytes()
+
+    def content_key(self, name: str) -> str:
+        content = b"" if name.endswith(".so") else self.read(name)
+        return hashlib.sha256(name.encode(errors="replace") + content).hexdigest()[:24]
+
+
+class IndexTree:
+    def __init__(self, file: projects.IndexFile) -> None:
+        self._wheel = RemoteWheel(file)
+
+    @functools.cached_property
+    def _members(self) -> dict[str, str]:
+        sources = (name for name in self._wheel.names if name.endswith(SOURCE_SUFFIXES))
+        return {DATA_FOLDER.sub("", name) if ".data/" in name else name: name for name in sources}
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._members.keys()
+
+    @property
+    def downloaded(self) -> int:
+        return self._wheel.remote.downloaded
+
+    def read(self, name: str) -> bytes:
+        return self._wheel.read(self._members[name])
+
+    def content_key(self, name: str) -> str:
+        return self._wheel.content_key(self._members[name])
+
+
+def pick_wheel(release: projects.Release) -> projects.IndexFile:
+    """A release's wheels share their Python sources, so the Linux one stands for all."""
+    return max(
+        release.wheels, key=lambda w: ("x86_64" in w.filename and "linux" in w.filename, w.filename)
+    )
+
+
+def release_tree(version: str) -> SourceTree:
+    return IndexTree(pick_wheel(projects.releases("vllm")[Version(version)]))
+
+
+def fetch_listing(version: str) -> int:
+    """Put the release's list of files in the cache, and return the bytes that this took."""
+    wheel = RemoteWheel(pick_wheel(projects.releases("vllm")[Version(version)]))
+    if not wheel.is_listed and "vllm/__init__.py" in wheel.names:
+        wheel.read("vllm/__init__.py")
+    return wheel.remote.downloaded
+
+
+def installed_tree(python: str) -> SourceTree:
+    found = subprocess.run(
+        [python, "-c", FIND_VLLM], capture_output=True, text=True, cwd="/", check=False
+    )
+    origin = Path(found.stdout.rstrip("\n").rpartition("\n")[2])
+    # A folder that an uninstall left behind has no origin, and would name the working directory.
+    if found.returncode or origin.name != "__init__.py":
+        raise HarnessError(f"Cannot find vLLM's files for {python!r}.")
+    package = origin.parent
+    return LocalTree({f"vllm/{name}": path for name, path in sources_in(package).items()})
+
+
+def sources_in(folder: Path) -> dict[str, Path]:
+    """Hidden folders, virtual environments and build output are not the project's own code."""
+    files = {}
+    for parent, folders, names in os.walk(folder):
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not name.startswith(".") and name not in NOT_THE_CLIENTS
+            if not os.path.exists(os.path.join(parent, name, "pyvenv.cfg"))
+            if name != "build" or os.path.exists(os.path.join(parent, name, "__init__.py"))
+        )
+        for path in (Path(parent, name) for name in sorted(names)):
+            if path.name.endswith(SOURCE_SUFFIXES) and os.path.isfile(path):
+                files[path.relative_to(folder).as_posix()] = path
+    return files
+
+
+@contextlib.contextmanager
+def open_wheel(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except UNREADABLE_ARCHIVE as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise UsageError(f"{path.name!r} is not a readable wheel.") from None
+
+
+def unpack_sources(wheel: Path) -> dict[str, bytes]:
+    """Read into memory, so no member's name ever becomes a path."""
+    suffixes = (".py", ".pyi", ".dist-info/METADATA")
+    with open_wheel(wheel) as archive:
+        wanted = [member for member in archive.infolist() if member.filename.endswith(suffixes)]
+        sizes = [member.file_size for member in wanted]
+        if sum(sizes) > MAX_ARCHIVE_BYTES or max(sizes, default=0) > MAX_MEMBER_BYTES:
+            raise UsageError(f"The sources in {wheel.name!r} are too large to read.")
+        return {DATA_FOLDER.sub("", member.filename): archive.read(member) for member in wanted}

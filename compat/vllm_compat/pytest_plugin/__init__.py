@@ -1,0 +1,1 @@
+"""The pytest front, which `plugin` switches on when there is a matrix."""

@@ -1,0 +1,53 @@
+"""Under pytest-xdist: keep an environment's cells together, and carry files between machines."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from vllm_compat.checks.registry import CHECKS
+from vllm_compat.core.files import digest
+from vllm_compat.matrix.cells import Needs
+from vllm_compat.run.session import Judged
+
+CELL = re.compile(r"(?:^|::)vllm-compat::([\w-]+)\[.*(vllm [^,\]]+)\]$")
+
+
+def scheduler(config: pytest.Config, log: Any) -> Any:
+    """None leaves a `--dist` mode that the user chose as it is."""
+    if config.getoption("dist") != "load":
+        return None
+    from xdist.scheduler import LoadScopeScheduling
+
+    class ByRelease(LoadScopeScheduling):  # type: ignore[misc]
+        def _split_scope(self, nodeid: str) -> str:
+            if not (cell := CELL.search(nodeid)):
+                return nodeid
+            return "source" if CHECKS[cell[1]].needs is Needs.SOURCES else cell[2]
+
+    return ByRelease(config, log)
+
+
+def pack(position: int, judged: Judged, with_files: bool) -> str:
+    """The controller may not share a disk with the worker."""
+    sources = judged.outcome.copies.values() if with_files else ()
+    files = {source: base64.b64encode(Path(source).read_bytes()).decode() for source in sources}
+    return json.dumps([position, dataclasses.asdict(judged), files])
+
+
+def unpack(payload: str, scratch: Callable[[], Path]) -> tuple[int, Judged]:
+    position, data, files = json.loads(payload)
+    judged = Judged.from_json(data)
+    for name, source in judged.outcome.copies.items():
+        if source in files:
+            here = scratch() / digest(files[source])
+            here.write_bytes(base64.b64decode(files[source]))
+            judged.outcome.copies[name] = str(here)
+    return position, judged

@@ -1,0 +1,277 @@
+"""What the text reports say, before any formatting."""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import re
+import shlex
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vllm_compat.core.results import COVERAGE, SEVERITIES, STATUSES, CellResult, Finding, Results
+from vllm_compat.core.secrets import without_tokens
+from vllm_compat.runtime.index.selection import as_ranges
+
+# Past this, releases no longer fit across a page, and each row lists ranges instead.
+MAX_COLUMNS = 8
+MAX_ROWS_PER_FINDING = 4
+# The facts that are paths of scripts: the fix, and the reproduction.
+SCRIPTS = ("script", "repro")
+CLIENTS = ("ms-swift", "llamafactory", "peft")
+
+
+@dataclass
+class Entry:
+    """A finding: a title, a sentence, and labelled facts."""
+
+    id: str
+    title: str
+    message: str
+    facts: list[tuple[str, str]] = field(default_factory=list)
+
+
+def printable(text: str) -> str:
+    """Names and errors come from strangers' files, and must not steer a terminal."""
+    shown = without_tokens(text)
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in shown)
+
+
+def inert(text: str) -> str:
+    """CI runners obey `::name` at the start of a line, and `##[name]` anywhere in it."""
+    return re.sub(r"(?m)^(\s*):(?=:)", r"\1\\x3a", text).replace("##[", r"##\x5b")
+
+
+def label(cell: CellResult, results: Results) -> str:
+    if cell.status == "fail":
+        return "fail (expected)" if cell.as_expected else "FAIL"
+    warns = any(results.findings[name].severity == "warning" for name in cell.findings)
+    remarks = ["miniature only"] * is_miniature_only(cell) + ["warning"] * warns
+    return f"{cell.status} ({', '.join(remarks)})" if remarks else cell.status
+
+
+def is_miniature_only(cell: CellResult) -> bool:
+    """Whether a checkpoint passed without its own tensors having been loaded."""
+    is_checkpoint = cell.subject == "miniature" and not (cell.model or "arch:").startswith("arch:")
+    has_passed = cell.check == "load" and cell.status == "pass"
+    return is_checkpoint and has_passed and "full-size-load" not in cell.covered
+
+
+def coverage(cell: CellResult) -> str:
+    parts = [COVERAGE.get(name, name) for name in cell.covered]
+    if parts[-1:] == [COVERAGE["arithmetic"]] and cell.subject == "miniature":
+        parts[-1] += " of a miniature"
+    return ", ".join(parts)
+
+
+def _coverage_lines(results: Results) -> list[str]:
+    """One line for each kind of pass. An architecture has nothing to cover but its miniature."""
+    rows: dict[str, dict[str, list[str]]] = {}
+    for cell in results.cells:
+        if cell.status == "pass" and cell.covered and not (cell.model or "").startswith("arch:"):
+            name = cell.row if cell.check == "load" else f"{cell.row} ({cell.check})"
+            rows.setdefault(coverage(cell), {}).setdefault(name, []).append(cell.vllm)
+    releases = results.releases
+    return [
+        f"{name} on {as_ranges(versions, releases)}: {text}"
+        for text, by_name in rows.items()
+        for name, versions in by_name.items()
+    ]
+
+
+def grid(results: Results) -> list[list[str]]:
+    """A header, then one row for each check of each combination."""
+    releases = results.releases
+    rows: dict[tuple[str, str], dict[str, str]] = {}
+    for cell in results.cells:
+        rows.setdefault((cell.row, cell.check), {})[cell.vllm] = label(cell, results)
+    if len(releases) <= MAX_COLUMNS:
+        body = [
+            [*key, *(labels.get(release, "-") for release in releases)]
+            for key, labels in rows.items()
+        ]
+        return [["vLLM", "", *releases], *body]
+    body = []
+    for key, labels in rows.items():
+        for index, word in enumerate(
+            sorted(set(labels.values()), key=lambda w: not w.startswith("pass"))
+        ):
+            ranges = as_ranges([release for release in labels if labels[release] == word], releases)
+            body.append([*(("", "") if index else key), word, ranges])
+    return [["", "", "", "vLLM"], *body]
+
+
+def entries(results: Results) -> list[Entry]:
+    cells: dict[str, list[CellResult]] = {}
+    for cell in results.cells:
+        for name in cell.findings:
+            cells.setdefault(name, []).append(cell)
+    # Notes show in the capability table, and in full in results.json.
+    shown = [finding for finding in results.findings.values() if finding.severity != "note"]
+    ordered = sorted(shown, key=lambda finding: SEVERITIES.index(finding.severity))
+    releases = results.releases
+    return [_entry(finding, cells.get(finding.id, []), releases) for finding in ordered]
+
+
+def _entry(finding: Finding, cells: list[CellResult], releases: list[str]) -> Entry:
+    rows = list(dict.fromkeys(cell.row for cell in cells))
+    hidden = len(rows) - MAX_ROWS_PER_FINDING
+    reasons = [e["reason"] for cell in cells for e in cell.expected if e["code"] == finding.code]
+    request = finding.details.get("request")
+    fix = "fix" if (finding.fix or {}).get("verified") else "untried"
+    facts = {
+        "error": finding.error,
+        "at": place(finding),
+        "vLLM": as_ranges(finding.vllm, releases),
+        "in": "; ".join(rows[:MAX_ROWS_PER_FINDING])
+        + (f"; and {hidden} more" if hidden > 0 else ""),
+        "input": request and json.dumps(request, ensure_ascii=False),
+        "diff": finding.details.get("diff"),
+        "run": finding.details.get("confirmation"),
+        "expected": "; ".join(dict.fromkeys(reasons)),
+        fix: "\n".join(
+            filter(None, map((finding.fix or {}).get, ("summary", "install", "python", "serve")))
+        ),
+    }
+    title = f"{finding.severity} {finding.code} (layer: {finding.layer})"
+    shown = [(name, str(text)) for name, text in facts.items() if text]
+    scripts = {"script": (finding.fix or {}).get("script"), "repro": finding.repro}
+    shown += [(name, path) for name, path in scripts.items() if path]
+    return Entry(finding.id, title, finding.message, shown)
+
+
+def place(finding: Finding) -> str | None:
+    return f"{finding.file}:{finding.line}" if finding.file and finding.line else finding.file
+
+
+def run_command(script: str | Path) -> str:
+    return f"uv run {shlex.quote(str(script))}"
+
+
+def remarks(results: Results) -> dict[str, list[str]]:
+    """Lists of plain lines, by heading."""
+    unjudged: dict[tuple[str, str, str], list[str]] = {}
+    for cell in results.cells:
+        if not cell.has_verdict:
+            unjudged.setdefault((cell.status, cell.row, cell.reason), []).append(cell.vllm)
+    releases = results.releases
+    sections = {
+        "Incomplete": results.gaps,
+        "No verdict": [
+            f"{status}: {row} on {as_ranges(versions, releases)}. {reason}"
+            for (status, row, reason), versions in unjudged.items()
+        ],
+        "Expected failures that passed": [
+            f"{cell.id} no longer gives {expected['code']} ({expected['reason']})"
+            for cell in results.cells
+            for expected in cell.unmet_expectations
+        ],
+        "The passes cover": _coverage_lines(results),
+        "Notes": list(
+            dict.fromkeys(
+                f"{cell.row}: {note}"
+                for cell in results.cells
+                for note in cell.details.get("notes", ())
+            )
+        ),
+        "The verdicts hold for": pins(results),
+    }
+    return {heading: lines for heading, lines in sections.items() if lines}
+
+
+def pins(results: Results) -> list[str]:
+    cards = [f"the {cell.details['gpu']}" for cell in results.cells if "gpu" in cell.details]
+    return list(dict.fromkeys([*map(_pins, results.environments), *cards]))
+
+
+def _pins(environment: dict[str, object]) -> str:
+    packages = environment["packages"]
+    assert isinstance(packages, dict)
+    pins = ", ".join(
+        f"{name} {packages[name]}"
+        for name in ("transformers", "torch", *CLIENTS)
+        if name in packages
+    )
+    how = {
+        "release": f"resolved as of {str(environment.get('cutoff'))[:10]}",
+        "today": "resolved today",
+        "lowest": "the index has no upload times, so the oldest transformers allowed",
+    }.get(str(environment.get("resolution")), str(environment.get("python")))
+    python = f", Python {environment['python_version']}" if "python_version" in environment else ""
+    return f"vLLM {environment['vllm']} with {pins}{python} ({how})"
+
+
+def tally(results: Results) -> str:
+    counts = Counter(cell.status for cell in results.cells)
+    expected = sum(cell.as_expected for cell in results.cells)
+    parts = [
+        f"{counts[status]} {status}"
+        + (f" ({expected} expected)" if status == "fail" and expected else "")
+        for status in STATUSES
+        if counts[status]
+    ]
+    evidence = sorted(
+        {cell.evidence for cell in results.cells if cell.has_verdict and cell.evidence}
+    )
+    return ", ".join(parts) + (f"; evidence: {', '.join(evidence)}" if evidence else "")
+
+
+def source_findings(results: Results) -> list[tuple[Finding, str, str]]:
+    """Each finding in a client's source, its path from the working folder, and its sentence."""
+    roots = {
+        name: cell.details.get("root")
+        for cell in results.cells
+        if cell.evidence == "source"
+        for name in cell.findings
+    }
+    releases = results.releases
+    return [
+        (
+            finding,
+            posixpath.normpath(posixpath.join(roots[finding.id] or "", finding.file)),
+            f"{finding.message} (vLLM {as_ranges(finding.vllm, releases)})",
+        )
+        for finding in results.findings.values()
+        if finding.id in roots and finding.file
+    ]
+
+
+def answers(results: Results) -> list[str]:
+    """For each client, the releases that it works with, beside those that it declares."""
+    by_client: dict[str, list[CellResult]] = {}
+    for cell in results.cells:
+        if cell.check == "signature" and cell.has_verdict:
+            by_client.setdefault(cell.row, []).append(cell)
+    releases = results.releases
+    return [_answer(client, cells, releases) for client, cells in by_client.items()]
+
+
+def _answer(client: str, cells: list[CellResult], releases: list[str]) -> str:
+    working = as_ranges([cell.vllm for cell in cells if cell.status == "pass"], releases)
+    text = (
+        f"{client} fits vLLM {working}." if working else f"{client} fits none of the releases read."
+    )
+    if declared := cells[0].details.get("declared"):
+        broken = [
+            cell.vllm for cell in cells if cell.status == "fail" and cell.details.get("is_declared")
+        ]
+        text += f" It declares vllm{declared}"
+        text += f", and within that it breaks on {as_ranges(broken, releases)}." if broken else "."
+    return text
+
+
+def capabilities(results: Results) -> list[list[str]]:
+    """What each template does with each kind of conversation, where it is not simply fine."""
+    lines: dict[tuple[str, str], list[str]] = {}
+    for cell in results.cells:
+        by_state: dict[str, list[str]] = {}
+        for capability, state in cell.details.get("capabilities", {}).items():
+            by_state.setdefault(state, []).append(capability)
+        if by_state.keys() - {"ok"}:
+            by_state.pop("ok", None)
+            text = "; ".join(f"{state}: {', '.join(names)}" for state, names in by_state.items())
+            lines.setdefault((cell.row, text), []).append(cell.vllm)
+    releases = results.releases
+    body = [[row, as_ranges(versions, releases), text] for (row, text), versions in lines.items()]
+    return [["template", "vLLM", "conversations that it does not carry"], *body] if body else []

@@ -1,0 +1,123 @@
+"""The report as one page that needs no network. `page/` has its markup, style and script."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from vllm_compat.core.results import SEVERITIES, CellResult, Finding, Results
+from vllm_compat.runtime.index.selection import as_ranges
+from . import content
+
+OPENING = "<!doctype html>\n<!-- vllm-compat -->"
+PAGE = Path(__file__).with_name("page")
+MAX_SCRIPT_CHARACTERS = 200_000
+# Gives the text of a file under the results folder, if there is one.
+Reader = Callable[[str], str | None]
+
+
+def render(results: Results, read: Reader) -> str:
+    style, script = ((PAGE / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
+    # Users' text exists only in this data, and the script shows it only as text.
+    data = json.dumps(_data(results, read), separators=(",", ":")).replace("<", "\\u003c")
+    page = Template((PAGE / "page.html").read_text(encoding="utf-8"))
+    return page.substitute(
+        style=style, script=script, data=data, style_hash=_hash(style), script_hash=_hash(script)
+    )
+
+
+def _hash(text: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
+
+
+def _data(results: Results, read: Reader) -> dict[str, Any]:
+    releases = results.releases
+    rows: dict[tuple[str, str], list[CellResult]] = {}
+    for cell in results.cells:
+        rows.setdefault((cell.row, cell.check), []).append(cell)
+    first = {name: place for place, name in enumerate(dict.fromkeys(name for name, _ in rows))}
+    rows = dict(
+        sorted(rows.items(), key=lambda row: first[row[0][0]])
+    )  # A model's checks stay together.
+    findings = sorted(results.findings.values(), key=lambda f: SEVERITIES.index(f.severity))
+    return {
+        "tally": content.tally(results),
+        "answers": content.answers(results),
+        "gaps": results.gaps,
+        "releases": releases,
+        "rows": [
+            {
+                "name": name,
+                "check": check,
+                "ranges": _ranges(cells, releases),
+                "cells": list(map(_cell, cells)),
+            }
+            for (name, check), cells in rows.items()
+        ],
+        "findings": [_finding(finding, releases, read) for finding in findings],
+        "pins": content.pins(results),
+    }
+
+
+def _ranges(cells: list[CellResult], releases: list[str]) -> list[str]:
+    by_verb = {
+        verb: as_ranges([cell.vllm for cell in cells if cell.status == status], releases)
+        for verb, status in (("works", "pass"), ("fails", "fail"))
+    }
+    return [f"{verb} {ranges}" for verb, ranges in by_verb.items() if ranges] or ["no verdict"]
+
+
+def _cell(cell: CellResult) -> dict[str, Any]:
+    evidence = {"gpu": "run on a GPU", "cpu": "run on the CPU", "source": "read, not run"}
+    facts = {
+        "Evidence": evidence.get(cell.evidence) if cell.has_verdict else None,
+        "Card": cell.details.get("gpu"),
+        "Weights": cell.subject,
+        "Covered": content.coverage(cell),
+        "transformers": cell.transformers,
+        "Options": cell.options and json.dumps(cell.options, ensure_ascii=False),
+        "Expected": "; ".join(entry["reason"] for entry in cell.expected if entry["found"]),
+        "Notes": "; ".join(cell.details.get("notes", ())),
+        "Time": "reused from an earlier run" if cell.reused else f"{cell.seconds:.1f} s",
+    }
+    return {
+        "id": cell.id,
+        "vllm": cell.vllm,
+        "status": cell.status,
+        "expected": cell.as_expected,
+        "reason": cell.reason,
+        "findings": cell.findings,
+        "facts": {name: text for name, text in facts.items() if text},
+    }
+
+
+def _finding(finding: Finding, releases: list[str], read: Reader) -> dict[str, Any]:
+    def script(path: str | None) -> dict[str, Any] | None:
+        text = read(path) if path else None
+        is_shown = text is not None and len(text) <= MAX_SCRIPT_CHARACTERS
+        return (
+            {"command": content.run_command(path), "text": text if is_shown else None}
+            if path
+            else None
+        )
+
+    request, fix = finding.details.get("request"), finding.fix
+    frames = finding.details.get("frames", ())
+    return {
+        **{
+            name: getattr(finding, name)
+            for name in ("id", "code", "severity", "layer", "message", "error")
+        },
+        "place": content.place(finding),
+        "releases": as_ranges(finding.vllm, releases),
+        "input": request and json.dumps(request, ensure_ascii=False, indent=1),
+        "diff": finding.details.get("diff"),
+        "frames": "\n".join(f"{f['file']}:{f.get('line')} in {f['function']}" for f in frames),
+        "fix": fix and {**fix, "script": script(fix.get("script"))},
+        "repro": script(finding.repro),
+    }

@@ -1,0 +1,1 @@
+"""Plan the cells, schedule and judge them, and reuse earlier verdicts."""

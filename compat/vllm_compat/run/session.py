@@ -1,0 +1,143 @@
+"""Judge cells. The command line and the pytest plugin are two fronts on this."""
+
+from __future__ import annotations
+
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from vllm_compat.checks.context import Context
+from vllm_compat.checks.model import exports
+from vllm_compat.checks.registry import CHECKS
+from vllm_compat.core.errors import Killed, NoUsableGpu, NoVerdict
+from vllm_compat.core.results import CellResult, Outcome
+from vllm_compat.core.secrets import scrub
+from vllm_compat.core.settings import Settings
+from vllm_compat.matrix.cells import Cell, Needs
+from vllm_compat.runtime.environments.environment import Environment
+from vllm_compat.runtime.environments.storage import Progress
+from vllm_compat.runtime.gpus import choose_device
+from . import scheduling
+from .reuse import KeptVerdict
+
+
+@dataclass
+class Judged:
+    result: CellResult
+    outcome: Outcome
+    environment: dict[str, Any] | None
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Judged:
+        return cls(
+            CellResult(**data["result"]), Outcome.from_json(data["outcome"]), data["environment"]
+        )
+
+
+class Session:
+    def __init__(self, settings: Settings, say: Progress, device: str | None = None) -> None:
+        self.settings = settings
+        device = device or choose_device(settings.device, settings.require_gpu)
+        self.context = Context(settings, device, say)
+
+    def close(self) -> None:
+        self.context.close()
+
+    def judge_all(self, cells: list[Cell], report: Callable[[Cell, Judged], None]) -> None:
+        def judge_unit(unit: list[Cell]) -> None:
+            for name, check in CHECKS.items():
+                if own := [cell for cell in unit if cell.check == name]:
+                    check.prepare(own, self.context)
+            for cell in unit:
+                judged = self.judge(cell)
+                if self.context.is_stopped:
+                    return
+                report(cell, judged)
+
+        scheduling.run_units(cells, self.context, judge_unit)
+
+    def judge(self, cell: Cell) -> Judged:
+        """Judge one cell. Whatever goes wrong becomes its status."""
+        started = time.monotonic()
+        environment, reused = None, False
+        try:
+            if cell.reads_source:
+                outcome = self._run(cell)
+            else:
+                self.context.gpus()  # Before gigabytes are installed for nothing.
+                environment = self.context.environment(cell.environment)
+                with self.context.holding_gpu() as gpu:
+                    outcome, reused = self._reuse_or_run(cell)
+                if gpu and cell.needs is Needs.ENGINE:
+                    outcome.details["gpu"] = str(gpu)
+        except NoUsableGpu as stop:
+            outcome = Outcome("error" if self.settings.require_gpu else stop.status, str(stop))
+        except NoVerdict as stop:
+            outcome = Outcome.of(stop)
+        except Exception as error:  # One cell's trouble must not cost the others their verdicts.
+            cause = scrub(f"{type(error).__name__}: {error}")
+            outcome = Outcome("error", f"The check could not finish: {cause}")
+            outcome.details["traceback"] = scrub(traceback.format_exc())
+        result = self._result(cell, outcome, environment)
+        result.seconds, result.reused = round(time.monotonic() - started, 2), reused
+        return Judged(result, outcome, environment.as_json() if environment else None)
+
+    def _reuse_or_run(self, cell: Cell) -> tuple[Outcome, bool]:
+        kept = KeptVerdict(cell, self.context)
+        if not self.settings.fresh and (outcome := kept.load()):
+            return outcome, True
+        try:
+            outcome = self._run(cell)
+        except Killed as stop:
+            if self.context.is_stopped:
+                raise
+            self.context.say(f"{cell.id}: {stop} Trying once more.")
+            outcome = self._run(cell)
+        # An interrupt may have cut short the shrinking, or the search for a fix.
+        if not self.context.is_stopped:
+            kept.store(outcome)
+        return outcome, False
+
+    def _run(self, cell: Cell) -> Outcome:
+        check, cell = CHECKS[cell.check], exports.carry_out(cell, self.context)
+        outcome = check.run(cell, self.context)
+        if outcome.status == "fail" and not outcome.timed_out:
+            for finding, fix in check.fixes(cell, outcome, self.context):
+                fix.attach(finding, outcome)
+        return outcome
+
+    def _result(self, cell: Cell, outcome: Outcome, environment: Environment | None) -> CellResult:
+        model, runs_engine = cell.model, cell.needs is Needs.ENGINE
+        evidence = "gpu" if runs_engine and self.context.device == "cuda" else "cpu"
+        subject, transformers = None, cell.environment.transformers
+        if model and runs_engine:
+            subject = "real" if model.real_weights else "miniature"
+        if environment:
+            transformers = environment.packages.get("transformers")
+        codes = {finding.code for finding in outcome.findings}
+        failing = {finding.code for finding in outcome.findings if finding.severity == "error"}
+        return CellResult(
+            id=cell.id,
+            check=cell.check,
+            status=outcome.status,
+            reason=outcome.reason,
+            vllm=cell.environment.vllm,
+            evidence="source" if cell.reads_source else evidence,
+            model=model.source if model else None,
+            name=model.name if model else None,
+            subject=subject,
+            options={**model.overrides, **model.options} if model else {},
+            transformers=transformers,
+            template=cell.template.source if cell.template else None,
+            via=cell.via,
+            client=cell.client.source if cell.client else None,
+            row=cell.row,
+            findings=[finding.id for finding in outcome.findings],
+            expected=[{**vars(e), "found": e.code in codes} for e in cell.expected],
+            as_expected=bool(failing) and failing <= {e.code for e in cell.expected},
+            details=outcome.details,
+            adapter=model.own_adapter.source if model and model.own_adapter else None,
+            covered=outcome.covered,
+        )

@@ -1,0 +1,1 @@
+"""What runs vLLM: the package index, environments, worker processes and GPUs."""

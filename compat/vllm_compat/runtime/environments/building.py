@@ -1,0 +1,184 @@
+"""Build an environment once, and hold it while it is in use."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Iterator
+from datetime import date
+from pathlib import Path
+
+from filelock import FileLock
+from packaging.version import Version
+
+from vllm_compat.core import cache
+from vllm_compat.core.errors import HarnessError, Unsupported
+from vllm_compat.core.files import digest, write_atomically
+from .. import uv
+from ..gpus import choose_device
+from ..index import http, projects, settings
+from . import bytecode
+from .environment import Environment, Request, inspect_interpreter
+from .resolve import Resolution, python_request, resolve, resolve_layer
+from .storage import RECORD, Progress, folders, last_used, make_room, read
+
+LEAN_SUFFIX = "-cpu"
+UNPACKED_PER_BYTE = 2.4
+USUAL_DOWNLOAD = 4e9
+MAX_AVOIDED = 3
+PROGRESS_SECONDS = 30
+BYTECODE_DONORS = 3
+
+
+@contextlib.contextmanager
+def use(request: Request, say: Progress, device: str = "auto") -> Iterator[Environment]:
+    if request.python:
+        yield inspect_interpreter(request.python)
+        return
+    folder = folder_for(request, device)
+    with contextlib.ExitStack() as held:
+        base = None
+        if request.base:
+            beneath = _folder(request.base, _is_lean(folder))
+            base = held.enter_context(_hold(request.base, beneath, None, say))
+        yield held.enter_context(_hold(request, folder, base, say))
+
+
+def folder_for(request: Request, device: str) -> Path:
+    """A full environment that is already there serves the CPU too."""
+    has_full = read(_folder(request.base or request, is_lean=False)) is not None
+    return _folder(request, is_lean=choose_device(device) == "cpu" and not has_full)
+
+
+@contextlib.contextmanager
+def _hold(
+    request: Request, folder: Path, base: Environment | None, say: Progress
+) -> Iterator[Environment]:
+    with open(f"{folder}.use", "a") as in_use:
+        fcntl.flock(in_use, fcntl.LOCK_SH)
+        with FileLock(f"{folder}.build"):
+            environment = read(folder) or _build(request, folder, base, say)
+        os.utime(folder / RECORD, (time.time(),) * 2)
+        yield environment
+
+
+def _is_lean(folder: Path) -> bool:
+    return folder.name.endswith(LEAN_SUFFIX)
+
+
+def _folder(request: Request, is_lean: bool) -> Path:
+    day = date.today() if request.resolve == "today" else None
+    indexes = [http.without_password(url) for url in settings.configured().urls]
+    fields = dataclasses.astuple(request)
+    key = digest(fields if request.extras else fields[:4], day, indexes)[:8]
+    return cache.section("environments") / f"vllm-{request.vllm}-{key}{LEAN_SUFFIX * is_lean}"
+
+
+def _build(request: Request, folder: Path, base: Environment | None, say: Progress) -> Environment:
+    added = [f"transformers=={request.transformers}"] if request.transformers else []
+    name = " with ".join([f"vLLM {request.vllm}", *added, *request.extras[:1]])
+    release = projects.releases("vllm")[Version(request.vllm)]
+    python = folder / "bin" / "python"
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        say(f"{name}: resolving its environment")
+        interpreter = base.python if base else python_request(release)
+        _uv(name, "venv", "--no-project", "--python", interpreter, str(folder))
+        if base:
+            resolution = resolve_layer(request, release, python, base, _is_lean(folder))
+        else:
+            resolution = resolve(request, release, python, _is_lean(folder))
+        if resolution.kind == "lowest":
+            say(
+                f"{name}: the index has no upload times, so this takes the oldest transformers allowed"
+            )
+        # Side by side, two installs would each download and keep their own copy of torch.
+        with contextlib.nullcontext() if base else FileLock(folder.with_name("install.lock")):
+            _announce_and_check_disk(name, resolution, folder, say)
+            if resolution.pins:
+                _install(name, python, resolution, say)
+        if base:
+            _stack(folder, Path(base.python).parents[1])
+        else:
+            for other in sorted(filter(read, folders()), key=last_used)[-BYTECODE_DONORS:]:
+                bytecode.share(other, folder)
+    except BaseException as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        if narrower := _avoiding_unbuildable(request, error):
+            with contextlib.suppress(Unsupported):  # The first error is then the cause.
+                return _build(narrower, folder, base, say)
+        raise
+    environment = dataclasses.replace(
+        inspect_interpreter(str(python)),
+        resolution=resolution.kind,
+        cutoff=resolution.cutoff,
+        later=resolution.later,
+    )
+    write_atomically(folder / RECORD, json.dumps(dataclasses.asdict(environment)))
+    return environment
+
+
+def _avoiding_unbuildable(request: Request, error: BaseException) -> Request | None:
+    """A client's dependency may lack a wheel in just one version, and need C libraries to build."""
+    unbuilt = re.search(r"Failed to build `([\w.-]+)==([^`]+)`", str(error))
+    if (
+        not (unbuilt and request.extras)
+        or sum("!=" in e for e in request.extras[-MAX_AVOIDED:]) == MAX_AVOIDED
+    ):
+        return None
+    return dataclasses.replace(request, extras=(*request.extras, f"{unbuilt[1]}!={unbuilt[2]}"))
+
+
+def _stack(layer: Path, base: Path) -> None:
+    """Put the base's packages on the layer's path, behind its own."""
+    (ours,), (theirs,) = (folder.glob("lib/python*/site-packages") for folder in (layer, base))
+    (ours / "base.pth").write_text(f"import site; site.addsitedir({str(theirs)!a})\n")
+
+
+def _announce_and_check_disk(
+    name: str, resolution: Resolution, folder: Path, say: Progress
+) -> None:
+    kept = {pin for other in filter(None, map(read, folders())) for pin in other.packages.items()}
+    new = [
+        package for package, version in resolution.pins.items() if (package, version) not in kept
+    ]
+    download = float(sum(resolution.sizes[package] for package in new))
+    if "torch" in new and not resolution.sizes["torch"]:  # The index gives no sizes.
+        download = USUAL_DOWNLOAD
+    needed = download * UNPACKED_PER_BYTE
+    make_room(needed, say)
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise HarnessError(
+            f"{name} needs about {needed / 1e9:.1f} GB in {cache.root()}, where {free / 1e9:.1f} GB "
+            "is free; run `vllm-compat cache prune`, or point VLLM_COMPAT_CACHE at a larger disk."
+        )
+    say(
+        f"{name}: installing {len(resolution.pins)} packages, up to {download / 1e9:.1f} GB to "
+        f"download and {needed / 1e9:.1f} GB on disk ({free / 1e9:.0f} GB free)"
+    )
+
+
+def _install(name: str, python: Path, resolution: Resolution, say: Progress) -> None:
+    pins = [f"{package}=={version}" for package, version in resolution.pins.items()]
+    arguments = ["pip", "install", "--python", str(python), "--no-deps", "--only-binary", "vllm"]
+    started = time.monotonic()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        installing = pool.submit(_uv, name, *arguments, *pins)
+        while concurrent.futures.wait([installing], PROGRESS_SECONDS).not_done:
+            say(f"{name}: still installing ({time.monotonic() - started:.0f} s)")
+        installing.result()
+    say(f"{name}: installed in {time.monotonic() - started:.0f} s")
+
+
+def _uv(name: str, *arguments: str) -> None:
+    result = uv.run(*arguments, settings=settings.configured().uv_environment)
+    if result.returncode:
+        raise HarnessError(f"Cannot build the environment for {name}: {uv.complaint(result)}")

@@ -1,0 +1,126 @@
+"""The environments that are kept: what they take on disk, and which go when room is short."""
+
+from __future__ import annotations
+
+import fcntl
+import glob
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from vllm_compat.core import cache
+from vllm_compat.core.errors import UsageError
+from .environment import Environment
+from .resolve import LOCK, read_lock
+
+Progress = Callable[[str], None]
+# Written last, so a folder without it is half built.
+RECORD = "environment.json"
+CAP_VARIABLE = "VLLM_COMPAT_CACHE_GB"
+DEFAULT_CAP_GB = 80
+
+
+def folders() -> list[Path]:
+    """Ours are those with a lock file beside them."""
+    locks = (cache.root() / "environments").glob("vllm-*.use")
+    return sorted(lock.with_suffix("") for lock in locks if lock.with_suffix("").is_dir())
+
+
+def read(folder: Path) -> Environment | None:
+    try:
+        environment = Environment(**json.loads((folder / RECORD).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+    # Its base interpreter may have been removed, or the cache moved.
+    is_whole = Path(environment.python).exists() and Path(environment.python).is_relative_to(folder)
+    return environment if is_whole else None
+
+
+def last_used(folder: Path) -> float:
+    record = folder / RECORD
+    return record.stat().st_mtime if record.exists() else 0
+
+
+def size(tops: Iterable[Path]) -> int:
+    """Files that are linked into several environments count once."""
+    sizes = {}
+    for parent, _, names in (entry for top in tops for entry in os.walk(top)):
+        for name in names:
+            try:
+                file = os.lstat(os.path.join(parent, name))
+            except FileNotFoundError:  # Another run removed it.
+                continue
+            sizes[file.st_ino] = file.st_size
+    return sum(sizes.values())
+
+
+def total_size() -> int:
+    return size(cache.root() / name for name in cache.SECTIONS)
+
+
+def cap() -> float:
+    text = os.environ.get(CAP_VARIABLE) or str(DEFAULT_CAP_GB)
+    if not text.replace(".", "", 1).isdecimal():
+        raise UsageError(f"{CAP_VARIABLE} must be a number of gigabytes, not {text!r}.")
+    return float(text) * 1e9
+
+
+def make_room(needed: float, say: Progress) -> None:
+    """Evict the least recently used until `needed` bytes more fit under the cap."""
+    excess = total_size() + needed - cap()
+    for folder in sorted(folders(), key=last_used):
+        if excess > 0 and remove(folder):
+            say(f"Removed {folder.name}, to keep the cache under {cap() / 1e9:g} GB")
+            excess = total_size() + needed - cap()
+    if excess > 0:
+        say(f"What is in use takes the cache over its cap of {cap() / 1e9:g} GB")
+
+
+def remove(folder: Path) -> bool:
+    """Return False, and remove nothing, if a run is using it."""
+    with open(f"{folder}.use", "a") as in_use:
+        try:
+            fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        locked = _locked(folder)
+        (folder / RECORD).unlink(missing_ok=True)
+        if folder.exists():
+            shutil.rmtree(folder)
+    if cache.is_ours("uv"):
+        _drop_downloads(locked.difference(*map(_locked, folders())))
+    return True
+
+
+def _locked(folder: Path) -> set[tuple[str, str]]:
+    """From the lock file, which an environment has before it downloads anything."""
+    try:
+        packages = read_lock(folder / LOCK)
+    except (OSError, ValueError, KeyError):
+        return set()
+    return {(name, _public(package.get("version", ""))) for name, package in packages.items()}
+
+
+def _drop_downloads(unwanted: set[tuple[str, str]]) -> None:
+    """uv's unpacked wheels hold the same files, and it can only forget all versions at once."""
+    downloads = cache.root() / "uv"
+    # Unlike pathlib's, this glob passes over a folder that another run removes meanwhile.
+    for found in glob.glob("archive-*/*/*.dist-info", root_dir=downloads):
+        info = downloads / found
+        name, _, version = info.stem.rpartition("-")
+        if (canonicalize_name(name), _public(version)) in unwanted:
+            # In one step, because uv fetches a missing wheel again but trusts a partial one.
+            discarded = info.parent.with_name(f"{info.parent.name}.discarded")
+            try:
+                info.parent.rename(discarded)
+            except FileNotFoundError:
+                continue
+            shutil.rmtree(discarded, ignore_errors=True)
+
+
+def _public(version: str) -> str:
+    return version.partition("+")[0]

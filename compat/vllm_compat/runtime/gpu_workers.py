@@ -1,0 +1,92 @@
+"""Give each engine a GPU of its own that can run it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from vllm_compat.core.errors import HarnessError, NoUsableGpu
+from . import gpus
+from .environments.environment import Environment
+from .gpus import GIB, Gpu
+from .workers import Job, Worker
+
+POLL_SECONDS = 0.2
+# The driver frees a dead process's memory a moment after it ends.
+RELEASE_SECONDS = 30
+RELEASE_SLACK = GIB // 4
+# vLLM's own kernels start here, whatever torch supports.
+OLDEST_CAPABILITY = (7, 0)
+
+
+@contextlib.contextmanager
+def claim(cards: list[Gpu], is_stopped: Callable[[], bool]) -> Iterator[Gpu]:
+    """Wait for the first card that no other thread or run on this machine holds."""
+    while not is_stopped():
+        for card in cards:
+            path = Path(tempfile.gettempdir(), f"vllm-compat-{os.getuid()}-{card.uuid}.lock")
+            with open(path, "a") as lock:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    continue
+                yield card
+                return
+        time.sleep(POLL_SECONDS)
+    raise HarnessError("The run was interrupted.")
+
+
+def require_fit(gpu: Gpu, cuda: str | None, architectures: list[str]) -> None:
+    """`cuda` and `architectures` are what the environment's torch was built for."""
+    if cuda is None:
+        raise NoUsableGpu("This cell needs CUDA, and the environment's torch was built without it.")
+    if int(cuda.partition(".")[0]) > gpu.cuda:
+        raise NoUsableGpu(
+            f"This release needs CUDA {cuda}, and the driver of the {gpu} stops at {gpu.cuda}."
+        )
+    if gpu.capability < OLDEST_CAPABILITY or not any(_runs(name, gpu) for name in architectures):
+        raise NoUsableGpu(f"This release has no kernels for the {gpu}.")
+
+
+def _runs(architecture: str, gpu: Gpu) -> bool:
+    """Machine code suits later cards of its own generation, and PTX suits any later card."""
+    named = re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", architecture)
+    if named is None:
+        return False
+    built_for = int(named[2]), int(named[3])
+    return built_for <= gpu.capability and (
+        named[1] == "compute" or built_for[0] == gpu.capability[0]
+    )
+
+
+class GpuWorker(Worker):
+    """Sees one card, and leaves its memory as each job found it."""
+
+    def __init__(self, environment: Environment, gpu: Gpu) -> None:
+        self.gpu = gpu
+        super().__init__(environment, "cuda")
+
+    def _variables(self) -> dict[str, str]:
+        # Old releases take only numbers here, and this order makes them NVML's.
+        card = {"CUDA_VISIBLE_DEVICES": str(self.gpu.index), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+        # A process that has started CUDA cannot be forked.
+        return {**super()._variables(), **card, "VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
+
+    @contextlib.contextmanager
+    def job(self, seconds: float, *, uses_vllm: bool = True) -> Iterator[Job]:
+        before = gpus.free_memory(self.gpu)
+        try:
+            with super().job(seconds, uses_vllm=uses_vllm) as job:
+                yield job
+        finally:
+            deadline = time.monotonic() + RELEASE_SECONDS
+            while (
+                gpus.free_memory(self.gpu) < before - RELEASE_SLACK and time.monotonic() < deadline
+            ):
+                time.sleep(POLL_SECONDS)

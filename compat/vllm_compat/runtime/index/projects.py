@@ -1,0 +1,105 @@
+"""List a project's files, as the index serves them."""
+
+from __future__ import annotations
+
+import functools
+import time
+from dataclasses import asdict, dataclass
+from datetime import datetime
+
+import requests
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from vllm_compat.core import cache
+from vllm_compat.core.errors import HarnessError
+from vllm_compat.core.files import digest
+from . import http, settings
+
+LISTING_LIFETIME = 3600
+
+
+@dataclass(frozen=True)
+class IndexFile:
+    filename: str
+    url: str
+    version: str
+    requires_python: str | None
+    uploaded: str | None
+    size: int | None
+    yanked: bool
+
+
+@dataclass(frozen=True)
+class Release:
+    version: Version
+    files: tuple[IndexFile, ...]
+
+    @property
+    def wheels(self) -> list[IndexFile]:
+        return [file for file in self.files if file.filename.endswith(".whl")]
+
+    @property
+    def yanked(self) -> bool:
+        return all(file.yanked for file in self.files)
+
+    @property
+    def uploaded(self) -> datetime | None:
+        times = [file.uploaded for file in self.wheels or self.files if file.uploaded]
+        return min(map(datetime.fromisoformat, times), default=None)
+
+
+@functools.cache
+def releases(project: str) -> dict[Version, Release]:
+    """Every release of `project`, oldest first, from the first index that has it."""
+    name = canonicalize_name(project)
+    listings = (_listing(index, name) for index in settings.configured().urls)
+    grouped: dict[Version, list[IndexFile]] = {}
+    for file in next(filter(None, listings), []):
+        try:
+            grouped.setdefault(Version(file.version), []).append(file)
+        except InvalidVersion:
+            continue
+    return {version: Release(version, tuple(grouped[version])) for version in sorted(grouped)}
+
+
+def _listing(index: str, name: str) -> list[IndexFile]:
+    url = f"{http.without_password(index).rstrip('/')}/{name}/"
+    key = f"{name}-{digest(url)}"
+    kept = cache.load("index", key)
+    if kept is None or time.time() - kept["time"] > LISTING_LIFETIME:
+        # Here, since importing it takes a quarter of a second that a kept listing does not need.
+        from pypi_simple import ACCEPT_JSON_PREFERRED
+
+        try:
+            read = functools.partial(_read_page, name)
+            files = http.fetch(url, read, Accept=ACCEPT_JSON_PREFERRED) or []
+        except HarnessError:
+            if kept is None:  # Offline, an old listing is better than none.
+                raise
+        else:
+            cache.store("index", key, {"time": time.time(), "files": list(map(asdict, files))})
+            return files
+    return [IndexFile(**file) for file in kept["files"]]
+
+
+def _read_page(name: str, response: requests.Response) -> list[IndexFile]:
+    from pypi_simple import ProjectPage, UnsupportedContentTypeError
+
+    try:
+        page = ProjectPage.from_response(response, name)
+    except (UnsupportedContentTypeError, ValueError) as error:
+        raise requests.exceptions.ContentDecodingError from error
+    return [
+        IndexFile(
+            file.filename,
+            file.url,
+            file.version,
+            file.requires_python,
+            file.upload_time.isoformat() if file.upload_time else None,
+            file.size,
+            file.is_yanked,
+        )
+        for file in page.packages
+        if file.version
+    ]

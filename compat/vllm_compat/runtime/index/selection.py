@@ -1,0 +1,85 @@
+"""Turn what a user writes for a version (`0.8.5`, a range, `latest`) into releases."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from vllm_compat.core.errors import HarnessError, UsageError, suggesting
+from . import projects
+
+KEYWORDS = ("latest", "minors", "all")
+MAX_SPEC = 1000
+
+
+def select(project: str, specs: Iterable[str]) -> list[str]:
+    """The versions that any of `specs` names, oldest first. Only releases with wheels count."""
+    published = {v: r for v, r in projects.releases(project).items() if r.wheels}
+    if not published:
+        raise HarnessError(f"The package index has no wheels of {project}.")
+    chosen = {version for spec in specs for version in _select_one(project, spec, published)}
+    return [str(version) for version in published if version in chosen]
+
+
+def _select_one(
+    project: str, spec: str, published: dict[Version, projects.Release]
+) -> list[Version]:
+    if len(spec) > MAX_SPEC:
+        raise UsageError(f"A {project} release or range has at most {MAX_SPEC} characters.")
+    text = spec.strip().lower()
+    current = [v for v, release in published.items() if not (release.yanked or v.is_prerelease)]
+    if not current and text in KEYWORDS:
+        raise UsageError(f"Every {project} release is yanked or a pre-release; name one exactly.")
+    if text == "all":
+        return current
+    if text == "latest":
+        return current[-1:]
+    if text == "minors":
+        return list({version.release[:2]: version for version in current}.values())
+    try:
+        exact = Version(text)
+    except InvalidVersion:
+        return _select_range(project, spec, current)
+    if exact not in published:
+        closest = str(min(current or published, key=lambda other: _distance(exact, other)))
+        raise UsageError(f"There is no {project} release {spec!r}; the nearest is {closest!r}.")
+    return [exact]
+
+
+def _select_range(project: str, spec: str, current: list[Version]) -> list[Version]:
+    text = spec.strip()
+    try:
+        allowed = SpecifierSet(f"=={text}" if text.endswith(".*") and text[0].isdigit() else text)
+    except InvalidSpecifier:
+        allowed = SpecifierSet()
+    if not len(allowed):
+        problem = f"{spec!r} is not a {project} release, a range, or one of {', '.join(KEYWORDS)}"
+        raise suggesting(problem, spec, [*KEYWORDS, *map(str, current)])
+    if matching := list(allowed.filter(current)):
+        return matching
+    span = f"; releases run from {current[0]} to {current[-1]}" if current else ""
+    raise UsageError(f"No {project} release matches {spec!r}{span}.")
+
+
+def _distance(wanted: Version, other: Version) -> tuple[int, ...]:
+    ours, theirs = ((*version.release, 0, 0)[:3] for version in (wanted, other))
+    shared = next((part for part in range(3) if ours[part] != theirs[part]), 3)
+    gap = abs(ours[shared] - theirs[shared]) if shared < 3 else 0
+    # Among equals, the later patch release is the likelier wish.
+    return (-shared, gap, -theirs[1], -theirs[2], other.is_postrelease)
+
+
+def as_ranges(chosen: Iterable[str], among: Iterable[str]) -> str:
+    """Describe `chosen` as runs of neighbours within `among`: "0.5.3 to 0.8.5, 0.11.0"."""
+    wanted = set(chosen)
+    runs: list[list[str]] = [[]]
+    for version in sorted({*among, *wanted}, key=Version):
+        if version in wanted:
+            runs[-1].append(version)
+        elif runs[-1]:
+            runs.append([])
+    return ", ".join(
+        f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(run) for run in runs if run
+    )

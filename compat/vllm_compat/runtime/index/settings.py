@@ -1,0 +1,64 @@
+"""Which indexes the user has configured."""
+
+from __future__ import annotations
+
+import configparser
+import functools
+import os
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+from pypi_simple import PYPI_SIMPLE_ENDPOINT
+
+from vllm_compat.core.errors import UsageError
+from .. import uv
+
+
+@dataclass(frozen=True)
+class Indexes:
+    urls: tuple[str, ...]  # In uv's order of priority, the default index last.
+    from_pip: str | None  # uv does not read pip's settings, so it has to be told.
+
+    @property
+    def uv_environment(self) -> dict[str, str]:
+        return {"UV_DEFAULT_INDEX": self.from_pip} if self.from_pip else {}
+
+
+@functools.cache
+def configured() -> Indexes:
+    """uv's settings, as uv itself reads them; failing those, pip's `index-url`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        listing = Path(scratch, "indexes.txt")
+        arguments = ["--emit-index-url", "--no-header", "--python", sys.executable, "-o"]
+        result = uv.run("pip", "compile", "-", *arguments, listing)
+        if result.returncode:
+            raise UsageError(f"uv cannot read its settings: {uv.complaint(result)}")
+        lines = [
+            line.split(maxsplit=1)
+            for line in listing.read_text(encoding="utf-8").splitlines()
+            if line.strip()
+        ]
+    extras = [url for flag, url in lines if flag == "--extra-index-url"]
+    default = next((url for flag, url in lines if flag == "--index-url"), PYPI_SIMPLE_ENDPOINT)
+    is_stock = default.rstrip("/") == PYPI_SIMPLE_ENDPOINT.rstrip("/")
+    from_pip = _pip_index() if is_stock else None
+    return Indexes((*extras, from_pip or default), from_pip)
+
+
+def _pip_index() -> str | None:
+    if url := os.environ.get("PIP_INDEX_URL"):
+        return url
+    folders = ("/etc/xdg/pip", "/etc", "~/.pip", platformdirs.user_config_dir("pip"), sys.prefix)
+    files = [os.path.expanduser(f"{folder}/pip.conf") for folder in folders]
+    settings = configparser.RawConfigParser(strict=False)
+    try:
+        settings.read([*files, os.environ.get("PIP_CONFIG_FILE", "")], encoding="utf-8-sig")
+    except (configparser.Error, UnicodeDecodeError) as error:
+        raise UsageError(f"Cannot read pip's settings ({' '.join(str(error).split())}).") from None
+    places = [
+        (section, key) for section in ("install", "global") for key in ("index-url", "index_url")
+    ]
+    return next((settings.get(*place) for place in places if settings.has_option(*place)), None)

@@ -1,1 +1,0 @@
-"""Results that an earlier run wrote: read, merge and compare them."""

@@ -1,0 +1,146 @@
+"""Measure how far two results are apart. The host and the reproductions both use this."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Vector = list[float]
+POOLERS: dict[str, Callable[[list[Vector]], Vector]] = {
+    "last": lambda states: states[-1],
+    "cls": lambda states: states[0],
+    "mean": lambda states: [sum(column) / len(states) for column in zip(*states)],
+}
+# The names under which releases switch the last step, and the kinds of model that each is for.
+SWITCHES = {
+    "normalize": ("embed",),
+    "activation": ("classify",),
+    "softmax": ("token-scores",),
+    "use_activation": ("embed", "classify", "token-scores"),
+}
+
+
+def shape(values: Any) -> tuple[int, ...]:
+    return (len(values), *shape(values[0])) if isinstance(values, list) and values else ()
+
+
+def flatten(values: Any) -> Vector:
+    return [x for inner in values for x in flatten(inner)] if isinstance(values, list) else [values]
+
+
+def largest_gap(first: Any, second: Any) -> float:
+    """Infinite where the sizes differ or a value is not a number."""
+    ours, theirs = flatten(first), flatten(second)
+    if len(ours) != len(theirs) or not ours:
+        return math.inf
+    gaps = [0 if a == b else abs(a - b) for a, b in zip(ours, theirs)]
+    return math.inf if any(map(math.isnan, gaps)) else max(gaps)
+
+
+def generation_gap(answers: list[Any], expected: list[Any]) -> float:
+    return largest_gap([answer["values"] for answer in answers], expected)
+
+
+def right_forms(outputs: list[Any], modes: list[str]) -> dict[str, Any]:
+    """What a pooling model may return, by name. `outputs` are states with `modes`, else logits."""
+    if modes:
+        return {f"{m} pooling": direction([POOLERS[m](s) for s in outputs]) for m in modes}
+    forms = {"logits": outputs, "sigmoid": _by_vector(_sigmoid, outputs)}
+    if shape(outputs)[-1] > 1:  # A softmax over one label loses the score.
+        forms["softmax"] = _by_vector(_softmax, outputs)
+    return forms
+
+
+def pooled_gap(answers: list[Any], outputs: list[Any], modes: list[str]) -> tuple[float, str]:
+    """The distance of the answers from the nearest right form, and that form's name."""
+    got, forms = values_of(answers), right_forms(outputs, modes)
+    if modes:
+        got = direction(got)
+    # A release may activate the scores of pairs in another way than those of single texts.
+    singles = sum("pair" not in answer for answer in answers)
+    return max(
+        min((largest_gap(got[part], values[part]), name) for name, values in forms.items())
+        for part in (slice(singles), slice(singles, None))
+        if got[part]
+    )
+
+
+def values_of(answers: list[Any]) -> list[Any]:
+    """A lone score may come bare."""
+    return [a["values"] if isinstance(a["values"], list) else [a["values"]] for a in answers]
+
+
+def direction(vectors: Any) -> Any:
+    """Scale to a root mean square of 1, so that one tolerance suits every width."""
+
+    def scaled(vector: Vector) -> Vector:
+        size = math.hypot(*vector) / math.sqrt(len(vector)) or 1
+        return [value / size for value in vector]
+
+    return _by_vector(scaled, vectors)
+
+
+@dataclass
+class RightAnswer:
+    """What one prompt should get under any `PoolingParams`."""
+
+    kind: str
+    fields: list[str]  # Those of the release's `PoolingParams`.
+    modes: list[str]
+    tolerance: float
+    usual: Any  # vLLM's answer to a plain request.
+    output: Any  # transformers' states or logits.
+
+    def problem(self, params: dict[str, Any], got: Any) -> tuple[object, str] | None:
+        """The cause and a phrase for it, or None if `got` is right or cannot be judged."""
+        width = params.get("dimensions")
+        if width is not None and shape(got)[-1:] != (width,):
+            if shape(got) == shape(self.usual):
+                return ("dimensions", True), "is answered as if it had no dimensions"
+            return ("dimensions", False), "gets a result of another width"
+        switches = [name for name in SWITCHES if params.get(name) is not None]
+        if params.keys() - {"dimensions", *SWITCHES} or len(switches) > 1:
+            return None  # We do not know what these should do.
+        if switches:
+            return self._switch_problem(switches[0], params[switches[0]], got, width)
+        if not width and not self._is_near(got, self.usual):
+            return "changed", "changes the result, though it asks for nothing"
+        if width and self.kind == "embed":
+            if not self._is_near(direction(got), direction(self.usual[:width])):
+                return "cut", "gets something other than the start of the embedding"
+        return None
+
+    def _switch_problem(
+        self, name: str, is_on: Any, got: Any, width: int | None
+    ) -> tuple[object, str] | None:
+        # While a release has both names, embeddings go by the older.
+        is_shadowed = self.kind == "embed" and name != "normalize" and "normalize" in self.fields
+        if is_shadowed or self.kind not in SWITCHES[name]:
+            return None
+        raw = [POOLERS[mode](self.output) for mode in self.modes] or [self.output]
+        cut = (_by_vector(lambda vector: vector[:width], values) for values in raw)
+        if is_on is False and not any(self._is_near(got, values) for values in cut):
+            return (name, False), f"does not switch the last step off with {name}"
+        if is_on is True and self.kind == "embed" and abs(math.hypot(*got) - 1) > 0.02:
+            return (name, True), f"is not normalised in spite of {name}"
+        return None
+
+    def _is_near(self, got: Any, expected: Any) -> bool:
+        return largest_gap(got, expected) <= self.tolerance * max(1, *map(abs, flatten(expected)))
+
+
+def _by_vector(function: Callable[[Vector], Vector], values: Any) -> Any:
+    if len(shape(values)) > 1:
+        return [_by_vector(function, inner) for inner in values]
+    return function(values)
+
+
+def _sigmoid(vector: Vector) -> Vector:
+    return [(1 + math.tanh(value / 2)) / 2 for value in vector]
+
+
+def _softmax(vector: Vector) -> Vector:
+    powers = [math.exp(value - max(vector)) for value in vector]
+    return [power / sum(powers) for power in powers]

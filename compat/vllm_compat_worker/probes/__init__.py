@@ -1,0 +1,1 @@
+"""The functions that `protocol` declares. Reproductions call these same functions."""

@@ -1,0 +1,140 @@
+"""Make the folder that vLLM loads: the model's own files, with small seeded weights."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load, save_file
+
+from .. import protocol
+from ..crashes import describe
+from ..protocol import implements
+from .default_configs import complete
+from .reference import trust_options, untie
+from .shrinking import Config, shrink
+
+SMALL_VOCABULARY = 512
+TOKEN_KEY = re.compile(r"_token_(id|ids|index)$")
+
+
+@implements(protocol.default_config)
+def default_config(architecture: str, overrides: Config) -> Config | None:
+    """transformers' own config for the class, or None if it has no such class."""
+    model_class = getattr(transformers, architecture, None)
+    if getattr(model_class, "config_class", None) is None:
+        return None
+    config: Config = json.loads(model_class.config_class().to_json_string())  # type: ignore[union-attr]
+    config = complete(config)
+    _name_language_model(config.get("text_config") or {})
+    _cut_vocabulary(config, {})
+    return {**config, "architectures": [architecture], **overrides}
+
+
+def _name_language_model(text: Config) -> None:
+    """vLLM looks the inner model up by its class, where transformers goes by its type."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as classes
+
+    if not text.get("architectures") and text.get("model_type") in classes:
+        text["architectures"] = [classes[text["model_type"]]]
+
+
+def _cut_vocabulary(config: Config, moved: dict[int, int]) -> None:
+    """Ids beyond the smaller vocabulary move to its end, and stay apart from each other."""
+
+    def fitted(token: Any) -> Any:
+        if isinstance(token, list):
+            return [fitted(one) for one in token]
+        if type(token) is not int or token < 4:
+            return token
+        return moved.setdefault(token, SMALL_VOCABULARY - 1 - len(moved))
+
+    for key, value in config.items():
+        if isinstance(value, dict) and key.endswith("_config"):
+            _cut_vocabulary(value, moved)
+        elif TOKEN_KEY.search(key):
+            config[key] = fitted(value)
+        elif "vocab_size" in key and type(value) is int and value > SMALL_VOCABULARY:
+            config[key] = SMALL_VOCABULARY
+
+
+@implements(protocol.write_config)
+def write_config(folder: Path, config: Config, size: str, trust: bool) -> protocol.WrittenConfig:
+    """Write `config.json`, at this `size`, and say whether transformers can read it."""
+    path = folder / "config.json"
+    path.write_text(json.dumps(config))
+    defaults, unreadable = {}, None
+    try:
+        loaded = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+        defaults = json.loads(loaded.to_json_string(use_diff=False))
+    except Exception as error:
+        unreadable = describe(error)
+    if size != "full":
+        config = shrink(config, defaults, narrow=size != "wide", shallow=size != "deep")
+        if size == "tiny":
+            config = {**{k: v for k, v in defaults.items() if TOKEN_KEY.search(k) and v}, **config}
+            _cut_vocabulary(config, {})
+        path.write_text(json.dumps(config, indent=1))
+    return {"config": config, "defaults": defaults, "unreadable": unreadable}
+
+
+@implements(protocol.find_class)
+def find_class(config: Config, trust: bool) -> str | None:
+    """The name under which transformers offers this checkpoint's architecture."""
+    architecture = config["architectures"][0]
+    for auto_class, target in config.get("auto_map", {}).items() if trust else ():
+        if isinstance(target, str) and target.endswith(f".{architecture}"):
+            return str(auto_class)
+    return architecture if hasattr(transformers, architecture) else None
+
+
+@implements(protocol.add_weights)
+def add_weights(folder: Path, model_class: str, trust: bool, untied: bool) -> None:
+    """Save seeded random weights for the folder's config. With `untied`, the head gets its own."""
+    model = _build(folder, model_class, trust, untied).float()
+    for weight in model.parameters():  # Large enough that every layer matters.
+        if weight.ndim > 1:
+            weight.data.normal_(std=weight.shape[-1] ** -0.5)
+        else:
+            weight.data += torch.randn_like(weight) / 10
+    model.generation_config = transformers.GenerationConfig()
+    model.save_pretrained(folder / "saved", max_shard_size="999GB")
+    (folder / "saved/model.safetensors").rename(folder / "model.safetensors")
+    shutil.rmtree(folder / "saved")
+
+
+@implements(protocol.rename_tensors)
+def rename_tensors(folder: Path, changes: dict[str, Any]) -> None:
+    """Give the weights the checkpoint's names. `changes` has "renamed", "dropped" and "added"."""
+    built = load((folder / "model.safetensors").read_bytes())
+    kept = [name for name in built if name not in changes["dropped"]]
+    tensors = {changes["renamed"].get(name, name): built[name] for name in kept}
+    tensors.update({name: torch.randn(shape) / 10 for name, shape in changes["added"].items()})
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+@implements(protocol.count_parameters)
+def count_parameters(folder: Path, model_class: str, trust: bool) -> int:
+    """Building the model also shows whether its config is sound."""
+    return sum(weight.numel() for weight in build_empty(folder, model_class, trust).parameters())
+
+
+def build_empty(folder: Path, model_class: str, trust: bool) -> Any:
+    return _build(folder, model_class, trust, device=torch.device("meta"))
+
+
+def _build(
+    folder: Path, model_class: str, trust: bool, untied: bool = False, device: Any = None
+) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    loader = getattr(transformers, model_class)
+    build = getattr(loader, "from_config", None) or loader._from_config
+    torch.manual_seed(0)
+    with device or contextlib.nullcontext():
+        return build(untie(config) if untied else config, **trust_options(model_class, trust))

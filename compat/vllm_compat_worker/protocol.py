@@ -1,0 +1,242 @@
+"""Every request that the host can make of the worker, and its answer.
+
+A declaration's name is that of a function in `probes/`. Calling the declaration makes a `Call`,
+which the host sends to a job, or writes into a reproduction. Only the standard library is imported.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, TypeVar
+
+if TYPE_CHECKING:
+    from typing import ParamSpec
+
+    P = ParamSpec("P")
+
+Answer = TypeVar("Answer")
+Json = dict[str, Any]
+Tokens = list[int]
+# vLLM and its libraries stay on this machine, and the engine stays where its errors show.
+SETTINGS = {
+    "DO_NOT_TRACK": "1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+@dataclass(frozen=True)
+class Kept:
+    """An object that stays in the job's process. The host passes this in its place."""
+
+    name: str
+
+
+LLM, TOKENIZER, HANDLER = Kept("llm"), Kept("tokenizer"), Kept("handler")
+
+
+@dataclass(frozen=True)
+class Call(Generic[Answer]):
+    """One request. With `keeps`, the result stays in the job, and the answer is None."""
+
+    module: str
+    function: str
+    arguments: Json
+    keeps: Kept | None = None
+
+
+def probe(
+    module: str, keeps: Kept | None = None
+) -> Callable[[Callable[P, Answer]], Callable[P, Call[Answer]]]:
+    """Declare a function of `probes/<module>.py`."""
+
+    def declare(function: Callable[P, Answer]) -> Callable[P, Call[Answer]]:
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def make_call(*args: P.args, **kwargs: P.kwargs) -> Call[Answer]:
+            return Call(module, function.__name__, signature.bind(*args, **kwargs).arguments, keeps)
+
+        return make_call
+
+    return declare
+
+
+def implements(
+    declared: Callable[P, Call[Answer]],
+) -> Callable[[Callable[P, Answer]], Callable[P, Answer]]:
+    """Make the type checker hold a function to its declaration."""
+    return lambda function: function
+
+
+def encode(message: Json) -> bytes:
+    """JSON, with tags for the two other types. No key in a user's file starts with NUL."""
+
+    def tag(value: Path | Kept | Call[Any]) -> Json:
+        if isinstance(value, Call):
+            return vars(value)
+        return {"\0kept": value.name} if isinstance(value, Kept) else {"\0path": str(value)}
+
+    return json.dumps(message, default=tag).encode()
+
+
+def decode(line: bytes) -> Any:
+    def untag(value: Json) -> Any:
+        if "\0path" in value:
+            return Path(value["\0path"])
+        return Kept(value["\0kept"]) if "\0kept" in value else value
+
+    return json.loads(line, object_hook=untag)
+
+
+class Release(TypedDict):
+    options: list[str]
+    pooler_fields: list[str]
+    architectures: list[str]
+
+
+class Generation(TypedDict):
+    tokens: Tokens
+    # For each step, the likeliest tokens and their log-probabilities.
+    candidates: list[Tokens]
+    values: list[list[float]]
+
+
+class Vocabulary(TypedDict):
+    tokens: list[tuple[int, str]]
+    roles: dict[str, str]
+    template: str
+
+
+class Reference(TypedDict):
+    """How transformers loads the model that gives the right answers."""
+
+    folder: Path
+    model_class: str
+    dtype: str
+    trust: bool
+    untied: bool
+    adapter: Path | None
+
+
+class WrittenConfig(TypedDict):
+    config: Json
+    defaults: Json
+    unreadable: Json | None  # The crash, if transformers cannot read it.
+
+
+class TokenizerFacts(TypedDict):
+    template: Any
+    falls_back_to_default: bool
+    bos: int | None
+    eos: int | None
+    added: dict[str, int]
+
+
+class Prompt(TypedDict):
+    text: str
+    first_ids: Tokens
+
+
+# fmt: off
+@probe("engine")
+def describe_release() -> Release: ...
+@probe("engine")
+def read_engine_config(folder: Path) -> None: ...
+@probe("engine", keeps=LLM)
+def start_engine(folder: Path, architecture: str, options: Json) -> Any: ...
+@probe("engine")
+def attach_adapter(llm: Any, adapter: Path) -> None: ...
+@probe("engine")
+def find_implementation(llm: Any) -> str | None: ...
+@probe("engine")
+def tokens_past(llm: Any, rows: int) -> Vocabulary: ...
+@probe("engine")
+def generate(llm: Any, prompts: list[Tokens], sampling: Json) -> list[Generation]: ...
+@probe("engine")
+def submit_generation(llm: Any, prompt: Tokens) -> None: ...
+@probe("engine")
+def finish_requests(llm: Any) -> None: ...
+
+@probe("pooling")
+def pool(llm: Any, prompts: list[Tokens], tasks: list[str]) -> list[Json]: ...
+@probe("pooling")
+def score_pairs(llm: Any, pairs: list[list[str]]) -> list[Json]: ...
+@probe("pooling")
+def describe_requests(llm: Any) -> tuple[list[str], list[str]]: ...
+@probe("pooling")
+def send_request(llm: Any, prompt: Tokens, task: str, params: Json | None) -> Any: ...
+
+@probe("miniature")
+def default_config(architecture: str, overrides: Json) -> Json | None: ...
+@probe("tokenizer")
+def generate_tokenizer(folder: Path, with_template: bool) -> None: ...
+@probe("miniature")
+def write_config(folder: Path, config: Json, size: str, trust: bool) -> WrittenConfig: ...
+@probe("miniature")
+def find_class(config: Json, trust: bool) -> str | None: ...
+@probe("miniature")
+def count_parameters(folder: Path, model_class: str, trust: bool) -> int: ...
+@probe("miniature")
+def add_weights(folder: Path, model_class: str, trust: bool, untied: bool) -> None: ...
+@probe("miniature")
+def rename_tensors(folder: Path, changes: Json) -> None: ...
+@probe("adapters")
+def add_adapter(folder: Path, model_class: str, trust: bool, design: Json) -> None: ...
+@probe("adapters")
+def try_merge(folder: Path, into: Path, model_class: str, trust: bool) -> None: ...
+
+@probe("reference")
+def loading_report(reference: Reference) -> dict[str, list[str]]: ...
+@probe("reference")
+def log_probabilities(reference: Reference, prompts: list[Tokens], answers: list[Generation]) -> list[Any]: ...
+@probe("reference")
+def model_outputs(reference: Reference, folder: Path, inputs: list[Json], states: bool) -> list[Any]: ...
+@probe("reference")
+def joins_pairs(folder: Path, trust: bool) -> bool: ...
+
+@probe("full_size")
+def load_at_full_size(folder: Path, options: Json, adapter: Path | None) -> Json: ...
+@probe("full_size")
+def layer_settings(folder: Path, options: Json) -> Json: ...
+@probe("expected")
+def expected_tensors(folder: Path, config: Json, trust: bool) -> Json | None: ...
+@probe("configs")
+def read_config(folder: Path, trust: bool) -> Json: ...
+@probe("configs")
+def find_lost_keys(folder: Path, trust: bool, older: Json) -> list[Json]: ...
+
+@probe("chat", keeps=TOKENIZER)
+def open_tokenizer(folder: Path, trust: bool) -> Any: ...
+@probe("chat")
+def describe_tokenizer(tokenizer: Any) -> TokenizerFacts: ...
+@probe("chat")
+def tokenize(tokenizer: Any, text: str) -> Tokens: ...
+@probe("chat")
+def render_with_transformers(tokenizer: Any, request: Json, template: str | None) -> Prompt: ...
+@probe("chat")
+def limit_memory(extra_bytes: int) -> None: ...
+@probe("chat_server", keeps=HANDLER)
+def open_chat_handler(folder: Path, trust: bool) -> Any: ...
+@probe("chat_server")
+def render_as_server(handler: Any, request: Json, template: str | None, content_format: str) -> Prompt: ...
+
+@probe("exporting")
+def make_adapter(folder: Path, model_class: str, trust: bool, settings: Json) -> None: ...
+@probe("exporting")
+def merge_with_llamafactory(folder: Path, template: str, trust: bool) -> None: ...
+@probe("client_process")
+def run_client(
+    python: str, device: str, folder: Path, program: Path, arguments: list[Any] | None, variables: dict[str, str], cwd: Path
+) -> Json: ...
+@probe("cuda")
+def describe_build() -> tuple[str | None, list[str]]: ...
+# fmt: on

@@ -1,0 +1,64 @@
+"""What a reproduction does in the host's place."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .crashes import root_cause
+
+RUN_PICKLED = """
+import pathlib, pickle, sys
+function, given, named = pickle.load(sys.stdin.buffer)
+pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(function(*given, **named)))
+"""
+BESIDE = Path(__file__).parents[1]
+_scratch: list[tempfile.TemporaryDirectory[str]] = []
+
+
+def new_folder(copy_of: Path | None = None) -> Path:
+    """A folder that goes when the script ends."""
+    _scratch.append(tempfile.TemporaryDirectory())
+    folder = Path(_scratch[-1].name)
+    if copy_of:
+        shutil.copytree(copy_of, folder, dirs_exist_ok=True)
+    return folder
+
+
+def in_overlay(folder: str, pins: list[str]) -> Callable[..., Any]:
+    """Return a way to call a probe in another process, where `pins` replace the environment's."""
+    if not Path(folder).is_dir():
+        folder = str(new_folder())
+        install = ["uv", "pip", "install", "--no-deps", "--python", sys.executable, "--target"]
+        subprocess.run([*install, folder, *pins], check=True)
+
+    def call(function: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        result = new_folder() / "result"
+        variables = {**os.environ, "PYTHONPATH": os.pathsep.join([folder, str(BESIDE)])}
+        command = [sys.executable, "-c", RUN_PICKLED, str(result)]
+        subprocess.run(
+            command, input=pickle.dumps((function, given, named)), env=variables, check=True
+        )
+        return pickle.loads(result.read_bytes())
+
+    return call
+
+
+@contextlib.contextmanager
+def showing_root_cause() -> Iterator[None]:
+    """End with the error that the finding names, whatever has wrapped it."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        cause = root_cause(error)
+        sys.exit("".join(traceback.format_exception_only(type(cause), cause)).strip())

@@ -1,0 +1,32 @@
+"""What can be told about the docs without running them. `.ci/docs.py` runs them."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from vllm_compat.checks.registry import CODES
+from vllm_compat.cli import _parse
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_links_lead_somewhere(page):
+    text = page.read_text()
+    for block in re.findall(r"(?ms)^```sh\n(.*?)^```", text):
+        for arguments in re.findall(r"(?m)(?:^|&& )vllm-compat (.*)", block):
+            assert _parse(shlex.split(arguments.partition(" < ")[0], comments=True)).command
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+def test_every_finding_code_is_explained():
+    explained = re.findall(r"(?m)^\| `(\w+\.[\w-]+)` \|", (ROOT / "docs/results.md").read_text())
+    assert set(CODES) <= set(explained)

@@ -1,0 +1,45 @@
+import pytest
+
+from vllm_compat_worker.probes.shrinking import shrink
+
+LARGE = {
+    "hidden_size": 8192,
+    "num_attention_heads": 64,
+    "num_hidden_layers": 80,
+    "vocab_size": 1000,
+}
+
+
+@pytest.mark.parametrize(("kv_heads", "expected"), [(64, (2, 2)), (8, (4, 2)), (1, (2, 1))])
+def test_the_kind_of_attention_and_the_head_size_survive(kv_heads, expected):
+    small = shrink({**LARGE, "num_key_value_heads": kv_heads}, {})
+    assert (small["num_attention_heads"], small["num_key_value_heads"]) == expected
+    assert small["hidden_size"] // small["num_attention_heads"] == 128
+    assert (small["num_hidden_layers"], small["vocab_size"]) == (2, 1000)
+
+
+def test_every_kind_of_layer_survives():
+    kinds = (["sliding"] * 4 + ["full"]) * 16
+    assert shrink({**LARGE, "layer_types": kinds}, {})["layer_types"] == kinds[:5]
+    assert shrink({**LARGE, "first_k_dense_replace": 3}, {})["num_hidden_layers"] == 4
+
+
+def test_sizes_that_the_file_leaves_to_defaults_shrink_too():
+    small = shrink({"text_config": {"own": 1}}, {"text_config": {**LARGE, "num_experts": 256}})
+    assert (
+        small["text_config"].items() >= {"own": 1, "num_experts": 8, "num_hidden_layers": 2}.items()
+    )
+
+
+def test_state_space_heads_still_fill_the_width():
+    state = {"mamba_n_heads": 256, "mamba_d_head": 64, "mamba_expand": 2, "mamba_n_groups": 16}
+    small = shrink({**LARGE, **state}, {})
+    assert small["mamba_n_heads"] * small["mamba_d_head"] == 2 * small["hidden_size"]
+    assert small["mamba_n_heads"] % small["mamba_n_groups"] == 0
+
+
+def test_a_layer_with_settings_of_its_own_survives_and_fits():
+    own = {"num_attention_heads": 32, "head_dim": 512}
+    small = shrink({**LARGE, "per_layer_config": {"3": own, "7": own}}, {})
+    assert small["per_layer_config"] == {"3": {"num_attention_heads": 2, "head_dim": 512}}
+    assert small["num_hidden_layers"] == 4
