@@ -18,7 +18,7 @@ import psutil
 from measuring import measured
 
 from vllm_compat.checks.model.engine.options import SAMPLING
-from vllm_compat.checks.model.engine.trial import Trial
+from vllm_compat.checks.model.engine.trial import Trial, trial_of
 from vllm_compat.core import cache
 from vllm_compat.core.settings import Settings
 from vllm_compat.run.planning import plan
@@ -80,7 +80,7 @@ def compare(release: str) -> None:
             if (result := session.judge(cell).result).status != "pass":
                 sys.exit(f"{cell.id}: {result.reason}")
             forked = time.monotonic() - wall, processor_seconds() - processor
-            trial = session.context.workspace(cell.environment).trial(cell.model)
+            trial = trial_of(session.context.workspace(cell.environment), cell.model)
             rows.append((*forked, *in_fresh_process(trial)))
     wall, processor, fresh_wall, fresh_processor = (
         sum(column) / len(rows) for column in zip(*rows, strict=True)

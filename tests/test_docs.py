@@ -1,16 +1,16 @@
 """What can be told about the docs without running them. `.ci/docs.py` runs them."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
 import pytest
 
-from vllm_compat.checks.registry import CODES
 from vllm_compat.cli import _parse
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -27,6 +27,7 @@ def test_commands_parse_and_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
 
 
-def test_every_finding_code_is_explained():
-    explained = re.findall(r"(?m)^\| `(\w+\.[\w-]+)` \|", (ROOT / "docs/results.md").read_text())
-    assert set(CODES) <= set(explained)
+def test_what_follows_from_the_code_is_up_to_date():
+    """Run .ci/generate.py if this fails."""
+    for path, content in runpy.run_path(ROOT / ".ci/generate.py")["generated"](ROOT).items():
+        assert path.read_text() == content, path

@@ -15,12 +15,11 @@ CELL, CODE = "todo[client.py, vllm 0.8.5]", "todo.left"
 @pytest.fixture
 def run(root, index, tmp_path, monkeypatch):
     checks = shutil.copytree(root / "compat", tmp_path / "compat") / "vllm_compat/checks"
-    source, line = re.findall(
-        r"(?ms)^```python\n(.*?)^```", (root / "CONTRIBUTING.md").read_text()
-    )[:2]
+    page = (root / "CONTRIBUTING.md").read_text()
+    source, line = re.search(r"(?s)```python\n(.*?)```\s+Add the line `(.*?)`", page).groups()
     (checks / "todo.py").write_text(source)
     registry = checks / "registry.py"
-    registry.write_text(registry.read_text().replace("CLASSES = [\n", f"CLASSES = [\n{line}"))
+    registry.write_text(registry.read_text().replace("CLASSES = [\n", f"CLASSES = [\n{line}\n"))
     Path("client.py").write_text("import vllm\n# TODO: vllm moved this\n")
     Path("clean.py").write_text("import vllm\n")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "compat"))

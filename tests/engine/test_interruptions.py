@@ -94,3 +94,23 @@ def test_a_killed_run_leaves_no_server(start):
     assert [(cell["client"], cell["status"]) for cell in start.results()["cells"]] == [
         (None, "pass")
     ]
+
+
+@pytest.mark.parametrize(("kills", "status"), [(1, "pass"), (2, "error")])
+def test_a_killed_worker_is_started_once_more(start, kills, status):
+    models = ["--model=arch:Qwen2ForCausalLM", "--model=arch:GemmaForCausalLM"]
+    host, killed = start(*models, "--vllm=0.8.5", "--fresh"), []
+    while len(killed) < kills:
+        assert host.poll() is None
+        # Under each supervisor is the worker, which at first is busy with the self-test.
+        for supervisor in psutil.Process(host.pid).children():
+            with contextlib.suppress(psutil.Error):
+                if "vllm_compat_worker" in " ".join(supervisor.cmdline()):
+                    for worker in set(supervisor.children()) - set(killed):
+                        worker.kill()
+                        killed.append(worker)
+        time.sleep(0.2)
+    assert "killed by SIGKILL" in host.stderr.read()
+    first, second = start.results()["cells"]
+    assert (first["status"], second["status"]) == (status, "pass")
+    assert ("SIGKILL" in first["reason"]) == (status == "error")

@@ -18,7 +18,7 @@ TOKEN = "hf_" + "s3cret" * 6
 PLAN = """
 import sys
 from vllm_compat.cli import main
-from vllm_compat.index import http
+from vllm_compat.runtime.index import http
 http.RETRY_DELAYS = (0, 0)
 sys.exit(main(["run", "--model", sys.argv[1], "--list-shards"]))
 """

@@ -17,10 +17,10 @@ COMMIT = "c" * 40
 CONFIG = json.dumps({"architectures": ["LlamaForCausalLM"]}).encode()
 SAMPLE = """
 from pathlib import Path
-from vllm_compat.checkpoint import values
-from vllm_compat.index import http
-from vllm_compat.subjects.model_lookup import find_model
-from vllm_compat.subjects.weights import Weights
+from vllm_compat.checks.model.checkpoint import values
+from vllm_compat.runtime.index import http
+from vllm_compat.inputs.model_lookup import find_model
+from vllm_compat.inputs.weights import Weights
 http.RETRY_DELAYS = (0, 0)
 weights = Weights(find_model("org/model", Path()))
 print(next(values.find_faults(weights, list(weights.tensors.values()), [])).message)

@@ -15,8 +15,8 @@ import tomli
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from packaging.requirements import Requirement
-from vllm_compat.checks.model.engine.pooled import POOLERS, pooling_modes
 
+from vllm_compat.checks.model.engine.pooling_modes import POOLERS, pooling_modes
 from vllm_compat.checks.template import marks, shapes
 from vllm_compat.cli.run import _assignment
 from vllm_compat.core.errors import Stop

@@ -18,9 +18,9 @@ from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import http, projects
 
 BUILD = """
-from vllm_compat.environments import store
-from vllm_compat.environments.environment import Request
-with store.use(Request("0.8.5"), lambda line: print(line, flush=True)) as environment:
+from vllm_compat.runtime.environments import building
+from vllm_compat.runtime.environments.environment import Request
+with building.use(Request("0.8.5"), lambda line: print(line, flush=True)) as environment:
     print(environment.python)
 """
 

@@ -92,7 +92,7 @@ def test_users_text_stays_text(tmp_path):
         "signature.call", 1, "error", "client", message=HOSTILE, file="a,b.py", line=3
     )
     failed = cell("fail", row=HOSTILE, client="c", findings=[finding.id], details={"root": "src"})
-    failed.check = "signature"
+    failed.check, failed.evidence = "signature", "source"
     results.add(failed, [finding])
     assert not any(
         raw in markdown.render(results) for raw in ("<b>", "`x`", "@name", "\x1b", "\n::")
@@ -115,5 +115,7 @@ SCALARS = st.none() | st.booleans() | st.integers() | st.text() | st.just("a lon
     st.text(),
 )
 def test_scripts_hold_data_and_titles_inertly(value, title):
-    (statement,) = ast.parse(Script([], f"x = {literal(value)}\n").text(title)).body
+    outcome = Outcome("fail", "")
+    path = Script([], f"x = {literal(value)}\n").write("repro/a", "repro", title, outcome)
+    (statement,) = ast.parse(outcome.files[path]).body
     assert ast.literal_eval(statement.value) == value

@@ -24,7 +24,7 @@ def judged(index, monkeypatch):
     monkeypatch.setattr(architectures, "check_name", lambda name: None)
 
     class Noting(Session):
-        def _reuse_or_run(self, cell, environment):
+        def _reuse_or_run(self, cell):
             release = cell.environment.vllm
             seen.setdefault(release, set()).update(on_disk())
             return Outcome("error" if release in broken else "pass", "As told."), False

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from vllm_compat.core.errors import UsageError
 from vllm_compat.triage.intake import decode
 from vllm_compat.triage.reading.frames import frame_at
 from vllm_compat.triage.reading.privacy import redact
@@ -153,7 +154,16 @@ def test_encodings(encoding):
 
 def test_a_stray_byte_does_not_turn_utf8_into_another_encoding():
     text = (REPORTS / "reward-model.zh.txt").read_text(encoding="utf-8")
-    assert read(decode(text.encode() + b"\xe4")) == read(text)
+    with pytest.raises(UsageError, match="save it as UTF-8"):
+        decode(text.encode() + b"\xe4")
+
+
+@pytest.mark.parametrize("path", sorted(REPORTS.iterdir()), ids=lambda path: path.name)
+def test_every_report_is_read_as_it_is_and_a_stray_byte_in_a_log_does_no_harm(path):
+    text = path.read_text(encoding="utf-8")
+    assert decode(text.encode()) == text
+    if text.isascii():
+        assert read(decode(text.encode() + b"\n\xe4\n")).failures == read(text).failures
 
 
 @pytest.mark.parametrize(

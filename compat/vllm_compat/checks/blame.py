@@ -86,7 +86,12 @@ def needs_gpu(failure: Failure) -> NoVerdict | None:
 
 def worker_bug(failure: Failure) -> NoVerdict | None:
     """It was raised in the worker's own code."""
-    if any(frame.package == "vllm_compat_worker" for frame in failure.crash.frames[-1:]):
+    crash = failure.crash
+    if (
+        crash.frames
+        and crash.frames[-1].package == "vllm_compat_worker"
+        and not is_in_stand_in(crash)
+    ):
         return HarnessError(f"The worker does not fit this release: {failure.crash}")
     return None
 

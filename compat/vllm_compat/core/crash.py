@@ -12,6 +12,7 @@ from .secrets import scrub
 
 MAX_LINE = 400
 KEPT_FRAMES = 30
+SET_OF_NAMES = re.compile(r"\{'[^']*', '")
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class Crash(Exception):
     def summary(self) -> str:
         """The line that ends the traceback."""
         first = next(iter(self.message.strip().splitlines()), "")
+        first = SET_OF_NAMES.split(first)[0].rstrip()  # Its order differs from run to run.
         return (f"{self.type}: {first}" if first else self.type)[:MAX_LINE]
 
     @property

@@ -38,4 +38,7 @@ def _read(source: str) -> bytes:
 
 
 def decode(data: bytes) -> str:
-    return str(charset_normalizer.from_bytes(data).best() or "")
+    text = charset_normalizer.from_bytes(data).best()
+    if text is None:
+        raise UsageError("The report is not text in any one encoding; save it as UTF-8.")
+    return str(text)

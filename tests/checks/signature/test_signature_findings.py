@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from signature_kit import NEW, OLD, errors, outcomes, release_files
@@ -144,6 +145,7 @@ def test_a_reproduction_fails_with_the_fault_and_passes_without(source, tmp_path
     ran = {}
     for version in (OLD, NEW):
         files = {name: text.decode() for name, text in release_files(version).items()}
+        files.update({name: Path(path).read_text() for name, path in outcome.copies.items()})
         for name, text in {**files, **STUBS, **outcome.files}.items():
             path = tmp_path / version / name
             path.parent.mkdir(parents=True, exist_ok=True)
