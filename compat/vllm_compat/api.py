@@ -1,7 +1,5 @@
 """The Python interface. Every other module is private."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The pytest entry point. It loads in every test run, so it only declares options."""
 
-from __future__ import annotations
-
 import pytest
 
 from vllm_compat.core.settings import DEFAULT_OUT, DEVICES, RESOLVE_MODES, Settings

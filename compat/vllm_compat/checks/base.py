@@ -1,7 +1,5 @@
 """What every check is. CONTRIBUTING.md walks through adding one."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol

@@ -5,8 +5,6 @@ name is recorded in the cell as `details.blame`. The rules here hold for every c
 an error was raised and under which condition, and read only the system's or Python's own wording.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import re

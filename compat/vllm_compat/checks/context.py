@@ -1,7 +1,5 @@
 """What a check has to work with: settings, environments, workers and GPUs."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator
@@ -46,7 +44,7 @@ class Context:
 
     @contextlib.contextmanager
     def holding_gpu(self) -> Iterator[Gpu | None]:
-        """The thread's last card comes first, since its worker is bound to that."""
+        """Hold a GPU for one cell. The thread's last one comes first, since its worker is bound to it."""
         if not (found := self.gpus()):
             yield None
             return
@@ -69,7 +67,7 @@ class Context:
         return environment if request in held or request.python else hold()
 
     def leave_release(self) -> None:
-        """This thread is done with its release, which the cache may now evict."""
+        """Close this thread's worker, and let the cache evict its environments."""
         self._let_go(threading.get_ident())
 
     def _let_go(self, thread: int) -> None:

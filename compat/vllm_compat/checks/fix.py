@@ -1,7 +1,5 @@
 """A change that mends a finding. It is verified only if it was rerun and passed."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from vllm_compat.core.results import Finding, Outcome

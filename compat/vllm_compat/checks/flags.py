@@ -1,7 +1,5 @@
 """Engine options as `vllm serve` takes them, and as `vllm.LLM` does."""
 
-from __future__ import annotations
-
 import json
 import shlex
 from typing import Any

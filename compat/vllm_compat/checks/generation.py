@@ -1,7 +1,5 @@
 """Draw seeded examples with Hypothesis, once, in a process of their own."""
 
-from __future__ import annotations
-
 import functools
 import importlib.metadata
 import json
@@ -16,7 +14,7 @@ from vllm_compat.core.files import digest
 
 @functools.cache
 def draw(module: str, argument: str) -> list[Any]:
-    """What `module` prints as JSON when it is run with `argument`."""
+    """Run a module of Hypothesis strategies with `argument`, and return its examples."""
     version = importlib.metadata.version("hypothesis")
     key = f"drawn-{digest(module, argument, version, cache.harness_digest())}"
     drawn: list[Any] | None = cache.load("verdicts", key)

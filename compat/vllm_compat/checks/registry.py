@@ -1,7 +1,5 @@
 """The checks. The flags, the matrix schema, the docs' codes and the session follow this list."""
 
-from __future__ import annotations
-
 import pkgutil
 
 from .base import Check

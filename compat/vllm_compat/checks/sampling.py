@@ -1,6 +1,4 @@
-"""Seeded examples of a Hypothesis strategy. `drawing` runs the modules that use this."""
-
-from __future__ import annotations
+"""Seeded examples of a Hypothesis strategy. `generation` runs the modules that use this."""
 
 from typing import TypeVar
 

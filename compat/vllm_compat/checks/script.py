@@ -119,7 +119,7 @@ def indent(code: str) -> str:
 
 
 def assertion(condition: str, error: str) -> str:
-    """`error` is the line with which the script ends while the condition is false."""
+    """An `assert` statement that ends the script with the line `error` while `condition` is false."""
     return f"assert {condition}, {error.removeprefix('AssertionError: ')!r}"
 
 

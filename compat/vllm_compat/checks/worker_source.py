@@ -1,7 +1,5 @@
 """Read the worker's source, for the parts that a reproduction shows or takes along."""
 
-from __future__ import annotations
-
 import ast
 import copy
 import functools

@@ -1,7 +1,5 @@
 """A worker in one environment, with the results that its cells share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The `vllm-compat` command."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import os

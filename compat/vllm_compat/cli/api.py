@@ -1,7 +1,5 @@
 """Check a client's source against vLLM releases, without installing any."""
 
-from __future__ import annotations
-
 import argparse
 
 from . import judging, options

@@ -1,7 +1,5 @@
 """Show or free the space that environments and downloads take."""
 
-from __future__ import annotations
-
 import argparse
 import time
 

@@ -1,7 +1,5 @@
 """List what newly broke, what was fixed and what is no longer tested."""
 
-from __future__ import annotations
-
 import argparse
 
 

@@ -1,7 +1,5 @@
 """Merge results, such as a matrix's shards, and render them again."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

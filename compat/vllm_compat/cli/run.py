@@ -1,7 +1,5 @@
 """Check models, templates and clients on vLLM releases."""
 
-from __future__ import annotations
-
 import argparse
 import json
 

@@ -1,7 +1,5 @@
 """Prove generation, embedding and classification against transformers, release by release."""
 
-from __future__ import annotations
-
 import argparse
 from pathlib import Path
 

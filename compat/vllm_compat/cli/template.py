@@ -1,7 +1,5 @@
 """Find what a chat template breaks or silently loses."""
 
-from __future__ import annotations
-
 import argparse
 
 from . import judging, options

@@ -1,7 +1,5 @@
 """Turn a pasted bug report into a reproduction and a reply."""
 
-from __future__ import annotations
-
 import argparse
 import functools
 import os

@@ -1,7 +1,5 @@
 """Where things are kept between runs."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

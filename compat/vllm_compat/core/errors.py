@@ -1,7 +1,5 @@
 """The ways in which work stops short of a verdict. Each message is one sentence."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Read users' files and write our own."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib
@@ -45,7 +43,7 @@ def read_text(path: Path, what: str, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def is_plain_utf8(path: Path) -> bool:
-    """By its first bytes."""
+    """Whether the file's first bytes are UTF-8 without a byte order mark."""
     with open(path, "rb") as file:
         return json.detect_encoding(file.read(4)) == "utf-8"
 
@@ -72,7 +70,7 @@ def read_json_object(path: Path, what: str) -> dict[str, Any]:
 
 
 def is_too_deep(value: Any) -> bool:
-    """Reproductions hold such values as Python literals, whose nesting is limited."""
+    """Whether the value nests too deeply for a reproduction to hold it as a literal."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         holders = (

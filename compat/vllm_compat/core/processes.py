@@ -1,7 +1,5 @@
 """Run a program that must not outlive us."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import os
@@ -27,7 +25,7 @@ def run(
     variables: Mapping[str, str] | None = None,
     seconds: float | None = None,
 ) -> subprocess.CompletedProcess[str]:
-    """`variables` replace ours. Raises `subprocess.TimeoutExpired` after `seconds`."""
+    """Run a command and capture its output. Raises `subprocess.TimeoutExpired` after `seconds`."""
     return subprocess.run(
         command,
         input=stdin,

@@ -1,7 +1,5 @@
 """Keep tokens and passwords out of what we print and store."""
 
-from __future__ import annotations
-
 import os
 import re
 
@@ -24,12 +22,12 @@ LOGIN = re.compile(r"(?<=://)[^\s/@]{1,500}@")
 
 
 def without_tokens(text: str) -> str:
-    """For whole files, such as a config into which a training script saved its token."""
+    """Hide access tokens. This is safe for whole files, such as a config that has one saved in it."""
     return TOKEN.sub(HIDDEN, text)
 
 
 def scrub(text: str) -> str:
-    """For an error raised on this machine."""
+    """Hide tokens, logins and this machine's secret variables in an error message."""
     for name, value in os.environ.items():
         if SECRET_NAME.search(name) and len(value) >= SHORTEST and not value.startswith("/"):
             text = text.replace(value, HIDDEN)
@@ -37,5 +35,5 @@ def scrub(text: str) -> str:
 
 
 def scrub_stranger(text: str) -> str:
-    """For somebody else's log, whose secrets we can only guess at."""
+    """Hide whatever looks like a secret in somebody else's log."""
     return NAMED_SECRET.sub(rf"\1{HIDDEN}", without_tokens(LOGIN.sub("", text)))

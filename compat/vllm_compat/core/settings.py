@@ -1,7 +1,5 @@
 """How a run is carried out, as opposed to what it tests."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 DEVICES = ("auto", "cpu", "cuda")

@@ -1,7 +1,5 @@
 """What a LoRA adapter's files say about the layers that it changes."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 
@@ -23,7 +21,7 @@ def max_rank_for(rank: int) -> int:
 
 
 def rank_and_alpha(config: dict[str, Any], module: str) -> tuple[Any, Any]:
-    """As PEFT reads them: the first pattern that ends the module's name, or else the general value."""
+    """Return a module's rank and alpha as PEFT does: by the first pattern that fits, or the default."""
 
     def value(general: str, patterns: str) -> Any:
         for key, own in (config.get(patterns) or {}).items():

@@ -1,7 +1,5 @@
 """The model classes that transformers and vLLM have, read without installing either."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import re

@@ -1,7 +1,5 @@
 """A client as the user named it. Its source is read here, and never built or run."""
 
-from __future__ import annotations
-
 import dataclasses
 import email
 import functools
@@ -48,7 +46,7 @@ class Client:
     declared: SpecifierSet | None
     requirement: str | None = None
     folder: Path | None = None  # Where its files are, if they are the user's own.
-    location: Path | None = None  # The folder, wheel or script that a live run takes it from.
+    location: Path | None = None  # The folder, wheel or script that it is run from.
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -1,7 +1,5 @@
 """Read a user's conversations as OpenAI chat requests."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """The clients that we know how to drive: ours, and those that other packages add."""
 
-from __future__ import annotations
-
 import functools
 import importlib.metadata
 import importlib.util
@@ -46,7 +44,7 @@ def async_engine() -> Driver:
 
 @functools.cache
 def drivers() -> dict[str, Driver]:
-    """By distribution name."""
+    """Return the drivers by the name of their client's distribution."""
     found = {name: _built_in(name, module) for name, module in BUILT_IN.items()}
     for entry in importlib.metadata.entry_points(group=ENTRY_POINTS):
         try:

@@ -1,7 +1,5 @@
 """A tool that merges a LoRA adapter into a model, as the user named it."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

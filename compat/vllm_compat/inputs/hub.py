@@ -1,7 +1,5 @@
 """Fetch a model's files from the Hugging Face hub."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -22,7 +20,7 @@ OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "coreml/*", "runs/*", "ch
 
 @functools.cache
 def small_files(repository: str) -> Path:
-    """Everything but the weights."""
+    """Download everything but the weights, and return the folder."""
     folder = _snapshot(repository, SMALL_FILES)
     _require_whole(repository, folder, SMALL_FILES, (folder / "tokenizer_config.json").exists())
     return folder

@@ -1,7 +1,5 @@
 """Read parts of a hub repository's files by range, and keep what was fetched."""
 
-from __future__ import annotations
-
 import base64
 import concurrent.futures
 import functools
@@ -57,7 +55,7 @@ class HubFile(io.RawIOBase):
         return size
 
     def close(self) -> None:
-        """Its blocks serve the next reader too."""
+        """Do nothing, so that the fetched blocks serve the next reader too."""
 
     def missing(self, spans: Iterable[tuple[int, int]]) -> list[range]:
         """The runs of blocks that these spans still need. Each takes one request."""

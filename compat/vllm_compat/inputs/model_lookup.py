@@ -1,7 +1,5 @@
 """Find the model that a name stands for, and refuse one that could never be served."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any

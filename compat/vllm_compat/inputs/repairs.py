@@ -9,7 +9,7 @@ from vllm_compat_worker.weights.names import Rule
 
 @dataclass(frozen=True)
 class Repair:
-    """The copy has the checkpoint's own tensors and a fresh index, and no other weight file."""
+    """The tensors to rename, drop or merge in a copy, which gets a fresh index and no other files."""
 
     renames: tuple[Rule, ...] = ()
     # Names as they are after the renames.

@@ -1,7 +1,5 @@
 """Work out how a client is run, and what has to be installed for it."""
 
-from __future__ import annotations
-
 import dataclasses
 import email
 import os
@@ -55,7 +53,7 @@ class RunnableClient:
 
 
 def find_runnable(client: Client) -> RunnableClient | None:
-    """None for a client that can only be read."""
+    """Work out how to run the client. None if it can only be read."""
     if client.source == ASYNC_ENGINE:
         return RunnableClient(drivers.async_engine())
     if client.requirement:
@@ -179,7 +177,7 @@ def _unpacked(client: Client) -> Path:
 
 
 def copy_package(runnable: RunnableClient, folder: Path) -> None:
-    """Python writes bytecode beside what it imports, and the user's folder must not change."""
+    """Copy the client's package into `folder`, so that no bytecode is written into the user's."""
     if runnable.driver and runnable.path:
         ignored = shutil.ignore_patterns("__pycache__", ".*")
         shutil.copytree(runnable.path, folder / runnable.path.name, ignore=ignored)

@@ -1,7 +1,5 @@
 """A chat template as the user named it."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Python sources, wherever they lie: in a folder, a wheel on disk, or a wheel on the index."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import functools
@@ -38,7 +36,7 @@ class SourceTree(Protocol):
     def read(self, name: str) -> bytes: ...
 
     def content_key(self, name: str) -> str:
-        """Equal for equal content."""
+        """A key that is equal for files of equal content."""
 
 
 class LocalTree:
@@ -84,7 +82,7 @@ class IndexTree:
 
 
 def pick_wheel(release: projects.Release) -> projects.IndexFile:
-    """A release's wheels share their Python sources, so the Linux one stands for all."""
+    """Choose the Linux wheel, since all of a release's wheels share their Python sources."""
     return max(
         release.wheels, key=lambda w: ("x86_64" in w.filename and "linux" in w.filename, w.filename)
     )
@@ -115,7 +113,7 @@ def installed_tree(python: str) -> SourceTree:
 
 
 def sources_in(folder: Path) -> dict[str, Path]:
-    """Hidden folders, virtual environments and build output are not the project's own code."""
+    """Find a project's source files, without hidden folders, virtual environments or build output."""
     files = {}
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(

@@ -1,7 +1,5 @@
 """The values on each axis of one group of a matrix."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from packaging.version import Version
@@ -68,7 +66,7 @@ class Axes:
         return list(dict.fromkeys(Request(e.vllm, python=e.python) for e in environments))
 
     def order(self, cell: Cell) -> tuple[int, ...]:
-        """Release by release, with a model's engine cells together, and the sources last."""
+        """A sort key: release by release, with a model's engine cells together, and the sources last."""
         release = cell.environment.without_client if cell.runnable else cell.environment
         if cell.reads_source or release not in self._places:
             return (len(self._places),)

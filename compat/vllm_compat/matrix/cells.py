@@ -1,7 +1,5 @@
 """One check of one combination."""
 
-from __future__ import annotations
-
 import enum
 import functools
 from dataclasses import dataclass, field
@@ -53,7 +51,7 @@ class Cell:
 
     @functools.cached_property
     def row(self) -> str:
-        """Everything but the check and the release."""
+        """The cell's name without its check and its release."""
         parts = [
             self.model and self.model.name,
             self.client and self.client.source,

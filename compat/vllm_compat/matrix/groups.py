@@ -1,7 +1,5 @@
 """Read one group's keys from the layers of a matrix file and the flags."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from dataclasses import dataclass
@@ -55,7 +53,7 @@ class Group:
         return [choose(what, text, valid) for text in self.texts(key)]
 
     def checks(self) -> list[str]:
-        """Checks narrow from layer to layer, so `--check` picks among a matrix's own."""
+        """The checks that every layer allows, so that `--check` picks among a matrix's own."""
         allowed = list(self.known_checks)
         for table in self.layers:
             if "checks" in table.values:
@@ -107,7 +105,7 @@ class Group:
         return found
 
     def base_model(self, adapter: Model) -> Model:
-        """For a group that names adapters and no model."""
+        """Look up the base that an adapter names, for a group that has no model."""
         source = base_of(adapter)
         try:
             return self._model(Table({"id": source}, self.table("adapters").origin))

@@ -1,7 +1,5 @@
 """`arch:*` and its like stand for several models, which differ from release to release."""
 
-from __future__ import annotations
-
 import dataclasses
 from fnmatch import fnmatchcase
 

@@ -1,7 +1,5 @@
 """Apply a matrix's `[[exclude]]` and `[[expect]]` tables to its cells."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 
@@ -40,7 +38,7 @@ def apply_rules(
     named: dict[str, set[str]],
     codes: dict[str, list[str]],
 ) -> Iterator[Cell]:
-    """`codes` has the finding codes that each check can give."""
+    """Drop excluded cells, and mark expected failures. `codes` has each check's finding codes."""
     named = {**named, "check": set(codes)}
     known = list(dict.fromkeys(code for own in codes.values() for code in own))
     exclusions = [

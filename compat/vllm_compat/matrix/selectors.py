@@ -1,7 +1,5 @@
 """Pick out cells, for `[[exclude]]` and `[[expect]]`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 from vllm_compat.core.errors import choose

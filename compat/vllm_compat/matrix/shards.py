@@ -1,7 +1,5 @@
 """Divide a matrix among machines. Every machine finds the same division by itself."""
 
-from __future__ import annotations
-
 import re
 
 from vllm_compat.core.errors import UsageError
@@ -13,12 +11,12 @@ MAX_SHARDS = 1000
 
 
 def group_of(cell: Cell) -> str:
-    """Cells of one group need the same gigabytes installed."""
+    """Name the cell's group. The cells of one group need the same release installed."""
     return "source" if cell.reads_source else f"vllm {cell.environment.vllm}"
 
 
 def take(cells: list[Cell], spec: str | None) -> tuple[list[Cell], Shard | None]:
-    """`spec` has the form "2/3"."""
+    """Return the cells of the shard that `spec` names, such as "2/3", and its record."""
     if spec is None:
         return cells, None
     named = re.fullmatch(r"\s*(\d{1,9})\s*/\s*(\d{1,9})\s*", spec)

@@ -1,7 +1,5 @@
 """Refuse a matrix that is too large, from its names alone."""
 
-from __future__ import annotations
-
 from vllm_compat.core.errors import UsageError
 from vllm_compat.runtime.index import selection
 from . import patterns
@@ -20,7 +18,7 @@ def require_at_most(count: int, limit: int, what: str = "cells") -> None:
 
 
 def check_group(group: Group) -> None:
-    """Before any model is looked up, which takes a second for each one on the hub."""
+    """Refuse a group that is too large, before any of its models is looked up on the hub."""
     subjects = _fewest_cells_a_release(group)
     axes = {"vllm": group.texts("vllm"), "transformers": group.texts("transformers")}
     axes = {

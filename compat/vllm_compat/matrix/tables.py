@@ -46,7 +46,7 @@ class Table:
         return UsageError(f"{self.origin.place(key)}{problem}.")
 
     def allow_only(self, keys: Collection[str]) -> Table:
-        """Keys are taken in any letter case."""
+        """Refuse any key but these, which are taken in any letter case."""
         for key in [key for key in self.values if key != key.lower() and key.lower() in keys]:
             if key.lower() in self.values:
                 raise self.refuse(key, f"{key!r} and {key.lower()!r} are the same key")
@@ -60,7 +60,7 @@ class Table:
         return self
 
     def items(self, key: str) -> list[Any]:
-        """One value serves wherever a list does."""
+        """Return the key's value as a list. One value serves wherever a list does."""
         value = self.values.get(key, [])
         return value if isinstance(value, list) else [value]
 
@@ -110,7 +110,7 @@ def shipped_matrices() -> dict[str, Path]:
 
 
 def read_matrix(name: str) -> Table:
-    """`name` is a path, or the name of a matrix that ships with us."""
+    """Read a matrix from a path, or by the name of one that ships with us."""
     path = Path(os.path.expanduser(name))
     if not os.path.isfile(path):
         shipped = shipped_matrices()

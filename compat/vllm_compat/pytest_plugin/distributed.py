@@ -1,7 +1,5 @@
 """Under pytest-xdist: keep an environment's cells together, and carry files between machines."""
 
-from __future__ import annotations
-
 import base64
 import dataclasses
 import json
@@ -21,7 +19,7 @@ CELL = re.compile(r"(?:^|::)vllm-compat::([\w-]+)\[.*(vllm [^,\]]+)\]$")
 
 
 def scheduler(config: pytest.Config, log: Any) -> Any:
-    """None leaves a `--dist` mode that the user chose as it is."""
+    """Return a scheduler that keeps a release on one worker, unless the user chose a `--dist` mode."""
     if config.getoption("dist") != "load":
         return None
     from xdist.scheduler import LoadScopeScheduling
@@ -36,7 +34,7 @@ def scheduler(config: pytest.Config, log: Any) -> Any:
 
 
 def pack(position: int, judged: Judged, with_files: bool) -> str:
-    """The controller may not share a disk with the worker."""
+    """Serialize a verdict with its files, since the controller may not share the worker's disk."""
     sources = judged.outcome.copies.values() if with_files else ()
     files = {source: base64.b64encode(Path(source).read_bytes()).decode() for source in sources}
     return json.dumps([position, dataclasses.asdict(judged), files])

@@ -1,7 +1,5 @@
 """What changed between two runs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from vllm_compat.core.results import CellResult, Results

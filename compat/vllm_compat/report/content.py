@@ -1,7 +1,5 @@
 """What the text reports say, before any formatting."""
 
-from __future__ import annotations
-
 import json
 import posixpath
 import re
@@ -33,13 +31,13 @@ class Entry:
 
 
 def printable(text: str) -> str:
-    """Names and errors come from strangers' files, and must not steer a terminal."""
+    """Escape control characters, so that text from a stranger's file cannot steer a terminal."""
     shown = without_tokens(text)
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in shown)
 
 
 def inert(text: str) -> str:
-    """CI runners obey `::name` at the start of a line, and `##[name]` anywhere in it."""
+    """Defuse `::name` at the start of a line and `##[name]` anywhere, which CI runners obey."""
     return re.sub(r"(?m)^(\s*):(?=:)", r"\1\\x3a", text).replace("##[", r"##\x5b")
 
 

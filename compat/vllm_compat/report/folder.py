@@ -1,7 +1,5 @@
 """The folder that results go to, in every format."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from pathlib import Path
@@ -44,7 +42,7 @@ class ResultsFolder:
             raise UsageError(f"Cannot write to {str(path)!r}: {error.strerror}.") from None
 
     def write(self, results: Results, files: dict[str, str], copies: dict[str, str]) -> None:
-        """`files` are texts and `copies` are sources, both by their path under the folder."""
+        """Write every format, the texts in `files` and the files in `copies`, each under its path."""
 
         def read(name: str) -> str | None:
             text = Path(copies[name]).read_text("utf-8", "replace") if name in copies else None

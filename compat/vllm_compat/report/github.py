@@ -1,7 +1,5 @@
 """What a GitHub Actions job shows: one annotation a cause, and a step summary."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 
@@ -17,7 +15,7 @@ CUT = "\nThe rest is in `results.html`.\n"
 
 
 def publish(results: Results, show: Callable[[str], None] = print) -> None:
-    """Does nothing outside GitHub Actions."""
+    """Write the annotations and the step summary, if this runs in GitHub Actions."""
     if os.environ.get("GITHUB_ACTIONS") == "true" and (commands := commands_for(results)):
         show(commands)
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
@@ -26,7 +24,7 @@ def publish(results: Results, show: Callable[[str], None] = print) -> None:
 
 
 def summary(results: Results, room: int) -> bytes:
-    """A long grid gives way to the findings; after that, whole lines go."""
+    """Render Markdown that fits the limit, by dropping first the grid and then whole lines."""
     text = markdown.render(results, links=False).encode()
     if len(text) <= room:
         return text

@@ -1,7 +1,5 @@
 """One JUnit test case for each cell, in one suite for each release."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from xml.etree import ElementTree
 

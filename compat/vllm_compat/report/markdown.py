@@ -1,7 +1,5 @@
 """The matrix and its findings as Markdown."""
 
-from __future__ import annotations
-
 import re
 from urllib.parse import quote
 

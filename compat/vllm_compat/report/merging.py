@@ -1,7 +1,5 @@
 """Join several results, with the reproductions that lie beside them."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections import Counter

@@ -1,7 +1,5 @@
 """Read a `results.json`, refusing one that is not ours or not whole."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import json

@@ -1,7 +1,5 @@
 """Findings that have a place in a file, as SARIF 2.1.0 for code scanning."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 from urllib.parse import quote

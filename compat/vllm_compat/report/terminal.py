@@ -1,7 +1,5 @@
 """The matrix and its findings as plain text."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 from vllm_compat.core.results import Results

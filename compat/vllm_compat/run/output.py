@@ -1,7 +1,5 @@
 """Gather judged cells, and keep the output folder up to date."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import time
@@ -44,7 +42,7 @@ class Output:
             raise
 
     def add(self, position: int, judged: Judged) -> None:
-        """`position` is the cell's place in the plan, so the order of finishing leaves no trace."""
+        """Record a verdict at `position` in the plan, so that the order of finishing leaves no trace."""
         with self._lock:
             self._judged.append((position, judged))
             wait = self._saved_at + self._pause - time.monotonic()

@@ -1,7 +1,5 @@
 """Enumerate the cells of a matrix."""
 
-from __future__ import annotations
-
 import dataclasses
 import heapq
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Keep a cell's verdict, and give it back while nothing that it rests on has changed."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os
@@ -15,7 +13,7 @@ from vllm_compat.matrix.cells import Cell, Needs
 
 
 class KeptVerdict:
-    """Neither the key nor the stored verdict has a local path, so a cache can be moved."""
+    """One cell's stored verdict. Neither it nor its key has a local path, so a cache can be moved."""
 
     def __init__(self, cell: Cell, context: Context) -> None:
         self._cell, given = cell, context.settings

@@ -1,7 +1,5 @@
 """Spread cells over threads, release by release, building the next while this one runs."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import contextlib
 import itertools
@@ -58,7 +56,7 @@ def run_units(cells: list[Cell], context: Context, judge_unit: Callable[[Unit], 
 
 
 def units(cells: list[Cell]) -> dict[Request | None, list[Unit]]:
-    """Cells with the same pins and model stay together, and share an engine. None reads source."""
+    """Group by release the cells that share an engine. Those that only read source go under None."""
     grouped: dict[Request | None, dict[object, Unit]] = {}
     for cell in cells:
         release = None if cell.reads_source else cell.environment.base or cell.environment

@@ -1,7 +1,5 @@
 """Prove the harness on release after release, with at most two new environments on disk."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -34,7 +32,7 @@ def judge_all(
     report: Callable[[Cell, Judged], None],
     keep: bool,
 ) -> None:
-    """Finished cells are remembered without their environment, so a pass can be resumed."""
+    """Judge release after release. Finished cells are remembered, so that a pass can be resumed."""
     device = choose_device(settings.device)
 
     def key(cell: Cell) -> str:

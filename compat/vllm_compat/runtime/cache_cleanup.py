@@ -1,7 +1,5 @@
 """Free the cache's space. What others have put into its folders stays."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import shutil

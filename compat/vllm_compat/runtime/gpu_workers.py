@@ -1,7 +1,5 @@
 """Give each engine a GPU of its own that can run it."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os
@@ -43,7 +41,7 @@ def claim(cards: list[Gpu], is_stopped: Callable[[], bool]) -> Iterator[Gpu]:
 
 
 def require_fit(gpu: Gpu, cuda: str | None, architectures: list[str]) -> None:
-    """`cuda` and `architectures` are what the environment's torch was built for."""
+    """Raise unless a torch built for this `cuda` and these `architectures` can run on the card."""
     if cuda is None:
         raise NoUsableGpu("This cell needs CUDA, and the environment's torch was built without it.")
     if int(cuda.partition(".")[0]) > gpu.cuda:
@@ -66,7 +64,7 @@ def _runs(architecture: str, gpu: Gpu) -> bool:
 
 
 class GpuWorker(Worker):
-    """Sees one card, and leaves its memory as each job found it."""
+    """A worker that sees one card, and waits after each job until its memory is free again."""
 
     def __init__(self, environment: Environment, gpu: Gpu) -> None:
         self.gpu = gpu

@@ -1,7 +1,5 @@
 """Find the GPUs that this process may use, without starting CUDA."""
 
-from __future__ import annotations
-
 import functools
 import os
 from dataclasses import dataclass, field

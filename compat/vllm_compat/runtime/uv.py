@@ -1,7 +1,5 @@
 """Run the uv that was installed with us."""
 
-from __future__ import annotations
-
 import os
 import re
 import subprocess

@@ -109,7 +109,7 @@ class Worker:
             job.end()
 
     def start_job(self, seconds: float, *, uses_vllm: bool) -> Job:
-        """A process of its own, in which each call may take `seconds`. Ends the one before."""
+        """End any earlier job, and fork a process in which each call may take `seconds`."""
         if self._job:
             self._job.end()
         log = self.scratch / "job.log"
@@ -162,7 +162,7 @@ class Worker:
         return HarnessError(f"The worker stopped: {words}")
 
     def stop(self) -> None:
-        """Safe from any thread. When its input closes, the worker ends all that it started."""
+        """End the worker and all that it started. This is safe from any thread."""
         assert self._server.stdin is not None
         self._server.stdin.close()
         for worker in list(self._layered.values()):

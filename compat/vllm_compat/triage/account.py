@@ -1,7 +1,5 @@
 """What was read, inferred and assumed, and what came of it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which releases a source finding affects, and the nearest that it does not."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -30,7 +28,7 @@ NAMED = ("import", "attribute", "field", "keyword")
 
 @dataclass(frozen=True)
 class AffectedReleases:
-    """In the other releases, something else fails first."""
+    """The releases that have a fault, and those that do not. In the rest, something else fails first."""
 
     failing: list[str]
     fitting: list[str]
@@ -40,7 +38,7 @@ class AffectedReleases:
 
 
 def has_name(release: str, misfit: Misfit) -> bool:
-    """A name fits wherever it cannot be ruled out, as in a module with `__getattr__`."""
+    """Whether the release's source really has the name, which a `__getattr__` would only hide."""
     return misfit.kind not in NAMED or sources.spells("vllm", release, misfit.name)
 
 
@@ -49,11 +47,11 @@ def group_for(client: str, vllm: str | list[str]) -> Group:
 
 
 def of_probe(case: Case, failure: Failure, probe: Probe, more: list[str]) -> AffectedReleases:
-    """A large client takes seconds a release, and its one failing line next to nothing."""
+    """Check the one failing line on every release, which is far quicker than the whole client."""
     client = Client("probe", LocalTree({"probe.py": probe.source.encode()}), None)
     releases = sorted({*sources.current("vllm"), *more}, key=Version)
     cells = [Cell("signature", Request(release), client=client) for release in releases]
-    checker, spread = Checker(case.settings), AffectedReleases([], [])
+    checker, affected = Checker(case.settings), AffectedReleases([], [])
     checker.prepare(cells)
     for release, cell in zip(releases, cells, strict=True):
         try:
@@ -61,10 +59,10 @@ def of_probe(case: Case, failure: Failure, probe: Probe, more: list[str]) -> Aff
         except NoVerdict:
             continue
         if any(matching.is_same_misfit(failure, finding) for finding in outcome.findings):
-            spread.failing.append(release)
+            affected.failing.append(release)
         elif outcome.status == "pass" and not outcome.details["undecided"]:
-            spread.fitting.append(release)
-    return spread
+            affected.fitting.append(release)
+    return affected
 
 
 def of_client(case: Case, caller: Caller, finding: Finding, reported: Judged) -> AffectedReleases:
@@ -93,16 +91,16 @@ def ways_out(
     misfit: Misfit,
     finding: Finding,
     reported: Judged,
-    spread: AffectedReleases,
+    affected: AffectedReleases,
 ) -> Iterator[str]:
-    """Each release that is named was checked against the whole client."""
+    """Yield a sentence for each way to avoid the fault, checked against the whole client."""
     release = Version(reported.result.vllm)
     verb, name = "takes" if misfit.kind == "keyword" else "has", misfit.name or misfit.owner
     is_named = finding.code != "signature.override" and misfit.kind in (*NAMED, "module")
     what = f"{verb} `{name}`" if is_named else "fits this call"
     nearest = {
-        "last": [version for version in spread.fitting if Version(version) < release][-1:],
-        "next": [version for version in spread.fitting if Version(version) > release][:1],
+        "last": [version for version in affected.fitting if Version(version) < release][-1:],
+        "next": [version for version in affected.fitting if Version(version) > release][:1],
     }
     for which, versions in nearest.items():
         for version in (v for v in versions if not is_named or has_name(v, misfit)):

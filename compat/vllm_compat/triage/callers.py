@@ -1,7 +1,5 @@
 """The client behind a failure, and what may be done with it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,7 +38,7 @@ class Caller:
 
 
 def projects_in(failure: Failure) -> list[str]:
-    """Innermost first."""
+    """The packages that the traceback passes through, innermost first."""
     packages = (
         frame.package
         for frame in reversed(failure.frames)

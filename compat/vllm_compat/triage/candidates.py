@@ -1,7 +1,5 @@
 """Turn the versions that a report gives, or leaves out, into published releases."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -39,7 +37,7 @@ class Releases:
         return self._found[project]
 
     def settle(self, project: str, version: str) -> None:
-        """The failure showed on this one of the candidates."""
+        """Record the release on which the failure showed."""
         stated = self.report.versions.get(project, [])
         same = [spelling for spelling in stated if Version(spelling).public == version]
         self.account.packages[project] = (same or stated or [version])[0]

@@ -1,7 +1,5 @@
 """One report under investigation, and the means to try things on its behalf."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -40,14 +38,14 @@ class Case:
         self.releases = Releases(self.report, self.account)
 
     def plan(self, group: Group) -> list[Cell]:
-        """From a file beside the matrix, so that the cells are those that a rerun will have."""
+        """Plan a group's cells from a file beside the matrix, so that a rerun has the same ones."""
         with tempfile.NamedTemporaryFile(dir=self.folder.path, prefix=".", suffix=".toml") as file:
             file.write(matrix_text([group], "").encode())
             file.flush()
             return plan([file.name], {}, self.settings)
 
     def attempt(self, group: Group, keep: bool = True) -> list[Judged]:
-        """With --no-run, only what can be read is judged, and the rest is left to the matrix."""
+        """Judge a group's cells. With --no-run, only those that read source."""
         cells = [cell for cell in self.plan(group) if self.may_run or cell.reads_source]
         if keep and group not in self.groups:
             self.groups.append(group)

@@ -1,7 +1,5 @@
 """The template that a training tool writes into the models that it exports."""
 
-from __future__ import annotations
-
 import ast
 import re
 

@@ -1,7 +1,5 @@
 """Model types and their classes, from the tables in transformers' wheel."""
 
-from __future__ import annotations
-
 import functools
 import re
 

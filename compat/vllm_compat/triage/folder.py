@@ -4,8 +4,6 @@ They are meant to be edited, so each ends with a digest of itself. A file withou
 somebody's work, and is never written over.
 """
 
-from __future__ import annotations
-
 import json
 import os
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Read an issue and its comments. Only GET requests go out, and only to that issue's API."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """Get a report's text from a file, standard input or an issue's address."""
 
-from __future__ import annotations
-
 import os
 import sys
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Take a report through the routes, cheapest first, to one answer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from vllm_compat.core.errors import NoVerdict, UsageError

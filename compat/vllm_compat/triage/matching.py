@@ -1,7 +1,5 @@
 """Is a finding the failure that the report shows?"""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 
@@ -30,7 +28,7 @@ TELLING_WORDS = 4
 
 
 def library_frames(frames: Iterable[Frame]) -> list[Frame]:
-    """A comprehension stands for its function, where that function's own frame is missing."""
+    """The libraries' frames. A comprehension stands for its function where that has no frame."""
     kept: list[Frame] = []
     for frame in frames:
         if frame.package is None or frame.package in CARRIERS:
@@ -91,7 +89,7 @@ def is_telling(error: Error) -> bool:
 
 
 def is_same_error(theirs: Error, ours: Error) -> bool:
-    """Theirs may be cut short, or run on into the prose after it."""
+    """Whether two errors are one. The report's may be cut short, or run on into the prose after it."""
     if theirs.short_type != ours.short_type:
         return False
     short, long = sorted((_words(theirs.message), _words(ours.message)), key=len)
@@ -124,7 +122,7 @@ def _lack_same_attribute(theirs: Error, ours: Error) -> bool:
 
 
 def is_same_misfit(failure: Failure, finding: Finding) -> bool:
-    """For a finding that was read from source, and so has a place but no frames."""
+    """Whether a finding from source, which has a place but no frames, is the reported failure."""
     theirs = misfit_of(failure.error)
     if not (theirs and failure.error and finding.error and finding.severity == "error"):
         return False

@@ -1,7 +1,5 @@
 """The model to try: the reporter's if the hub has it, or else the nearest miniature."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator
@@ -63,7 +61,7 @@ def choose(case: Case, failure: Failure | None) -> Choice:
 
 
 def on_hub(case: Case) -> Iterator[Model]:
-    """A path in a report is on another machine, and is never opened on this one."""
+    """Look the model up on the hub. A path in a report is never opened on this machine."""
     ids = [name for name in case.report.models if HUB_ID.fullmatch(name) and not LOCAL.search(name)]
     for name in ids[:MAX_LOOKUPS]:
         if not os.path.lexists(case.folder.path / name):

@@ -1,7 +1,5 @@
 """Which releases a traceback could have come from, by its files, lines and functions."""
 
-from __future__ import annotations
-
 import ast
 import functools
 from collections.abc import Iterable

@@ -4,8 +4,6 @@ Only identifiers get from the report into a probe, and only names that vLLM's so
 called. This serves where the caller is the reporter's own script, or is not published.
 """
 
-from __future__ import annotations
-
 import keyword
 import re
 from dataclasses import dataclass

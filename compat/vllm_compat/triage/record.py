@@ -1,7 +1,5 @@
 """Save an answer: the matrix, the reply, and the `triage` object of `results.json`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from vllm_compat.core.results import Results

@@ -1,7 +1,5 @@
 """The draft answer, as Markdown. Nothing in it that came from the report is markup."""
 
-from __future__ import annotations
-
 import json
 import re
 import shlex

@@ -1,7 +1,5 @@
 """Failures that no choice of model, template, client or release would explain."""
 
-from __future__ import annotations
-
 import builtins
 import re
 

@@ -1,7 +1,5 @@
 """Published sources, read file by file from their wheels."""
 
-from __future__ import annotations
-
 import ast
 import concurrent.futures
 import functools

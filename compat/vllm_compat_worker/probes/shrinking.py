@@ -135,7 +135,7 @@ def _narrower(config: Config) -> Config:
         return changes
     kv_heads = _first(config, KV_HEADS) or heads
     # Multi-head, grouped-query and multi-query attention each stay what they are.
-    new_heads, new_kv_heads = (2, 2) if kv_heads == heads else (2, 1) if kv_heads == 1 else (4, 2)
+    new_heads, new_kv_heads = {1: (2, 1), heads: (2, 2)}.get(kv_heads, (4, 2))
     if heads <= new_heads:
         new_heads, new_kv_heads = heads, kv_heads
     # The model's own head size keeps its rotary settings valid.

@@ -1,7 +1,5 @@
 """A LoRA adapter that is given to vLLM as if it were a model, or that it applies wrongly."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import shutil

@@ -1,7 +1,5 @@
 """The load and pooling checks. Both look at the model's files, and then run it in an engine."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from vllm_compat.checks.base import Check, Code

@@ -1,7 +1,5 @@
 """A real client gets its answers from the model. The model without the client is the control."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from vllm_compat.checks import blame
@@ -26,7 +24,7 @@ MISFITS = ("TypeError", "AttributeError", "ImportError", "ModuleNotFoundError", 
 def attempt(
     cell: Cell, workspace: Workspace, environment: Environment
 ) -> tuple[Outcome, Script | None]:
-    """The verdict, and a script that repeats it. `environment` is the one with the client."""
+    """Run the client in `environment`. Return the verdict, and a script that repeats the run."""
     assert cell.model is not None
     assert cell.runnable is not None
     trial, runnable = trial_of(workspace, cell.model, takes_text=True), cell.runnable

@@ -1,7 +1,5 @@
 """Run the exports that a cell names, and give back the cell with their files in their place."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from datetime import datetime

@@ -1,7 +1,5 @@
 """A model's own files come first: their faults fail every cell that would load them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from vllm_compat.checks.fix import Fix

@@ -1,7 +1,5 @@
 """The engine starts, and a generative model's log-probabilities agree with transformers."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from typing import Any
@@ -120,7 +118,7 @@ def _is_damaged(model: Model) -> bool:
 
 
 def compare(trial: Trial) -> tuple[Outcome, Script]:
-    """The verdict, and a script that repeats the comparison."""
+    """Hold the log-probabilities against transformers. Return the verdict and its script."""
 
     def compute(dtype: str) -> list[Any]:
         return trial.ask_reference(trial.log_probabilities_call(dtype))

@@ -1,7 +1,5 @@
 """Embeddings, class probabilities and reward scores agree with transformers."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -45,7 +43,7 @@ def run(cell: Cell, workspace: Workspace) -> Outcome:
 
 
 def compare(trial: Trial) -> tuple[Outcome, Script]:
-    """The verdict, and a script that repeats the comparison."""
+    """Hold the pooled values against transformers. Return the verdict and its script."""
     outcome, modes, allowed = compare_inputs(trial, trial.answers + trial.scores)
     script = engine_scripts.for_pooled_values(trial, modes, allowed)
     for finding in outcome.findings:

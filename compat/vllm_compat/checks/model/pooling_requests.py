@@ -1,7 +1,5 @@
 """Each pooling request is answered rightly or refused clearly."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 
@@ -22,7 +20,7 @@ MAX_CRASHES = 4
 
 
 def send_the_users(trial: Trial, outcome: Outcome) -> None:
-    """A fault in a request that the matrix names fails the cell."""
+    """Send the requests that the matrix names. A fault in one of these fails the cell."""
     if not trial.subject.model.requests:
         return
     with Sender(trial) as sender:

@@ -1,7 +1,5 @@
 """Run a known-good miniature in each environment before any model is blamed there."""
 
-from __future__ import annotations
-
 import dataclasses
 import time
 from dataclasses import dataclass
@@ -49,7 +47,7 @@ def engine_workspace(context: Context, request: Request) -> Workspace:
 
 
 def self_test(context: Context, request: Request) -> SelfTest:
-    """Raises where the environment cannot run a known-good model and the pins are ours."""
+    """Run the self-test once for each environment. Raises if it fails and the pins are ours."""
     key = "self-test", request, repr(context.gpu())
     return context.once(key, lambda: _run(context, request))
 

@@ -1,7 +1,5 @@
 """Find the faults of one client against one release."""
 
-from __future__ import annotations
-
 import dataclasses
 import gc
 import sys

@@ -1,7 +1,5 @@
 """Does a client's source fit a release's? Both are read, and neither is run."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Iterator

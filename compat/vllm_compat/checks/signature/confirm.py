@@ -1,7 +1,5 @@
 """Run a source finding's reproduction in the real release, to see whether it holds."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import subprocess
@@ -19,7 +17,7 @@ from vllm_compat.runtime.environments.environment import Environment
 def confirm_errors(
     outcome: Outcome, environment: Callable[[], Environment], seconds: float, settled: set[str]
 ) -> Outcome:
-    """Once a finding, on the first release that has it, since each release is gigabytes."""
+    """Run each error's reproduction, on only the first release that has it, since each is gigabytes."""
     confirmed = dataclasses.replace(
         outcome, status="pass", reason="Every error was refuted.", findings=[]
     )

@@ -3,8 +3,6 @@
 The refusal may come in a launcher and the break in a worker, so which runs first is not known.
 """
 
-from __future__ import annotations
-
 import ast
 
 from .domain.definitions import Module

@@ -1,7 +1,5 @@
 """Analyse a client against each release, and turn the faults into findings."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import contextlib
 import dataclasses

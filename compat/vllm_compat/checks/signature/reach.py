@@ -1,7 +1,5 @@
 """Whether a release ever gets to a function or module, given the guards around its uses."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Reproductions of signature findings. They import names and bind arguments, and start nothing."""
 
-from __future__ import annotations
-
 import functools
 import json
 import re
@@ -74,7 +72,7 @@ CLIENT_COPY = "client_source.txt"
 
 
 def script_for(fault: Fault, release: str) -> Script:
-    """For an override, the client's file belongs beside it as `CLIENT_COPY`."""
+    """Write the fault's reproduction. An override needs the client's file beside it, as `CLIENT_COPY`."""
     probe = fault.probe
     body = BODIES[probe["kind"]](fault, probe)
     if is_within_client(fault):

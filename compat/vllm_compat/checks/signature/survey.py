@@ -1,7 +1,5 @@
 """Run each function, class and module of the client on its own, as far as is needed."""
 
-from __future__ import annotations
-
 import ast
 
 from .domain.definitions import Class, Function, Module, Scope

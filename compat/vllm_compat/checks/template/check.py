@@ -1,7 +1,5 @@
 """A chat template carries every conversation into the prompt, whole."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 
@@ -59,7 +57,7 @@ class TemplateCheck(Check):
             )
 
     def run(self, cell: Cell, context: Context) -> Outcome:
-        """What the user's pins break for every model is reported as that, and not as the template's."""
+        """Judge the template. If the user's pins break every model, report that instead."""
         request = cell.environment
         try:
             outcome = judging.run(cell, context.workspace(request))

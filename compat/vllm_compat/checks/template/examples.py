@@ -1,7 +1,5 @@
 """One plain conversation for each capability, and the parts that they are made of."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tell what went wrong between a conversation and its prompt."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Fixes for a template: the base's template, or the other content format."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 
@@ -20,7 +18,7 @@ class Remedy:
     survey: Survey
 
     def mends(self, fault: Fault) -> bool:
-        """A fault may stay, in conversations where it is no error."""
+        """Whether the fault is gone with this change."""
         return fault not in self.survey.witnesses
 
     def for_fault(self, fault: Fault) -> Fix:

@@ -1,7 +1,5 @@
 """Survey one template, and turn its faults into findings."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Any
 
@@ -151,7 +149,8 @@ def _report(witness: Witness, survey: Survey, outcome: Outcome) -> tuple[str, Fa
 
 
 def _file_of(cell: Cell) -> str | None:
-    return cell.template.source if cell.template else cell.model.source if cell.model else None
+    owner = cell.template or cell.model
+    return owner.source if owner else None
 
 
 def _release_supplies_one(survey: Survey) -> bool:

@@ -1,7 +1,5 @@
 """Find the template line that prints a piece of the prompt."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 
@@ -14,7 +12,7 @@ LABEL = re.compile(r"zl(\d+)lz")
 
 
 def line_that_prints(text: str, template: str, render: Callable[[str], str]) -> int | None:
-    """Render once more, with each `{{ }}` preceded by its line number."""
+    """Find the line that prints `text`, by rendering with each `{{ }}` preceded by its number."""
 
     def labelled(tag: re.Match[str]) -> str:
         line = template.count("\n", 0, tag.start()) + 1

@@ -1,7 +1,5 @@
 """Put a unique mark in each piece of a conversation's text, to find it again in the prompt."""
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import dataclass

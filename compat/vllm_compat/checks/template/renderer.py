@@ -1,7 +1,5 @@
 """A worker process that has a tokenizer open and renders conversations with it."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from dataclasses import dataclass, field, replace
@@ -29,7 +27,7 @@ RENDER_BYTES = 2 * 2**30
 
 
 class UnusableTokenizer(Untested):
-    """The model's template can still be checked without it."""
+    """The model's tokenizer does not load. Its template can still be checked without it."""
 
 
 @dataclass
@@ -49,7 +47,7 @@ class Renderer:
         return protocol.render_with_transformers(TOKENIZER, request, template)
 
     def render(self, request: Request, template: str | None, via: str = "") -> Prompt:
-        """With `template` None, the tokenizer's own is used. Raises `Crash`."""
+        """Render one conversation, with the tokenizer's own template if given None. Raises `Crash`."""
         key = json.dumps([request, hash(template), via])
         if key not in self._seen:
             if not self.job.is_alive:
@@ -69,7 +67,7 @@ class Renderer:
 
 
 def renderer_for(workspace: Workspace, model: Model | None, via: str) -> Renderer:
-    """Templates share a process until one of them ends it."""
+    """Return a renderer for the model. Templates share its process until one of them ends it."""
     key = model and model.fingerprint, via
     shared = workspace.latest(
         "renderer", key, lambda: _open(workspace, model, via), lambda kept: kept.job.is_alive

@@ -1,7 +1,5 @@
 """Reproductions that render one conversation, by the calls with which the check rendered it."""
 
-from __future__ import annotations
-
 from vllm_compat.checks.script import Script, assertion, literal
 from vllm_compat.inputs.models import PLAIN_CONFIG
 from vllm_compat.inputs.templates import choose_variant

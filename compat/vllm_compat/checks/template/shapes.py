@@ -1,7 +1,5 @@
 """Name what is special about a conversation, and what a template claims to handle."""
 
-from __future__ import annotations
-
 import json
 import re
 from typing import Any

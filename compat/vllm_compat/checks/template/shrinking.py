@@ -1,7 +1,5 @@
 """Cut a failing conversation down, whether it was generated or is the user's own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 

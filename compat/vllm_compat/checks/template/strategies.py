@@ -1,7 +1,5 @@
 """Hypothesis strategies for conversations. Run as a module, it prints a seeded sample."""
 
-from __future__ import annotations
-
 import json
 import sys
 from typing import Any

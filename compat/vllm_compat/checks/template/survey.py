@@ -1,7 +1,5 @@
 """Try one template on every conversation, and weigh each fault as a user would."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import json

@@ -1,7 +1,5 @@
 """Faults that show only with the model's own tokenizer."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

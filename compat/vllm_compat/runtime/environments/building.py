@@ -1,7 +1,5 @@
 """Build an environment once, and hold it while it is in use."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import contextlib
 import dataclasses
@@ -52,7 +50,7 @@ def use(request: Request, say: Progress, device: str = "auto") -> Iterator[Envir
 
 
 def folder_for(request: Request, device: str) -> Path:
-    """A full environment that is already there serves the CPU too."""
+    """Return where the environment lies. A full one that is already there serves the CPU too."""
     has_full = read(_folder(request.base or request, is_lean=False)) is not None
     return _folder(request, is_lean=choose_device(device) == "cpu" and not has_full)
 

@@ -1,7 +1,5 @@
 """Python compiles a module when it is first imported. Environments pass the result on."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from pathlib import Path

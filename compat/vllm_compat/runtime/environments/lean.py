@@ -1,7 +1,5 @@
 """What a CPU run can do without. The versions stay those of the full environment."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 

@@ -1,7 +1,5 @@
 """A few libraries in a folder of their own, which a worker puts ahead of its environment's."""
 
-from __future__ import annotations
-
 import json
 import re
 import tempfile

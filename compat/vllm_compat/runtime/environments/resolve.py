@@ -1,7 +1,5 @@
 """Choose a Python and a full set of pins for a release."""
 
-from __future__ import annotations
-
 import re
 import shutil
 import sys

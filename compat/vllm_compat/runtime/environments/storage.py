@@ -1,7 +1,5 @@
 """The environments that are kept: what they take on disk, and which go when room is short."""
 
-from __future__ import annotations
-
 import fcntl
 import glob
 import json
@@ -25,7 +23,7 @@ DEFAULT_CAP_GB = 80
 
 
 def folders() -> list[Path]:
-    """Ours are those with a lock file beside them."""
+    """List our environments, which are the folders with a lock file beside them."""
     locks = (cache.root() / "environments").glob("vllm-*.use")
     return sorted(lock.with_suffix("") for lock in locks if lock.with_suffix("").is_dir())
 
@@ -46,7 +44,7 @@ def last_used(folder: Path) -> float:
 
 
 def size(tops: Iterable[Path]) -> int:
-    """Files that are linked into several environments count once."""
+    """Count bytes on disk. A file that is linked into several environments counts once."""
     sizes = {}
     for parent, _, names in (entry for top in tops for entry in os.walk(top)):
         for name in names:
@@ -81,7 +79,7 @@ def make_room(needed: float, say: Progress) -> None:
 
 
 def remove(folder: Path) -> bool:
-    """Return False, and remove nothing, if a run is using it."""
+    """Remove an environment. Return False, and remove nothing, if a run is using it."""
     with open(f"{folder}.use", "a") as in_use:
         try:
             fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,7 +1,5 @@
 """Fetch from an index, with retries, keeping passwords out of URLs and messages."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from typing import TypeVar
@@ -56,7 +54,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def session() -> requests.Session:
-    """This thread's own."""
+    """Return this thread's own HTTP session."""
     own: requests.Session = vars(_local).get("session") or requests.Session()
     _local.session = own
     return own

@@ -1,7 +1,5 @@
 """List a project's files, as the index serves them."""
 
-from __future__ import annotations
-
 import functools
 import time
 from dataclasses import asdict, dataclass

@@ -1,7 +1,5 @@
 """Turn what a user writes for a version (`0.8.5`, a range, `latest`) into releases."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet

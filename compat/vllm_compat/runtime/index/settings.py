@@ -1,7 +1,5 @@
 """Which indexes the user has configured."""
 
-from __future__ import annotations
-
 import configparser
 import functools
 import os

@@ -1,7 +1,5 @@
 """Read single files out of a wheel on an index, by HTTP range, and keep them by content."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import io

@@ -1,7 +1,5 @@
 """One line of a traceback, with its path reduced to what is the same on every machine."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 
@@ -64,5 +62,5 @@ def _start_of_package(folders: list[str]) -> int | None:
 
 
 def same_function(one: str, other: str) -> bool:
-    """Markdown eats the underscores of `__init__`, and all of `<module>`."""
+    """Whether two names are one, although Markdown eats the underscores of `__init__`."""
     return not one or not other or one.strip("_*") == other.strip("_*")

@@ -1,7 +1,5 @@
 """Models, options and templates, from launch commands, YAML, Python and prose."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterable

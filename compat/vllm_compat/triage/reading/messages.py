@@ -1,7 +1,5 @@
 """The conversations that a report quotes, or the kinds of conversation that it speaks of."""
 
-from __future__ import annotations
-
 import ast
 import itertools
 import json
@@ -22,7 +20,7 @@ PARTS = r"content parts|list of parts|content (?:is|as) a list|列表"
 
 
 def find_conversations(text: str) -> list[dict[str, Any]]:
-    """Only literals count, and they are parsed, never evaluated."""
+    """Find conversations that are written as literals. They are parsed, and never evaluated."""
     lists = [_literal(text, found.start()) for found in _first(OPENING, text)]
     tools = next(filter(None, (_literal(text, m.end()) for m in _first(TOOLS_OPENING, text))), None)
     more = {"tools": tools} if tools else {}
@@ -54,8 +52,8 @@ def _parsed(source: str) -> Any:
 
 
 def find_capabilities(text: str) -> list[str]:
-    """As `templates.shapes` names them, likeliest first."""
+    """Guess the kinds of conversation that the report is about, likeliest first."""
     tools, system, parts = (re.search(words, text, re.I | re.A) for words in (TOOLS, SYSTEM, PARTS))
     ordinary, vendor = ["tools", "tool-call", "tool-result"], ["tools-in-system"]
-    with_tools = (vendor + ordinary if system else ordinary + vendor) if tools else []
-    return with_tools + ["system"] * bool(system) + ["text-parts"] * bool(parts)
+    with_tools = vendor + ordinary if system else ordinary + vendor
+    return with_tools * bool(tools) + ["system"] * bool(system) + ["text-parts"] * bool(parts)

@@ -1,7 +1,5 @@
 """The projects that reports speak of, under the names that people and paths give them."""
 
-from __future__ import annotations
-
 import re
 
 # By import name. Any other package in a traceback is looked for under its import name.

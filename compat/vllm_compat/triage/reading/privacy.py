@@ -1,7 +1,5 @@
 """Take home folders and credentials out of text that will be quoted."""
 
-from __future__ import annotations
-
 import re
 
 from vllm_compat.core.secrets import scrub_stranger

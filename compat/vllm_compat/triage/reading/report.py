@@ -1,7 +1,5 @@
 """Everything that is read from a report."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from typing import Any

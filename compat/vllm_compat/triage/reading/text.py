@@ -1,7 +1,5 @@
 """Undo what editors, terminals, loggers and web pages do to text."""
 
-from __future__ import annotations
-
 import html
 import re
 
@@ -50,6 +48,6 @@ def _instead_of_prefix(found: re.Match[str]) -> str:
 
 
 def without_prefix(line: str, prefix: str) -> str:
-    """For a logger that we do not know: `prefix` stood before a frame, with other digits."""
+    """Strip an unknown logger's `prefix` from the line, whatever digits it has there."""
     shape, start = (re.sub(r"\d", "0", part) for part in (prefix, line[: len(prefix)]))
     return line[len(prefix) :] if shape == start else line

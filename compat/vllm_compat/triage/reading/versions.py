@@ -1,7 +1,5 @@
 """Versions, from package listings, logs and prose."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections import Counter

@@ -1,7 +1,5 @@
 """A crash in a running engine: the load and pooling checks, with the client if we can drive it."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """A call from one part of a client to another, in a copy of it that we do not have."""
 
-from __future__ import annotations
-
 import ast
 import re
 

@@ -1,7 +1,5 @@
 """What the routes that start vLLM have in common."""
 
-from __future__ import annotations
-
 from packaging.version import Version
 
 from vllm_compat.core.results import Finding
@@ -71,7 +69,7 @@ def _other_torch(case: Case, cells: list[Judged]) -> list[str]:
 def unmatched(
     case: Case, failure: Failure | None, cells: list[Judged], is_faithful: bool
 ) -> Answer:
-    """`not-reproduced` is for a set-up that was the reporter's, and that could be judged."""
+    """Answer for a run that did not show the failure: `not-reproduced` only if the set-up was theirs."""
     if not case.may_run:
         cause = "The sources alone do not show the cause. Running the matrix may."
         return Answer("needs-info", cause, failure=failure)

@@ -1,7 +1,5 @@
 """A name or call that does not fit the release: the signature check, on the client or a probe."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 

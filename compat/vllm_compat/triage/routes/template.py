@@ -4,8 +4,6 @@ A template that a report quotes is code, and is never rendered. The candidates a
 reporter's exporter writes, and the template of a model on the hub.
 """
 
-from __future__ import annotations
-
 import json
 import re
 import tempfile

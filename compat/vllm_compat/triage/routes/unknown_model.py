@@ -1,7 +1,5 @@
 """A model that is newer than the release: its name is in no table of vLLM's or transformers'."""
 
-from __future__ import annotations
-
 import re
 
 from packaging.version import Version

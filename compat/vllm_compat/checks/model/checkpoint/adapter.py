@@ -1,7 +1,5 @@
 """Judge the user's LoRA adapter on its base, at full size."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Find the one config key under which a checkpoint's tensors are the expected ones."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator
@@ -40,7 +38,7 @@ def misfits(real: Shapes, expected: Expected) -> set[str]:
 def find_key(
     full: FullSize, real: Shapes, wrong: set[str], candidates: Iterator[KeyChange]
 ) -> KeyChange | None:
-    """The first that makes all of `wrong` fit, and nothing else unfit."""
+    """Return the first config change that makes all of `wrong` fit, and breaks no other tensor."""
     assert full.expected is not None
     others = misfits(real, full.expected) - wrong
     with full.expecting() as expect:

@@ -1,7 +1,5 @@
 """What is wrong with a checkpoint, how it shows, and what may mend it."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 from collections.abc import Sequence
@@ -96,7 +94,7 @@ class Fault:
 
 
 def some_of(names: Sequence[str], kind: str = "tensor") -> str:
-    """The first by name, and the rest by number."""
+    """Word a list as its first name and a count of the rest."""
     rest = len(names) - 1
     if rest == 0:
         return names[0]

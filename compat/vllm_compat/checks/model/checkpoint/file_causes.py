@@ -1,7 +1,5 @@
 """Causes that lie in which files a folder has, and in whether they are whole."""
 
-from __future__ import annotations
-
 from vllm_compat.core.files import is_plain_utf8
 from vllm_compat.inputs.models import WEIGHT_FILES
 from vllm_compat.inputs.repairs import Repair
@@ -11,7 +9,7 @@ from .full_size import Load
 
 
 def damage(weights: Weights) -> Cause | None:
-    """What no loader could get past."""
+    """Find a weight file that is missing, or that no loader could read."""
     if weights.model.repair:
         return None
     for name in weights.own_files:
@@ -58,7 +56,7 @@ def no_tensors(weights: Weights) -> Cause | None:
 
 
 def wrong_files(weights: Weights, load: Load) -> Cause | None:
-    """The checkpoint's own files are sound, and the loader did not take just those."""
+    """Find why the loader took other files than the checkpoint's own, if it did."""
     if weights.model.repair:
         return None
     index, own = weights.index_name, weights.own_files

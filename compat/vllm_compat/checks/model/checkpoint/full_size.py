@@ -1,7 +1,5 @@
 """Put a checkpoint to the release's own loader at its real size, without its values."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json
@@ -98,7 +96,7 @@ class FullSize:
         return self.worker.device == "cpu" and blame.is_cpu_limit(crash)
 
     def stage(self, weights: Weights) -> Path:
-        """A folder that vLLM can be given. Where it can, that is the user's own."""
+        """Return a folder of these weights for vLLM to load: the user's own, where that serves."""
         model = weights.model
         if not (model.repair or weights.remote or model.overrides or model.oddly_saved):
             return weights.folder
@@ -154,7 +152,7 @@ class FullSize:
 
     @functools.cached_property
     def control(self) -> Load | None:
-        """What goes wrong here too is not the doing of the checkpoint's files."""
+        """Load `ideal_folder`. What goes wrong there too is not the fault of the checkpoint's files."""
         return self.load(self.ideal_folder) if self.ideal_folder else None
 
     def layer_settings(self, config: dict[str, Any]) -> dict[str, Any] | Crash:

@@ -1,7 +1,5 @@
 """Everything that is checked on the checkpoint's own files, before any miniature is made."""
 
-from __future__ import annotations
-
 import contextlib
 import tempfile
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Judge what the release's loader did with the checkpoint's tensors."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 
@@ -22,7 +20,7 @@ UNTRAINED = "vLLM starts all the same, and answers with values that were never t
 
 
 def crash_fault(full: FullSize, weights: Weights, load: Load) -> Fault | None:
-    """None where the checkpoint's files are not what made the loader crash."""
+    """Explain the loader's crash by the checkpoint's files. None if they are not the cause."""
     assert load.crash is not None
     cause = _file_cause(weights, load)
     if cause is None:
@@ -39,7 +37,7 @@ def crash_fault(full: FullSize, weights: Weights, load: Load) -> Fault | None:
 def silent_faults(
     full: FullSize, weights: Weights, load: Load, notes: list[str]
 ) -> Iterator[Fault]:
-    """The loader has finished without a word."""
+    """Yield the faults of a load that finished without an error."""
     if fault := _unfilled(full, weights, load) or _cut(full, weights, load):
         yield fault
         if fault.severity == "error":

@@ -1,7 +1,5 @@
 """Find the expected names behind those that a wrapper or another class gave to tensors."""
 
-from __future__ import annotations
-
 import collections
 import difflib
 from collections.abc import Collection, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Keys that the transformers which wrote a config knows, and the release's own does not."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass

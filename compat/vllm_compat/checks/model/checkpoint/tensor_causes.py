@@ -1,7 +1,5 @@
 """Causes that show in how a checkpoint's tensors differ from those that its config calls for."""
 
-from __future__ import annotations
-
 import json
 import math
 import re
@@ -195,7 +193,7 @@ def _missing(full: FullSize, missing: list[str], extra: list[str]) -> Cause:
 
 
 def surplus(full: FullSize, real: Shapes, extra: list[str]) -> Cause:
-    """Tensors that the model has no place for."""
+    """Explain tensors that the model has no place for."""
     assert full.expected is not None
     learnt = [name for name in extra if not DERIVED.search(name)]
     name, tensors = (learnt or extra)[0], frozenset(extra)

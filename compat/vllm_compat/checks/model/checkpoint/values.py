@@ -1,7 +1,5 @@
 """Faults in the values of tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from vllm_compat.inputs.weights import Stored, Weights
@@ -13,7 +11,7 @@ FLOATS = ("F16", "BF16", "F32", "F64")
 
 
 def find_faults(weights: Weights, tensors: list[Stored], notes: list[str]) -> Iterator[Fault]:
-    """`tensors` are those that reach the model."""
+    """Look for NaN, infinity and zeros in the `tensors` that reach the model."""
     model, sampled = weights.model, weights.prepare_samples(tensors)
     if len(sampled) < len(tensors):
         notes.append(f"only {len(sampled):,} of its {len(tensors):,} tensors were sampled")

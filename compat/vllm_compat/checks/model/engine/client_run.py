@@ -1,7 +1,5 @@
 """Put a trial's model to a client, and record what came of it."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import tempfile

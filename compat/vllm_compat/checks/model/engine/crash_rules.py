@@ -3,8 +3,6 @@
 `NO_VERDICT` says why a crash is no real failure. For one that is, `LAYERS` says whose it is.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from vllm_compat.checks import blame

@@ -1,7 +1,5 @@
 """Prepare the folder that vLLM loads for a model: a miniature, or the real weights."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import json
@@ -71,7 +69,7 @@ class ModelFolder:
         return [c[name] for c in configs for name in names if type(c.get(name)) is int]
 
     def overlay_pin(self, package: str) -> str | None:
-        """The version that built it, where that is not the environment's."""
+        """The version of `package` that built the model, if it is not the environment's."""
         pins = self.overlay.pins if self.overlay else ()
         return next((p.partition("==")[2] for p in pins if p.startswith(f"{package}==")), None)
 
@@ -222,7 +220,7 @@ def _adopt_tensor_names(job: Job, subject: ModelFolder, weights: Weights) -> Non
 
 
 def untrusted_code(subject: ModelFolder, crash: Crash | None) -> Untested | None:
-    """A model that brings its own code cannot be blamed for what happens without it."""
+    """Return why there is no verdict, if the model needs its own code and that may not run."""
     in_tokenizer = crash is not None and crash.involves_tokenizer
     own_tokenizer = in_tokenizer and "auto_map" in subject.model.optional_json(
         "tokenizer_config.json"

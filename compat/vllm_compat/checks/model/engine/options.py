@@ -1,7 +1,5 @@
 """The engine options and prompts with which a subject is tried."""
 
-from __future__ import annotations
-
 import math
 import random
 from typing import Any

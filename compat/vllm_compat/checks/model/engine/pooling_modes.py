@@ -1,7 +1,5 @@
 """How an embedding model says that its hidden states are pooled."""
 
-from __future__ import annotations
-
 import json
 
 from vllm_compat.core.errors import Untested
@@ -14,7 +12,7 @@ PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
 
 
 def pooling_modes(model: Model) -> list[str]:
-    """What the options or the checkpoint ask for. Where neither says, any usual mode is right."""
+    """Return the modes that count as right: the one that is declared, or else every usual one."""
     if model.kind != "embed":
         return []
     for name, pooler in model.options.items():

@@ -1,7 +1,5 @@
 """Choose the libraries that give a model's right answers."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 
@@ -25,7 +23,7 @@ def stated_writer(model: Model) -> Version | None:
 
 
 def newer_writer(model: Model, environment: Environment) -> Version | None:
-    """A later transformers reads an earlier one's files, so only the reverse needs another."""
+    """The transformers that saved the config, if it is later than the environment's."""
     writer, installed = stated_writer(model), Version(environment.packages["transformers"])
     return writer if writer and writer.release > installed.release else None
 

@@ -1,7 +1,5 @@
 """The pooling requests to explore, drawn by Hypothesis from a release's own fields."""
 
-from __future__ import annotations
-
 import json
 import sys
 from typing import Any
@@ -14,7 +12,7 @@ EXAMPLES = 24
 
 
 def sample(choices: dict[str, list[Any]]) -> list[dict[str, Any]]:
-    """Every value by itself, since a refused one hides its companions; then combinations."""
+    """Draw requests: each value alone, since a refused one hides its companions, then mixtures."""
     drawn = [{name: value} for name, values in choices.items() for value in values]
     optional = {name: st.sampled_from(values) for name, values in choices.items()}
     mixed = distinct_examples(st.fixed_dictionaries({}, optional=optional), EXAMPLES)

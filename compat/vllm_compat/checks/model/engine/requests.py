@@ -1,7 +1,5 @@
 """Send pooling requests one at a time, and tell what is wrong with each answer."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,7 +20,7 @@ Request = dict[str, Any] | None
 
 @dataclass(frozen=True)
 class Fault:
-    """Faults with one cause compare equal."""
+    """What is wrong with one answer. Faults with one cause compare equal."""
 
     cause: object
     sentence: str = field(compare=False)
@@ -30,7 +28,7 @@ class Fault:
 
 
 class Sender(contextlib.ExitStack):
-    """Starts a new engine whenever a request has killed the last."""
+    """Sends requests to an engine, and starts a new one whenever a request has killed the last."""
 
     def __init__(self, trial: Trial) -> None:
         super().__init__()

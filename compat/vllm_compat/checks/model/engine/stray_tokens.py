@@ -1,7 +1,5 @@
 """Tokens that the tokenizer can produce, and that the embedding table has no row for."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -29,7 +27,7 @@ class StrayTokens:
 def find_stray_tokens(
     job: Job, subject: ModelFolder, send: Callable[[list[int]], object]
 ) -> StrayTokens | None:
-    """Send one to the running engine, which may not survive it."""
+    """Find tokens past the embeddings, and send one to the engine, which may not survive it."""
     sizes = subject.setting("vocab_size")
     if not (sizes and subject.model.has_tokenizer):
         return None

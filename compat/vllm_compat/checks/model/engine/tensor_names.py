@@ -1,7 +1,5 @@
 """Give a miniature the checkpoint's own tensor names, so that it has the checkpoint's faults."""
 
-from __future__ import annotations
-
 import math
 import re
 from typing import Any

@@ -1,7 +1,5 @@
 """How far vLLM's numbers may be from those of transformers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +15,7 @@ HALF_NAMES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16", "
 
 
 def tolerance(engine_dtype: str, expected: Any, compute: Callable[[str], Any]) -> float:
-    """In half precision, allow a few times what rounding does to transformers itself."""
+    """Return the largest allowed gap. In half precision it grows with transformers' own rounding."""
     dtype = HALF_NAMES.get(engine_dtype)
     if dtype is None:
         return FLOAT32_TOLERANCE

@@ -1,7 +1,5 @@
 """Start one engine for a model and record what it did. The load and pooling checks share it."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import shutil
@@ -176,7 +174,7 @@ def trial_of(workspace: Workspace, model: Model, takes_text: bool = False) -> Tr
 def run_trial(
     worker: Worker, model: Model, gpu: Gpu | None, settings: Settings, takes_text: bool = False
 ) -> Trial:
-    """With `takes_text`, a miniature keeps the model's whole vocabulary."""
+    """Build the model's folder and try it in an engine. `takes_text` keeps its whole vocabulary."""
     if model.is_quantized and not (model.real_weights and gpu):
         raise Untested("The checkpoint is quantized, which runs only with real weights on a GPU.")
     if not takes_text and _can_cut_vocabulary(model):

@@ -1,7 +1,5 @@
 """Fixes for an adapter that was never merged: serve it on its base, or merge it."""
 
-from __future__ import annotations
-
 import dataclasses
 import shlex
 
@@ -30,7 +28,7 @@ SETTINGS = (
 
 
 def search(cell: Cell, context: Context) -> Fix:
-    """Tried on a miniature of the base, with a random adapter that has the same settings."""
+    """Try serving an unmerged adapter on its base, and then merging it, both on miniatures."""
     assert cell.model is not None
     assert cell.model.folder is not None
     adapter, config = cell.model.source, cell.model.optional_json("adapter_config.json")

@@ -1,7 +1,5 @@
 """Fixes for the faults of a checkpoint's or an adapter's own files."""
 
-from __future__ import annotations
-
 import dataclasses
 import tempfile
 from pathlib import Path
@@ -62,7 +60,7 @@ def search(broken: Inspection, workspace: Workspace) -> Fix | None:
 
 
 def merge(model: Model, workspace: Workspace) -> Fix | None:
-    """Tried on the miniatures of the base and the adapter. The script merges the real ones."""
+    """Try merging the adapter, on miniatures. The fix's script merges the real ones."""
     inspection = inspection_of(workspace, model)
     if inspection.weights is None or model.overrides:
         return None

@@ -1,7 +1,5 @@
 """Fixes for a model that does not load or gives wrong results: options and config keys."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import json
@@ -27,7 +25,7 @@ ACTIVATIONS = ("use_activation", "activation", "softmax")
 
 
 def search(trial: Trial, workspace: Workspace) -> Fix | None:
-    """A change counts only if the results are then right; starting is not enough."""
+    """Return the first change of options or config with which the results are right."""
     if trial.subject.no_reference or not trial.options or workspace.broken_by:
         return None
     respelling = inspection_of(workspace, trial.subject.model).respelling

@@ -1,7 +1,5 @@
 """The nearest other versions of transformers, the client and vLLM, as cells to try."""
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -19,7 +17,7 @@ TRANSFORMERS_STEPS = (1, 2, 4, 8, 16)
 
 
 def pins(cell: Cell, outcome: Outcome, used: Environment) -> Iterator[tuple[Cell, str]]:
-    """Each with the requirement to install. Only where a finding points at transformers."""
+    """Yield the cell with later transformers, if a finding points there, and that package's name."""
     if not any(f.layer == "transformers" or f.details.get("tokenizer") for f in outcome.findings):
         return
     installed = used.packages["transformers"]
@@ -32,7 +30,7 @@ def pins(cell: Cell, outcome: Outcome, used: Environment) -> Iterator[tuple[Cell
 
 
 def neighbours(cell: Cell, count: int) -> Iterator[tuple[Cell, str]]:
-    """`count` releases of the client, then as many of vLLM, nearest first."""
+    """Yield the cell with the `count` nearest releases of the client, and then of vLLM."""
     runnable = cell.runnable
     if runnable and runnable.driver and not runnable.is_route:
         name = runnable.driver.distribution

@@ -1,7 +1,5 @@
 """Find a fix for a failing load or pooling cell, trying the cheapest changes first."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Iterable, Iterator
 
@@ -22,7 +20,7 @@ POOLING_CALLS = {"embed": "embed", "classify": "classify", "token-scores": "enco
 
 
 def find_fixes(cell: Cell, outcome: Outcome, context: Context) -> Iterator[tuple[Finding, Fix]]:
-    """One change serves all of a cell's errors, and both a model's load and its pooling cell."""
+    """Search once for each model and environment, and offer the result for all of a cell's errors."""
     assert cell.model is not None
     key = "fix", cell.environment, cell.model.fingerprint, cell.runnable
     fix, trouble = context.once(key, lambda: Search(context).run(cell, outcome))
@@ -40,7 +38,7 @@ class Search:
         self._trouble: str | None = None
 
     def run(self, cell: Cell, outcome: Outcome) -> tuple[Fix | None, str | None]:
-        """The fix, and any trouble of ours on the way, which must not cost the cell its verdict."""
+        """Return the fix, and any trouble of ours on the way, which must not cost the cell its verdict."""
         try:
             return self._search(cell, outcome), self._trouble
         except (HarnessError, OSError) as error:

@@ -1,7 +1,5 @@
 """Reproductions and fixes that work on the user's own files, at full size."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Reproductions that run a client: through its driver, or as the user's own script."""
 
-from __future__ import annotations
-
 from vllm_compat.checks.script import Script, indent, literal, pins_of
 from vllm_compat.inputs.runnable_clients import MODEL_VARIABLE
 from ..engine.client_run import ClientRun
@@ -9,7 +7,7 @@ from . import engine_scripts
 
 
 def for_run(run: ClientRun, comparison: tuple[list[str], float] | None = None) -> Script:
-    """`comparison` has the pooling modes and the tolerance, where the answers are compared."""
+    """A script that runs the client. `comparison` has the pooling modes and the tolerance, if any."""
     script = engine_scripts.with_model(run.trial, own_tokenizer=True)
     setup, script.body = script.body, ""
     script.pins, script.starts_vllm = pins_of(run.environment), True

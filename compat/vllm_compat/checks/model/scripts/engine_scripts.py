@@ -1,7 +1,5 @@
 """Reproductions that start an engine. Each makes the calls that its trial made."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +58,7 @@ def comparing_answers(script: Script, trial: Trial, modes: list[str], allowed: f
 
 
 def for_pooling_request(sender: Sender, call: Call[Any], crash: Crash | None) -> Script:
-    """A clear refusal passes."""
+    """A script that sends one pooling request, and passes on a right answer or a clear refusal."""
     trial, right = sender.trial, sender.right
     script = with_model(trial, own_tokenizer=bool(crash and crash.involves_tokenizer))
     lines = [*_start(script, trial), f"prompt = {literal(call.arguments['prompt'])}"]

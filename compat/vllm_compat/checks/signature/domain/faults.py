@@ -1,7 +1,5 @@
 """What goes wrong at a place in the client, and which handlers would catch it."""
 
-from __future__ import annotations
-
 import builtins
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Bind arguments to parameters as Python does, and word the error as it would."""
 
-from __future__ import annotations
-
 import ast
 import functools
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """State that can be rolled back, so that both sides of a branch start from the same place."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 

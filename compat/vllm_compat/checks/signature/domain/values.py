@@ -1,7 +1,5 @@
 """What an expression may stand for."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Reading and setting attributes."""
 
-from __future__ import annotations
-
 import ast
 
 from ..domain.definitions import Bound, Class, Function, Instance, Module, Scope, Super
@@ -56,9 +54,10 @@ def _read(run: Run, atom: Value, name: str) -> Value:
         undecided = modules.is_added_elsewhere(run, name)
     else:
         assert isinstance(atom, (Class, Instance, Super))
-        cls = (
-            atom if isinstance(atom, Class) else atom.after if isinstance(atom, Super) else atom.cls
-        )
+        if isinstance(atom, Super):
+            cls = atom.after
+        else:
+            cls = atom if isinstance(atom, Class) else atom.cls
         family = classes.lineage(run, cls)
         if not family.in_release:
             return UNKNOWN

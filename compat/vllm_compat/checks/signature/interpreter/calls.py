@@ -1,7 +1,5 @@
 """Calls: gather the arguments, and check them against whatever is called."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 

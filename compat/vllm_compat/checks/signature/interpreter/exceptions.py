@@ -1,7 +1,5 @@
 """`try`, `raise` and `assert`: a handler guards only against the exceptions that it names."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import re

@@ -1,7 +1,5 @@
 """Run the client's own functions: once with unknown arguments, and again where they matter."""
 
-from __future__ import annotations
-
 import ast
 import functools
 

@@ -1,7 +1,5 @@
 """An attribute that a base class fills from a method, where a subclass overrides that method."""
 
-from __future__ import annotations
-
 from ..domain.definitions import Class, Function, Instance
 from ..domain.values import UNKNOWN, Value, atoms, choice, options
 from ..semantics import classes

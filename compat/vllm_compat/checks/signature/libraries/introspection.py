@@ -1,7 +1,5 @@
 """`hasattr`, `inspect`, `mock.patch` and the like, applied to the release."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

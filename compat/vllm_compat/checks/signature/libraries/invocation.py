@@ -1,7 +1,5 @@
 """A call to a library function that we model."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The built-ins and library functions that guards are made of."""
 
-from __future__ import annotations
-
 import ast
 import re
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Share work among forked copies of this process, which inherit all that it has analysed."""
 
-from __future__ import annotations
-
 import os
 import signal
 import sys

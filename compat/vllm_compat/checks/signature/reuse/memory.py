@@ -5,8 +5,6 @@ attribute is, whether a call fits. A result is reused if it read nothing of the 
 and each of its questions gets the same answer again.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast

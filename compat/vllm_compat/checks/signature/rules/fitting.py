@@ -1,7 +1,5 @@
 """Whether arguments fit something of the release's, and whatever it forwards them to."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """`# vllm-compat: ignore[name] reason`"""
 
-from __future__ import annotations
-
 import re
 
 from ..domain.faults import Fault

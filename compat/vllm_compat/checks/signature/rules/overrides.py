@@ -1,7 +1,5 @@
 """Methods that cannot take the calls which reach them through a base class."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 

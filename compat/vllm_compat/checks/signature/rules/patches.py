@@ -1,7 +1,5 @@
 """Where the client's code takes the place of vLLM's, so that vLLM is the caller."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import functools

@@ -1,7 +1,5 @@
 """What took the place of a name, where the release's source shows it."""
 
-from __future__ import annotations
-
 import difflib
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """Apply an operation to a value that is one of several, where it may fail for only some."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable
 

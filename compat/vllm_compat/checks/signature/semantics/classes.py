@@ -1,7 +1,5 @@
 """Inheritance, and the members that a class has."""
 
-from __future__ import annotations
-
 import ast
 import functools
 from dataclasses import dataclass

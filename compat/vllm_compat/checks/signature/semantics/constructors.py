@@ -1,7 +1,5 @@
 """The parameters that dataclasses, pydantic and msgspec generate, and what decorators do to any."""
 
-from __future__ import annotations
-
 import ast
 import re
 from dataclasses import dataclass

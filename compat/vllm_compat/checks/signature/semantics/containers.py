@@ -1,7 +1,5 @@
 """Dicts, lists and strings: enough of them to follow keywords and versions."""
 
-from __future__ import annotations
-
 import ast
 import re
 from typing import Any

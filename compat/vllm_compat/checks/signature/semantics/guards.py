@@ -1,7 +1,5 @@
 """Branches: which sides a release allows, and what each side may take for granted."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import operator
@@ -253,7 +251,7 @@ def forget(run: Run, name: str) -> None:
 def is_instance(run: Run, atom: Value, wanted: Value) -> Value:
     if isinstance(wanted, Items):
         answers = [is_instance(run, atom, item) for item in wanted.items]
-        return TRUE if TRUE in answers else UNKNOWN if UNKNOWN in answers else FALSE
+        return next((answer for answer in (TRUE, UNKNOWN) if answer in answers), FALSE)
     if isinstance(atom, Instance) and isinstance(wanted, (Class, External)):
         return run.consult(("isinstance", atom, wanted), lambda r: _is_instance(r, atom, wanted))
     return _is_instance(run, atom, wanted)

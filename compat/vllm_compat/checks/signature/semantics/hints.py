@@ -1,7 +1,5 @@
 """What a type annotation says about a value."""
 
-from __future__ import annotations
-
 import ast
 import functools
 from dataclasses import dataclass

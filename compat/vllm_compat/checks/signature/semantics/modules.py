@@ -1,7 +1,5 @@
 """Imports, and the names at the top of a module."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import functools

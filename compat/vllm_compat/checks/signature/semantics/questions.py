@@ -3,8 +3,6 @@
 A result that used only these is reused where the answers are the same; see `memory`.
 """
 
-from __future__ import annotations
-
 import ast
 import functools
 from collections.abc import Callable, Hashable

@@ -1,7 +1,5 @@
 """The client's modules, and what can be learnt of them without looking at any release."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import posixpath

@@ -1,7 +1,5 @@
 """One release's modules, read only as far as a client reaches into them."""
 
-from __future__ import annotations
-
 import ast
 import functools
 import hashlib
