@@ -71,9 +71,8 @@ def test_a_template_finding(templates, code):
     if (own := script.with_name("model")).exists():
         shutil.copy(folders["sound"] / "tokenizer_config.json", own)
     else:
-        lines = script.read_text().splitlines(keepends=True)
-        place = next(n for n, line in enumerate(lines) if line.startswith("request = "))
-        script.write_text("".join([*lines[:place], f"template = {SOUND!r}\n", *lines[place:]]))
+        text = script.read_text()
+        script.write_text(text.replace("request = {", f"template = {SOUND!r}; request = {{"))
     ran = run.reproduce(finding)
     assert ran.returncode == 0, ran.stderr
 

@@ -57,8 +57,7 @@ class ChatHandler:
         request = self.request_class(model=SERVED_NAME, **body)
         # "auto" asks for a parser of the model's answers, which has no part in the prompt.
         request.tool_choice = None
-        self.handler.chat_template = template
-        self.handler.chat_template_content_format = content_format
+        self._use_template(template, content_format)
         try:
             _, (prompt,) = self.loop.run_until_complete(self.handle(request))
         except ReachedEngine as reached:
@@ -66,6 +65,15 @@ class ChatHandler:
         return list(
             prompt["prompt_token_ids"] if isinstance(prompt, dict) else prompt.prompt_token_ids
         )
+
+    def _use_template(self, template: str | None, content_format: str) -> None:
+        """Later releases keep these settings on the renderer, and earlier ones on the handler."""
+        settings, renderer = self.handler, self.known.get("renderer")
+        if configure := getattr(renderer, "set_chat_template_config", None):
+            settings = type(self.handler.chat_template_config)()
+        settings.chat_template, settings.chat_template_content_format = template, content_format
+        if configure:
+            configure(settings)
 
     def _load_tokenizer(self, folder: str, trust: bool) -> Any:
         if make_renderer := _member("vllm.renderers.registry", "renderer_from_config"):

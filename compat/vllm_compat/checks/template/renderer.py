@@ -92,6 +92,10 @@ def _open(workspace: Workspace, model: Model | None, via: str) -> Renderer:
             job.call(calls[1])
         renderer = Renderer(job, subject, via, tokenizer, calls)
         if CONTROL_TEMPLATE not in renderer.render(CONTROL_REQUEST, CONTROL_TEMPLATE)["text"]:
+            if model is None:
+                raise HarnessError(
+                    "The worker does not fit this release, which ignores our template."
+                )
             raise Untested(
                 "This release builds this model's prompts by itself, without a template."
             )

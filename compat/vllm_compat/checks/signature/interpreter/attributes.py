@@ -54,10 +54,12 @@ def _read(run: Run, atom: Value, name: str) -> Value:
         undecided = modules.is_added_elsewhere(run, name)
     else:
         assert isinstance(atom, (Class, Instance, Super))
-        if isinstance(atom, Super):
+        if isinstance(atom, Class):
+            cls = atom
+        elif isinstance(atom, Super):
             cls = atom.after
         else:
-            cls = atom if isinstance(atom, Class) else atom.cls
+            cls = atom.cls
         family = classes.lineage(run, cls)
         if not family.in_release:
             return UNKNOWN
