@@ -31,9 +31,8 @@ CLIENTS = {
     "signature.import": "from vllm.sampling_params import GuidedDecodingParams",
     "signature.call": "import vllm\nvllm.EngineArgs(use_v2_block_manager=True)",
     "signature.attribute": "import vllm\nvllm.SamplingParams.best_of",
-    "signature.override": "import vllm\nclass Mine(vllm.LLMEngine):\n"
-    "    def __init__(self, *args, **kwargs): ...\n"
-    "    def abort_request(self, request_id): ...",
+    "signature.override": "import vllm\nclass Mine(vllm.LLM):\n"
+    "    def _add_request(self, prompt, params, lora_request, prompt_adapter_request, priority): ...",
 }
 ENGINES = ("load.crash", "load.wrong-result", "pooling.crash", "pooling.wrong-result")
 MAX_LINES = 60
@@ -44,7 +43,8 @@ def test_no_code_is_left_out():
 
 
 def failing(run, code, **cell):
-    finding = run.findings(run.cell(**cell), code=code)[0]
+    found = run.findings(run.cell(**cell), code=code)
+    finding = min(found, key=lambda finding: finding["severity"] != "error")
     run.assert_reproduces(finding)
     assert len((run.out / finding["repro"]).read_text().splitlines()) <= MAX_LINES
     return finding

@@ -60,9 +60,9 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         summary = module.__doc__
-        module.add_arguments(
-            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        )
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in (sys.argv if argv is None else argv):  # `run` imports every check for its flags.
+            module.add_arguments(command)
     arguments, unknown = parser.parse_known_args(argv)
     if unknown:
         flags = re.findall(r"--[\w-]+", commands.choices[arguments.command].format_usage())

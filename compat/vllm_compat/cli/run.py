@@ -3,12 +3,13 @@
 import argparse
 import json
 
-from vllm_compat.checks.registry import CHECKS
 from vllm_compat.core.errors import UsageError
 from . import judging, options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    from vllm_compat.checks.registry import CHECKS
+
     add = parser.add_argument
     add(
         "matrix",

@@ -7,7 +7,7 @@ from vllm_compat_worker import protocol
 from .faults import Fault
 from .renderer import RENDER_BYTES, Renderer
 from .survey import Survey
-from .tokens import stop_ids
+from .tokens import configured_stops
 
 # What must hold once the fault is gone, and what the script says while it does not.
 ASSERTIONS = {
@@ -59,8 +59,8 @@ def for_fault(survey: Survey, fault: Fault) -> Script:
     if fault.code == "template.runaway":
         script.add(script.call(protocol.limit_memory(RENDER_BYTES)))
     if fault.code == "template.no-stop":
-        stops = sorted(stop_ids(renderer))
-        script.add(f"stops = {stops}  # The tokenizer's EOS, and the generation config's.")
+        stops = configured_stops(renderer.subject.model)
+        script.add(f"stops = [tokenizer.eos_token_id] + {stops}  # The generation config's.")
     rendering = renderer.render_call(request, template)
     return script.add(
         f"request = {literal(request)}",

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from vllm_compat.core.crash import Crash
+from vllm_compat.inputs.models import Model
 from .examples import by_capability
 from .faults import Fault
 from .renderer import Renderer
@@ -33,13 +34,14 @@ def token_faults(renderer: Renderer, template: str | None) -> Iterator[Fault]:
     ids = renderer.tokenize(ending)
     names = {index: token for token, index in renderer.tokenizer["added"].items()}
     special = [names[index] for index in ids if names.get(index, "").strip()]
-    if special and not stop_ids(renderer).intersection(ids):
+    stops = {renderer.tokenizer["eos"], *configured_stops(renderer.subject.model)}
+    if special and not stops.intersection(ids):
         yield Fault("template.no-stop", special[0], shown_by=request, sign=special[0])
 
 
-def stop_ids(renderer: Renderer) -> set[int]:
-    model = renderer.subject.model
+def configured_stops(model: Model) -> list[int]:
+    """The ids on which generation stops, besides the tokenizer's EOS."""
     # vLLM reads config.json's only where there is no generation config.
     configured = (model.optional_json("generation_config.json") or model.config).get("eos_token_id")
     listed = configured if isinstance(configured, list) else [configured]
-    return {index for index in (*listed, renderer.tokenizer["eos"]) if isinstance(index, int)}
+    return [index for index in listed if isinstance(index, int)]
