@@ -1,4 +1,7 @@
-"""Make a random LoRA adapter for a miniature, and merge adapters, with PEFT."""
+"""Make a random LoRA adapter for a miniature, and merge adapters, with PEFT.
+
+A reproduction imports this module where PEFT is missing, and calls it in an overlay that has it.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-import peft
 import torch
 import transformers
 
@@ -20,6 +22,8 @@ from .reference import forward, load_reference, trust_options, untie
 @implements(protocol.add_adapter)
 def add_adapter(folder: Path, model_class: str, trust: bool, design: Json) -> None:
     """Save one in `folder`/adapter that has the settings and the kinds of layer of the user's."""
+    import peft
+
     settings, options = design["settings"], trust_options(model_class, trust)
     model = getattr(transformers, model_class).from_pretrained(folder, **options).float()
     layers = {name: re.sub(r"\.\d+\b", ".N", name) for name, _ in model.named_modules()}
@@ -50,6 +54,8 @@ def add_adapter(folder: Path, model_class: str, trust: bool, design: Json) -> No
 
 def merge_adapter(base: Path, adapter: Path, folder: Path, auto_class: str, **options: Any) -> None:
     """Write the merged model to `folder`."""
+    import peft
+
     model = getattr(transformers, auto_class).from_pretrained(base, **options)
     adapted = peft.PeftModel.from_pretrained(model, str(adapter))
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()

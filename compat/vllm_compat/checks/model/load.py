@@ -57,6 +57,8 @@ def _judge(trial: Trial, workspace: Workspace) -> Outcome:
 
 
 def _judge_stray_token(stray: StrayTokens, trial: Trial, outcome: Outcome) -> None:
+    if why := trial.subject.no_reference:
+        raise Untested(f"The engine runs, but nothing checks its results: {why}.")
     if trial.reference_crash(trial.outputs_call([{"prompt": [stray.number]}])) is None:
         return  # The model has further rows, or another table, for it.
     others = f", like {stray.count - 1} more," if stray.count > 1 else ""
