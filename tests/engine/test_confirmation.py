@@ -11,7 +11,7 @@ def test_a_source_finding_is_confirmed_where_it_holds_and_refuted_where_not(comp
 
     older = compat("run", "--model", "arch:LlamaForCausalLM", "--vllm", "0.5.3", "--check", "load")
     files = {
-        str(path.relative_to(run.out)): path.read_text() for path in run.out.glob("repro/*/*.py")
+        str(path.relative_to(run.out)): path.read_text() for path in run.out.glob("repro/**/*.py")
     }
     finding = Finding(**found)
     confirm(

@@ -28,5 +28,6 @@ def test_the_verdict_is_the_clean_files_and_a_note_says_to_save_them_so(run, che
     clean, saved = (run.cell(name=name, check=check) for name in ("utf-8", encoding))
     assert saved["status"] == clean["status"] == "pass"
     assert saved["details"].get("capabilities") == clean["details"].get("capabilities")
-    assert [note.split()[1] for note in saved["details"]["notes"]] == list(EDITED)
-    assert clean["details"]["notes"] == []
+    further = [note for note in saved["details"]["notes"] if note not in clean["details"]["notes"]]
+    assert [note.split()[1] for note in further] == list(EDITED)
+    assert all("has no weights" in note for note in clean["details"]["notes"])

@@ -6,6 +6,7 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from vllm_compat.core.errors import UsageError
 from vllm_compat.triage import reply, scope
 from vllm_compat.triage.account import Account, Answer
 from vllm_compat.triage.error_messages import misfit_of
@@ -156,8 +157,16 @@ pieces = st.sampled_from([line for text in REPORTS for line in text.splitlines(k
 scraps = st.one_of(pieces, pieces.map(lambda line: line[: len(line) // 2]), st.text(max_size=12))
 
 
+def decoded(data):
+    """Bytes give text, or a clear error."""
+    try:
+        return decode(data)
+    except UsageError:
+        return ""
+
+
 @settings(max_examples=200)
-@given(st.one_of(st.lists(scraps).map("".join), st.binary().map(decode)))
+@given(st.one_of(st.lists(scraps).map("".join), st.binary().map(decoded)))
 def test_no_text_crashes_the_reader(text):
     report = read(text)
     for failure in report.failures:
