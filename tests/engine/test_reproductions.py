@@ -117,6 +117,10 @@ def test_a_signature_finding(compat, rewards, newest, tmp_path, code):
     run = compat("api", "client.py", "--vllm=0.8.5", "--vllm=latest", cwd=tmp_path)
     assert run.cell(vllm="0.8.5")["status"] == "pass"
     (finding,) = run.findings(run.cell(vllm=newest), code=code)
-    broken, mended = (run.reproduce(finding, rewards.python(v)) for v in (newest, "0.8.5"))
+    broken, release = run.reproduce(finding, rewards.python(newest)), "0.8.5"
+    if code == "signature.override":  # The fix is to take whatever the caller passes.
+        copy, release = (run.out / finding["repro"]).with_name("client_source.txt"), newest
+        copy.write_text("class Mine:\n    def _add_request(self, *args, **kwargs): ...\n")
+    mended = run.reproduce(finding, rewards.python(release))
     assert (broken.returncode, finding["error"] in broken.stderr) == (1, True), broken.stderr
     assert mended.returncode == 0, mended.stderr
