@@ -20,7 +20,7 @@ from packaging.version import Version
 from vllm_compat.core import cache, processes
 from vllm_compat.core.errors import HarnessError, UsageError, suggesting
 from vllm_compat.core.files import building, digest, missing_path, write_atomically
-from vllm_compat.runtime.index import http, projects, selection
+from vllm_compat.runtime.index import access, http, projects, selection
 from .trees import LocalTree, SourceTree, pick_wheel, sources_in, unpack_sources
 
 WELL_KNOWN = ("ms-swift", "llamafactory", "trl", "lm-eval", "verl", "openrlhf")
@@ -123,7 +123,7 @@ def _from_git(source: str) -> Client:
     if "@" in path:
         path, _, ref = path.partition("@")
         url = f"{url.partition('://')[0]}://{host}{slash}{path}"
-    shown = f"git+{http.without_password(url)}" + ("" if ref == "HEAD" else f"@{ref}")
+    shown = f"git+{access.without_password(url)}" + ("" if ref == "HEAD" else f"@{ref}")
     if not url.startswith(("https://", "http://", "ssh://", "file://")):
         raise UsageError(f"{shown!r} must have the form git+https://host/repository@ref.")
     with tempfile.TemporaryDirectory() as scratch:

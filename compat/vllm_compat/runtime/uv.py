@@ -3,22 +3,29 @@
 import os
 import re
 import subprocess
+import tempfile
+from pathlib import Path
 
 from uv import find_uv_bin
 
-from vllm_compat.core import cache, processes
+from vllm_compat.core import cache, processes, toml
 from vllm_compat.core.secrets import scrub
+from . import uv_settings
 
 
 def run(
     *arguments: str | os.PathLike[str], stdin: str = "", settings: dict[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
+    """Run uv with `settings` as variables, and with only those of the user's that may pass."""
     # With a cache of our own, clearing an environment really frees its space.
-    environment = {"UV_CACHE_DIR": str(cache.section("uv")), **os.environ, "NO_COLOR": "1"}
-    environment.update(settings or {})
-    # A cutoff of the user's would clash with the release's own, and with `--resolve today`.
-    environment.pop("UV_EXCLUDE_NEWER", None)
-    return processes.run([find_uv_bin(), *arguments], stdin=stdin, variables=environment)
+    variables = {"UV_CACHE_DIR": str(cache.section("uv")), **uv_settings.variables()}
+    variables.update(settings or {}, NO_COLOR="1")
+    # Only this user can open the folder, which matters since an index's URL may hold a password.
+    with tempfile.TemporaryDirectory(prefix="vllm-compat-") as scratch:
+        config = Path(scratch, "uv.toml")
+        config.write_text(toml.lines(uv_settings.from_files()), encoding="utf-8")
+        command: list[str | os.PathLike[str]] = [find_uv_bin(), "--config-file", config, *arguments]
+        return processes.run(command, stdin=stdin, variables=variables)
 
 
 def complaint(result: subprocess.CompletedProcess[str]) -> str:

@@ -4,11 +4,10 @@ They are meant to be edited, so each ends with a digest of itself. A file withou
 somebody's work, and is never written over.
 """
 
-import json
 import os
 from pathlib import Path
-from typing import Any
 
+from vllm_compat.core import toml
 from vllm_compat.core.errors import UsageError
 from vllm_compat.core.files import digest, write_atomically
 from .account import Group
@@ -55,24 +54,5 @@ def _sealed(body: str, suffix: str) -> str:
 
 
 def matrix_text(groups: list[Group], remark: str) -> str:
-    tables = (
-        "\n[[group]]\n" + "".join(f"{key} = {_toml(value)}\n" for key, value in group.items())
-        for group in groups
-    )
+    tables = (f"\n[[group]]\n{toml.lines(group)}" for group in groups)
     return HEADER.format(remark) + "".join(tables)
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return (
-            "{ " + ", ".join(f"{_key(key)} = {_toml(inner)}" for key, inner in value.items()) + " }"
-        )
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_toml, value)) + "]"
-    if isinstance(value, float):
-        return repr(value)
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _key(name: str) -> str:
-    return name if name.isascii() and name.isidentifier() else _toml(name)

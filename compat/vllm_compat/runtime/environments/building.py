@@ -21,7 +21,7 @@ from vllm_compat.core.errors import HarnessError, Unsupported
 from vllm_compat.core.files import digest, write_atomically
 from .. import uv
 from ..gpus import choose_device
-from ..index import http, projects, settings
+from ..index import projects, settings
 from . import bytecode
 from .environment import Environment, Request, inspect_interpreter
 from .resolve import Resolution, python_request, resolve, resolve_layer
@@ -73,7 +73,7 @@ def _is_lean(folder: Path) -> bool:
 
 def _folder(request: Request, is_lean: bool) -> Path:
     day = date.today() if request.resolve == "today" else None
-    indexes = [http.without_password(url) for url in settings.configured().urls]
+    indexes = settings.configured().urls
     fields = dataclasses.astuple(request)
     key = digest(fields if request.extras else fields[:4], day, indexes)[:8]
     return cache.section("environments") / f"vllm-{request.vllm}-{key}{LEAN_SUFFIX * is_lean}"

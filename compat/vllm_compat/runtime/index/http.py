@@ -3,13 +3,12 @@
 import threading
 from collections.abc import Callable
 from typing import TypeVar
-from urllib.parse import unquote, urlsplit
 
 import requests
 import tenacity
 
 from vllm_compat.core.errors import HarnessError, Stop
-from . import settings
+from . import access, settings
 
 T = TypeVar("T")
 RETRY_DELAYS = (0.5, 1, 2, 4)
@@ -17,9 +16,12 @@ TIMEOUT = (10, 120)
 _local = threading.local()
 
 
-def without_password(url: str) -> str:
-    parts = urlsplit(url)
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+class IndexFailure(HarnessError):
+    """`code` is the HTTP status, if the index answered."""
+
+    def __init__(self, message: str, rule: str | None = None, code: int | None = None) -> None:
+        super().__init__(message, rule)
+        self.code = code
 
 
 def with_retries(fetch: Callable[[], T]) -> T:
@@ -62,10 +64,12 @@ def session() -> requests.Session:
 
 def fetch(url: str, read: Callable[[requests.Response], T], **headers: str) -> T | None:
     """Return `read(response)`, or None where the index has no such page."""
-    url = without_password(url)
+    url = access.without_password(url)
+    index = access.owner_of(url, settings.configured().indexes)
+    login = index.login if index else None
 
     def attempt() -> T | None:
-        reply = session().get(url, headers=headers, auth=_login(url), timeout=TIMEOUT, stream=True)
+        reply = session().get(url, headers=headers, auth=login, timeout=TIMEOUT, stream=True)
         with reply:
             if reply.status_code == 404:
                 return None
@@ -75,11 +79,7 @@ def fetch(url: str, read: Callable[[requests.Response], T], **headers: str) -> T
     try:
         return with_retries(attempt)
     except requests.RequestException as error:
-        raise HarnessError(f"The package index failed on {url} ({cause_of(error)}).") from None
-
-
-def _login(url: str) -> tuple[str, str] | None:
-    for index in map(urlsplit, settings.configured().urls):
-        if index.username and index.netloc.rpartition("@")[2] == urlsplit(url).netloc:
-            return unquote(index.username), unquote(index.password or "")
-    return None
+        message, code = f"The package index failed on {url} ({cause_of(error)})", status_of(error)
+        if code in access.NOT_ALLOWED and index and index.variable:
+            message += f"; check {index.variable}_USERNAME and {index.variable}_PASSWORD"
+        raise IndexFailure(f"{message}.", code=code) from None

@@ -10,9 +10,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from vllm_compat.core import cache
-from vllm_compat.core.errors import HarnessError
 from vllm_compat.core.files import digest
 from . import http, settings
+from .access import Index
 
 LISTING_LIFETIME = 3600
 
@@ -51,7 +51,7 @@ class Release:
 def releases(project: str) -> dict[Version, Release]:
     """Every release of `project`, oldest first, from the first index that has it."""
     name = canonicalize_name(project)
-    listings = (_listing(index, name) for index in settings.configured().urls)
+    listings = (_listing(index, name) for index in settings.configured().indexes)
     grouped: dict[Version, list[IndexFile]] = {}
     for file in next(filter(None, listings), []):
         try:
@@ -61,8 +61,8 @@ def releases(project: str) -> dict[Version, Release]:
     return {version: Release(version, tuple(grouped[version])) for version in sorted(grouped)}
 
 
-def _listing(index: str, name: str) -> list[IndexFile]:
-    url = f"{http.without_password(index).rstrip('/')}/{name}/"
+def _listing(index: Index, name: str) -> list[IndexFile]:
+    url = f"{index.url.rstrip('/')}/{name}/"
     key = f"{name}-{digest(url)}"
     kept = cache.load("index", key)
     if kept is None or time.time() - kept["time"] > LISTING_LIFETIME:
@@ -72,7 +72,11 @@ def _listing(index: str, name: str) -> list[IndexFile]:
         try:
             read = functools.partial(_read_page, name)
             files = http.fetch(url, read, Accept=ACCEPT_JSON_PREFERRED) or []
-        except HarnessError:
+        except http.IndexFailure as failure:
+            if failure.code in index.ignored:
+                # Kept as out of date: it serves offline, and a new login takes effect at once.
+                cache.store("index", key, {"time": 0, "files": []})
+                return []
             if kept is None:  # Offline, an old listing is better than none.
                 raise
         else:

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import platformdirs
@@ -13,12 +13,19 @@ from pypi_simple import PYPI_SIMPLE_ENDPOINT
 
 from vllm_compat.core.errors import UsageError
 from .. import uv
+from .access import Index, describe
 
 
 @dataclass(frozen=True)
 class Indexes:
-    urls: tuple[str, ...]  # In uv's order of priority, the default index last.
-    from_pip: str | None  # uv does not read pip's settings, so it has to be told.
+    indexes: tuple[Index, ...]  # In uv's order of priority, the default index last.
+    # uv does not read pip's settings, so it has to be told.
+    from_pip: str | None = field(repr=False)
+
+    @property
+    def urls(self) -> tuple[str, ...]:
+        """Without their logins."""
+        return tuple(index.url for index in self.indexes)
 
     @property
     def uv_environment(self) -> dict[str, str]:
@@ -43,14 +50,19 @@ def configured() -> Indexes:
     default = next((url for flag, url in lines if flag == "--index-url"), PYPI_SIMPLE_ENDPOINT)
     is_stock = default.rstrip("/") == PYPI_SIMPLE_ENDPOINT.rstrip("/")
     from_pip = _pip_index() if is_stock else None
-    return Indexes((*extras, from_pip or default), from_pip)
+    return Indexes(describe([*extras, from_pip or default]), from_pip)
 
 
 def _pip_index() -> str | None:
     if url := os.environ.get("PIP_INDEX_URL"):
         return url
-    folders = ("/etc/xdg/pip", "/etc", "~/.pip", platformdirs.user_config_dir("pip"), sys.prefix)
-    files = [os.path.expanduser(f"{folder}/pip.conf") for folder in folders]
+    user = platformdirs.user_config_dir("pip", appauthor=False, roaming=True)
+    if os.name == "nt":
+        site = platformdirs.site_config_dir("pip", appauthor=False)
+        name, folders = "pip.ini", [site, "~/pip", user, sys.prefix]
+    else:
+        name, folders = "pip.conf", ["/etc/xdg/pip", "/etc", "~/.pip", user, sys.prefix]
+    files = [os.path.expanduser(f"{folder}/{name}") for folder in folders]
     settings = configparser.RawConfigParser(strict=False)
     try:
         settings.read([*files, os.environ.get("PIP_CONFIG_FILE", "")], encoding="utf-8-sig")
