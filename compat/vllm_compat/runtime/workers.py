@@ -26,7 +26,9 @@ BOOTSTRAP = """
 import importlib.util, sys
 spec = importlib.util.spec_from_file_location("vllm_compat_worker", sys.argv[1] + "/__init__.py")
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+from vllm_compat_worker.programs import put_on_path
 from vllm_compat_worker.server import main
+put_on_path()
 main(*sys.argv[2:])
 """
 # Thread pools do not survive a fork. Cores are filled by running several workers instead.

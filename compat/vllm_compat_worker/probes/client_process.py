@@ -13,6 +13,7 @@ from typing import Any
 
 from .. import protocol
 from ..crashes import describe
+from ..programs import put_on_path
 from ..protocol import implements
 from ..releases.abandoned import supply_empty_modules
 from ..watchdog import end_when_the_engine_dies
@@ -66,6 +67,7 @@ def observe(folder: Path, device: str) -> None:
 
     if "multiprocessing.resource_tracker" in " ".join(getattr(sys, "orig_argv", ())):
         return  # It runs none of the engine, and importing torch takes seconds.
+    put_on_path()
     supply_empty_modules()
     if device == "cpu":
         from ..standins.install import install
