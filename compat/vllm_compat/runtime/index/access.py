@@ -56,7 +56,8 @@ def owner_of(url: str, indexes: Iterable[Index]) -> Index | None:
 
     def nearness(index: Index) -> tuple[int, int]:
         own = urlsplit(index.url).path.rstrip("/").split("/")
-        return len(os.path.commonprefix([own, wanted.path.split("/")])), -len(own)
+        parts = wanted.path.split("/")
+        return sum(own[:n] == parts[:n] for n in range(1, len(own) + 1)), -len(own)
 
     on_server = [index for index in indexes if urlsplit(index.url)[:2] == wanted[:2]]
     on_server.sort(key=nearness, reverse=True)

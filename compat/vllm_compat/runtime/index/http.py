@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import requests
 import tenacity
+from requests.auth import HTTPBasicAuth
 
 from vllm_compat.core.errors import HarnessError, Stop
 from . import access, settings
@@ -66,7 +67,7 @@ def fetch(url: str, read: Callable[[requests.Response], T], **headers: str) -> T
     """Return `read(response)`, or None where the index has no such page."""
     url = access.without_password(url)
     index = access.owner_of(url, settings.configured().indexes)
-    login = index.login if index else None
+    login = HTTPBasicAuth(*index.login) if index and index.login else None
 
     def attempt() -> T | None:
         reply = session().get(url, headers=headers, auth=login, timeout=TIMEOUT, stream=True)
