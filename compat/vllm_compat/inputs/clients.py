@@ -74,7 +74,7 @@ def find_client(source: str, relative_to: Path) -> Client:
         return Client(
             source, LocalTree({name: path}), _declared_in_files([path]), None, path.parent, path
         )
-    if "/" in source or source.endswith((".py", ".whl")) or source.startswith((".", "~")):
+    if re.search(r"[/\\]|^[.~]|\.(py|whl)$", source):
         raise missing_path("client", path)
     return _from_index(source)
 

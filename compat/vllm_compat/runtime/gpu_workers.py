@@ -1,7 +1,6 @@
 """Give each engine a GPU of its own that can run it."""
 
 import contextlib
-import fcntl
 import os
 import re
 import tempfile
@@ -10,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from vllm_compat.core.errors import HarnessError, NoUsableGpu
-from . import gpus
+from . import gpus, system
 from .environments.environment import Environment
 from .gpus import GIB, Gpu
 from .workers import Job, Worker
@@ -21,6 +20,8 @@ RELEASE_SECONDS = 30
 RELEASE_SLACK = GIB // 4
 # vLLM's own kernels start here, whatever torch supports.
 OLDEST_CAPABILITY = (7, 0)
+# The reason that `require_fit` gives when only a newer driver would help.
+OLD_DRIVER = re.compile(r"This release needs CUDA \S+, and the driver of the .+ stops at \d+\.")
 
 
 @contextlib.contextmanager
@@ -30,12 +31,9 @@ def claim(cards: list[Gpu], is_stopped: Callable[[], bool]) -> Iterator[Gpu]:
         for card in cards:
             path = Path(tempfile.gettempdir(), f"vllm-compat-{os.getuid()}-{card.uuid}.lock")
             with open(path, "a") as lock:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    continue
-                yield card
-                return
+                if system.try_lock(lock):
+                    yield card
+                    return
         time.sleep(POLL_SECONDS)
     raise HarnessError("The run was interrupted.")
 

@@ -43,8 +43,8 @@ STOP_SECONDS = 30
 NO_ENGINE = "none"
 # A model may need one with its own transformers, and one with PEFT as well.
 MAX_LAYERED = 2
-# No program sends itself these.
-KILLING = (signal.SIGKILL, signal.SIGTERM)
+# No program sends itself these. Windows lacks the name SIGKILL, and must still import this module.
+KILLING = (9, signal.SIGTERM)
 
 
 class Worker:

@@ -1,6 +1,6 @@
 """One report under investigation, and the means to try things on its behalf."""
 
-import tempfile
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -39,10 +39,12 @@ class Case:
 
     def plan(self, group: Group) -> list[Cell]:
         """Plan a group's cells from a file beside the matrix, so that a rerun has the same ones."""
-        with tempfile.NamedTemporaryFile(dir=self.folder.path, prefix=".", suffix=".toml") as file:
-            file.write(matrix_text([group], "").encode())
-            file.flush()
-            return plan([file.name], {}, self.settings)
+        path = self.folder.path / f".{uuid.uuid4().hex}.toml"
+        try:
+            path.write_bytes(matrix_text([group], "").encode())
+            return plan([str(path)], {}, self.settings)
+        finally:
+            path.unlink(missing_ok=True)
 
     def attempt(self, group: Group, keep: bool = True) -> list[Judged]:
         """Judge a group's cells. With --no-run, only those that read source."""

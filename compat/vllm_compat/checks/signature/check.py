@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from vllm_compat.checks.base import Check, Code
 from vllm_compat.checks.context import Context
@@ -38,12 +39,21 @@ class SignatureCheck(Check):
     def run(self, cell: Cell, context: Context) -> Outcome:
         outcome = checker_of(context).run(cell)
         if cell.client and cell.client.folder:
-            outcome.details["root"] = os.path.relpath(cell.client.folder)
+            outcome.details["root"] = root_of(cell.client.folder)
         if not context.settings.confirm or outcome.status != "fail":
             return outcome
         environment = functools.partial(context.environment, cell.environment)
         settled = context.once("confirmed findings", set[str])
         return confirm_errors(outcome, environment, context.settings.timeout, settled)
+
+
+def root_of(folder: Path) -> str:
+    """The folder's path from the working folder, with forward slashes on any system."""
+    try:
+        path = os.path.relpath(folder)
+    except ValueError:  # It lies on another drive.
+        path = str(folder)
+    return path.replace(os.sep, "/")
 
 
 def checker_of(context: Context) -> Checker:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vllm_compat.core import processes
+from vllm_compat.core.errors import Untested
 from vllm_compat.core.files import write_atomically
 from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.core.secrets import scrub
@@ -24,7 +25,10 @@ def confirm_errors(
     for finding in outcome.findings:
         if finding.severity == "error" and finding.id not in settled:
             finding = copy.deepcopy(finding)
-            confirm(finding, outcome, environment(), seconds)
+            try:
+                confirm(finding, outcome, environment(), seconds)
+            except Untested as stop:  # The sources still show it.
+                finding.details["confirmation"] = f"not confirmed: {stop}"
             if finding.severity == "error":
                 settled.add(finding.id)
         confirmed.add(finding)

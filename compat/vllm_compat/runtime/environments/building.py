@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import dataclasses
-import fcntl
 import json
 import os
 import re
@@ -19,7 +18,7 @@ from packaging.version import Version
 from vllm_compat.core import cache
 from vllm_compat.core.errors import HarnessError, Unsupported
 from vllm_compat.core.files import digest, write_atomically
-from .. import uv
+from .. import system, uv
 from ..gpus import choose_device
 from ..index import projects, settings
 from . import bytecode
@@ -37,6 +36,7 @@ BYTECODE_DONORS = 3
 
 @contextlib.contextmanager
 def use(request: Request, say: Progress, device: str = "auto") -> Iterator[Environment]:
+    system.require_fork()
     if request.python:
         yield inspect_interpreter(request.python)
         return
@@ -60,7 +60,7 @@ def _hold(
     request: Request, folder: Path, base: Environment | None, say: Progress
 ) -> Iterator[Environment]:
     with open(f"{folder}.use", "a") as in_use:
-        fcntl.flock(in_use, fcntl.LOCK_SH)
+        system.lock_shared(in_use)
         with FileLock(f"{folder}.build"):
             environment = read(folder) or _build(request, folder, base, say)
         os.utime(folder / RECORD, (time.time(),) * 2)

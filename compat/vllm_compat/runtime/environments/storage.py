@@ -1,6 +1,5 @@
 """The environments that are kept: what they take on disk, and which go when room is short."""
 
-import fcntl
 import glob
 import json
 import os
@@ -12,6 +11,7 @@ from packaging.utils import canonicalize_name
 
 from vllm_compat.core import cache
 from vllm_compat.core.errors import UsageError
+from .. import system
 from .environment import Environment
 from .resolve import LOCK, read_lock
 
@@ -81,9 +81,7 @@ def make_room(needed: float, say: Progress) -> None:
 def remove(folder: Path) -> bool:
     """Remove an environment. Return False, and remove nothing, if a run is using it."""
     with open(f"{folder}.use", "a") as in_use:
-        try:
-            fcntl.flock(in_use, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not system.try_lock(in_use):
             return False
         locked = _locked(folder)
         (folder / RECORD).unlink(missing_ok=True)
