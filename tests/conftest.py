@@ -57,6 +57,15 @@ class Run:
         assert finding["error"] in ran.stderr[-3000:], ran.stderr
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _outside_github_actions():
+    """Otherwise the failures that tests provoke would be published as the job's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY", "GITHUB_OUTPUT"):
+            patch.delenv(name, raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def root():
     return ROOT

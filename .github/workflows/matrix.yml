@@ -29,10 +29,10 @@ jobs:
     outputs:
       shards: ${{ steps.list.outputs.shards }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: pip install --quiet .
@@ -53,16 +53,18 @@ jobs:
       matrix:
         include: ${{ fromJSON(needs.plan.outputs.shards) }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - uses: ./
         with:
           matrix: ${{ env.MATRIX }}
           device: ${{ inputs.device || vars.VLLM_COMPAT_DEVICE || 'cpu' }}
+          # vLLM 0.20 and later need CUDA 13, which is too new for the driver of GitHub's T4 runners.
+          old-driver: cpu
           shard: ${{ matrix.shard }}
           cache-key: ${{ matrix.name }}
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: shard-${{ strategy.job-index }}
@@ -73,14 +75,14 @@ jobs:
     if: ${{ !cancelled() && needs.plan.result == 'success' }}
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: pip install --quiet .
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           pattern: shard-*
           path: shards
@@ -88,7 +90,7 @@ jobs:
         run: |
           mapfile -t files < <(find shards -maxdepth 2 -name results.json)
           vllm-compat report "${files[@]}"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: vllm-compat-results

@@ -15,10 +15,10 @@ jobs:
     runs-on: ubuntu-latest
     timeout-minutes: 60
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
       - run: pip install --quiet .
@@ -30,7 +30,7 @@ jobs:
           # Status 1 says that the fault was found, which is this job's aim.
           vllm-compat triage "$ISSUE" > /dev/null || [ $? -eq 1 ]
           head -c 1000000 vllm-compat-results/reply.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}
         with:
           name: triage-${{ github.event.issue.number }}
