@@ -21,6 +21,7 @@ def run(
     *,
     models: Sequence[str] = (),
     adapters: Sequence[str] = (),
+    gpus: Sequence[str] = (),
     vllm: Sequence[str] = (),
     templates: Sequence[str] = (),
     clients: Sequence[str] = (),
@@ -34,6 +35,7 @@ def run(
     given = {
         "models": models,
         "adapters": adapters,
+        "gpus": gpus,
         "vllm": vllm,
         "templates": templates,
         "clients": clients,

@@ -2,15 +2,19 @@
 
 import os
 
+from .machine import card_here
+from .programs import put_on_path
 from .protocol import SETTINGS
 from .releases.abandoned import supply_empty_modules
 
 os.environ.update(SETTINGS)
 supply_empty_modules()
+put_on_path()
 
-import torch  # noqa: E402
-
-if not torch.cuda.is_available():
+if card_here():
+    # A process that has started CUDA cannot be forked.
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+else:
     from .standins.install import install
 
     install()

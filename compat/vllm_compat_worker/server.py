@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 from . import supervisor
 from .crashes import describe
-from .protocol import Call, Kept, decode
+from .protocol import REHEARSAL, Call, Kept, decode
 from .releases.preloading import preload
 
 
@@ -37,12 +37,17 @@ def main(device: str, scratch: str) -> None:
         from .standins.install import install
 
         install()
+    elif device.startswith(REHEARSAL):
+        from .rehearsal.install import describe_card
+
+        describe_card(json.loads(device.removeprefix(REHEARSAL)))
+        device = REHEARSAL
     _send(replies, {"ready": True})
     for line in requests:
         request = json.loads(line)
         # Importing vLLM may start CUDA, which does not survive a fork.
         if request.get("preload") and device != "cuda":
-            preload(with_vllm=device == "cpu")
+            preload(device)
         if "fork" in request:
             _run_child(request["fork"], requests, replies)
 

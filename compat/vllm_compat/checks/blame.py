@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from vllm_compat.core.crash import Crash, Frame
-from vllm_compat.core.errors import HarnessError, NoVerdict, Untested
+from vllm_compat.core.errors import HarnessError, NoUsableGpu, NoVerdict, Untested
 
 CPU_ONLY_NAME = re.compile(r"(^|[._])(cpu|ipex|torch_sdpa)([._]|$)")
 KERNEL_MODULE = re.compile(r"_custom_ops|triton|flash_attn|flashinfer|xformers|\.ops\.|\.kernels\.")
@@ -30,6 +30,18 @@ STAND_INS = "vllm_compat_worker.standins"
 STAND_IN_PLUMBING = (f"{STAND_INS}.hooks", f"{STAND_INS}.install")
 # A client's process under the out-of-memory killer, and instructions that this processor lacks.
 MACHINE_SIGNALS = ("SIGKILL", "SIGILL")
+# In the words of CUDA's runtime, its libraries and torch's allocator.
+CUDA_EXHAUSTED = re.compile(
+    r"CUDA (error: )?out of memory|_STATUS_ALLOC_FAILED|CUDA_ERROR_OUT_OF_MEMORY", re.IGNORECASE
+)
+ACCOUNTING = re.compile(r"(^|[_.])memory(_|\b)|num_available_blocks|cache_size_invalid")
+BUILDERS = (
+    "triton.runtime.build",
+    "triton.common.build",
+    "flashinfer.jit.cpp_ext",
+    "torch.utils.cpp_extension",
+    "torch._inductor.cpp_builder",
+)
 EXHAUSTED = (errno.ENOMEM, errno.EMFILE, errno.ENOSPC, errno.EDQUOT)
 
 
@@ -67,6 +79,31 @@ def exhausted_machine(failure: Failure) -> NoVerdict | None:
     return None
 
 
+def gpu_out_of_memory(failure: Failure) -> NoVerdict | None:
+    """CUDA could not allocate, or vLLM's own accounting of the card's memory gave up."""
+    crash = failure.crash
+    last = crash.frames[-1] if crash.frames else None
+    is_accounting = (
+        last is not None
+        and last.package == "vllm"
+        and crash.deliberate
+        and ACCOUNTING.search(" ".join([last.function, *last.conditions[-1:]]))
+    )
+    if CUDA_EXHAUSTED.search(crash.message) or (failure.device == "cuda" and is_accounting):
+        return NoUsableGpu(f"The GPU's memory ran short, or another process changed it ({crash}).")
+    return None
+
+
+def missing_compiler(failure: Failure) -> NoVerdict | None:
+    """A library could not build its kernels or their launcher on this machine."""
+    if failure.device != "cpu" and any(f.module.startswith(BUILDERS) for f in failure.crash.frames):
+        return NoUsableGpu(
+            f"This machine cannot build kernels; it may lack nvcc, ninja, a C compiler or Python's "
+            f"headers ({failure.crash})."
+        )
+    return None
+
+
 def stand_in_bug(failure: Failure) -> NoVerdict | None:
     """A stand-in failed, or got an argument that it does not know."""
     crash = failure.crash
@@ -94,12 +131,13 @@ def worker_bug(failure: Failure) -> NoVerdict | None:
     return None
 
 
-RULES = (exhausted_machine, stand_in_bug, needs_gpu, worker_bug)
+MACHINE = (gpu_out_of_memory, exhausted_machine, missing_compiler)
+RULES = (*MACHINE, stand_in_bug, needs_gpu, worker_bug)
 
 
 def rule_out_own_trouble(crash: Crash) -> None:
     """Raise if the machine ran out of something, or a stand-in has a bug."""
-    apply((exhausted_machine, stand_in_bug), Failure(crash, ""))
+    apply((*MACHINE, stand_in_bug), Failure(crash, ""))
 
 
 def rule_out_machine(crash: Crash, device: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from vllm_compat.core.errors import HarnessError, Killed, NoUsableGpu, NoVerdict
 from vllm_compat.core.settings import Settings
+from vllm_compat.matrix.cells import Cell
 from vllm_compat.runtime import gpu_workers, gpus
 from vllm_compat.runtime.environments import building
 from vllm_compat.runtime.environments.environment import Environment, Request
@@ -22,7 +23,9 @@ T = TypeVar("T")
 class Context:
     """Shared by a run's threads. Each thread has a worker of its own."""
 
-    def __init__(self, settings: Settings, device: str, say: Progress) -> None:
+    def __init__(
+        self, settings: Settings, device: str, say: Progress, rehearses: bool = False
+    ) -> None:
         self.settings, self.device, self.say = settings, device, say
         # By thread, the environments that it keeps from being evicted.
         self._held: dict[int, dict[Request, contextlib.ExitStack]] = {}
@@ -31,6 +34,12 @@ class Context:
         self._locks: dict[Hashable, threading.Lock] = {}
         self._done: dict[Hashable, Any] = {}
         self.is_stopped = False
+        # Rehearsals run on the CPU whatever the machine has, and need the libraries of a GPU.
+        self._libraries = "cuda" if rehearses else device
+        self._rehearsals = None if rehearses else Context(settings, "cpu", say, rehearses=True)
+
+    def for_cell(self, cell: Cell) -> "Context":
+        return self._rehearsals if cell.for_gpu and self._rehearsals else self
 
     def gpus(self) -> list[Gpu]:
         found = gpus.find_gpus() if self.device == "cuda" else []
@@ -59,7 +68,7 @@ class Context:
 
         def hold() -> Environment:
             stack = contextlib.ExitStack()
-            environment = stack.enter_context(building.use(request, self.say, self.device))
+            environment = stack.enter_context(building.use(request, self.say, self._libraries))
             held[request] = stack
             return environment
 
@@ -69,6 +78,8 @@ class Context:
     def leave_release(self) -> None:
         """Close this thread's worker, and let the cache evict its environments."""
         self._let_go(threading.get_ident())
+        if self._rehearsals:
+            self._rehearsals.leave_release()
 
     def _let_go(self, thread: int) -> None:
         if workspace := self._workspaces.pop(thread, None):
@@ -114,7 +125,11 @@ class Context:
         self.is_stopped = True
         for workspace in list(self._workspaces.values()):
             workspace.worker.stop()
+        if self._rehearsals:
+            self._rehearsals.stop()
 
     def close(self) -> None:
         for thread in {*self._workspaces, *self._held}:
             self._let_go(thread)
+        if self._rehearsals:
+            self._rehearsals.close()

@@ -17,7 +17,7 @@ from typing import Any
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.runtime.environments.environment import NEVER_INSTALL, Environment
-from vllm_compat_worker.protocol import Call, Kept
+from vllm_compat_worker.protocol import Call, Card, Kept
 from .worker_source import Tools, definitions_of, free_names, of_probe
 
 LIBRARIES = ("huggingface_hub", "tokenizers", "transformers", "vllm")
@@ -25,7 +25,9 @@ LINE = 110
 
 
 class Name(str):
-    """Source code that `literal` writes as it is."""
+    """Source code that `literal` and `repr` write as it is."""
+
+    __repr__ = str.__str__
 
 
 @dataclass
@@ -40,6 +42,8 @@ class Script:
     stands_alone: bool = False
     # What the script calls the folders that the check used.
     places: dict[Path, str] = field(default_factory=dict)
+    # The card that it describes to vLLM, in place of using the machine's own device.
+    card: Card | None = None
     _shown: dict[str, str] = field(default_factory=dict)
 
     @classmethod
@@ -90,7 +94,7 @@ class Script:
         if self.stands_alone:
             code = "".join(definitions_of(free_names(code)).values()) + code
         free = free_names(code)
-        tools = Tools(free, self.starts_vllm or "vllm" in free)
+        tools = Tools(free, self.starts_vllm or "vllm" in free, self.card)
         imports = []
         if standard := sorted(free & sys.stdlib_module_names):
             imports.append(f"import {', '.join(standard)}")

@@ -8,27 +8,44 @@ from pathlib import Path
 from typing import Any
 
 from vllm_compat.core import cache
-from vllm_compat_worker.protocol import Call
+from vllm_compat_worker.protocol import Call, Card
 
 PACKAGE = "vllm_compat_worker"
+DESCRIBER = f"{PACKAGE}.rehearsal.install"
 # The modules whose public names a script may use.
-OFFERED = ("comparing", "scripting", "watchdog", "probes/*", "releases/engine_api", "weights/*")
+OFFERED = (
+    "machine",
+    "rehearsal/start",
+    "comparing",
+    "scripting",
+    "watchdog",
+    "probes/*",
+    "releases/engine_api",
+    "weights/*",
+)
 
 
 class Tools:
     """The module through which a script imports the worker's names, and the files behind it."""
 
-    def __init__(self, wanted: set[str], uses_vllm: bool) -> None:
+    def __init__(self, wanted: set[str], uses_vllm: bool, card: Card | None = None) -> None:
         homes = _homes()
         self.names = sorted(wanted & homes.keys())
         modules = {module for name in self.names for module in _with_imports(homes[name])}
         lines = [f"from {homes[name]} import {name}\n" for name in self.names]
-        if uses_vllm or any("vllm" in _imports(module) for module in modules):
+        uses_vllm = uses_vllm or any("vllm" in _imports(module) for module in modules)
+        if uses_vllm and not card:
             lines.insert(0, f"import {PACKAGE}.prepare\n")
             modules |= _with_imports(f"{PACKAGE}.prepare")
+        elif card:
+            describing = f"from {DESCRIBER} import describe_card\ndescribe_card({card!r})\n"
+            lines.insert(0, describing)
+            modules |= _with_imports(DESCRIBER)
         self.source = "".join(lines)
         root = cache.worker_folder().parent
-        self.files = {str(path.relative_to(root)): path for path in map(_path, sorted(modules))}
+        self.files = {
+            path.relative_to(root).as_posix(): path for path in map(_path, sorted(modules))
+        }
 
 
 def of_probe(call: Call[Any]) -> str:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from vllm_compat.matrix.cells import Cell
     from vllm_compat.run.output import Output
     from vllm_compat.run.session import Judged
+    from vllm_compat.runtime.gpus import Gpu
 
 
 def say(text: str) -> None:
@@ -32,6 +33,7 @@ def say(text: str) -> None:
 def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> int:
     """Plan, run, save and print. The imports are here so that `--help` is quick."""
     from vllm_compat.matrix import shards
+    from vllm_compat.run import old_driver
     from vllm_compat.run.output import Output
     from vllm_compat.run.planning import plan
 
@@ -46,7 +48,16 @@ def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> in
         return 0
     cells, shard = shards.take(cells, settings.shard)
     output = Output(Path(arguments.out), shard)
-    judge_cells(settings, output, cells)
+
+    def plan_for(card: Gpu) -> list[Cell]:
+        major, minor = card.capability
+        spec = f"{major}.{minor}:{card.memory / 2**30:.1f}"
+        return plan(matrices, {**shared, **axes, "gpus": [spec]}, settings)
+
+    if vars(arguments).get("cpu_if_old_driver"):
+        old_driver.judge_all(cells, settings, say, lambda own: reporting(output, own), plan_for)
+    else:
+        judge_cells(settings, output, cells)
     results = output.save()
     show(results, output.folder)
     return results.exit_status

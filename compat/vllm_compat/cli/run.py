@@ -9,6 +9,7 @@ from . import judging, options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     from vllm_compat.checks.registry import CHECKS
+    from vllm_compat.runtime.cards import KNOWN
 
     add = parser.add_argument
     add(
@@ -19,6 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--model", action="append", metavar="M", help="a hub id, a folder or arch:Name")
     add("--adapter", action="append", metavar="A", help="a LoRA adapter's folder or hub id")
+    add(
+        "--for-gpu",
+        action="append",
+        metavar="CARD",
+        help=f"rehearse for this GPU, without needing it: {', '.join(KNOWN)}, or such as 8.6:24",
+    )
     add("--template", action="append", metavar="T", help="a template file, or a model that has one")
     add(
         "--client",
@@ -45,6 +52,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     options.add_common_arguments(parser, "latest")
     options.add_environment_arguments(parser)
+    add(
+        "--cpu-if-old-driver",
+        action="store_true",
+        help="check a release that needs a newer driver on the CPU, with a rehearsal for the card",
+    )
     options.add_conversation_arguments(parser)
 
 
@@ -59,6 +71,7 @@ def execute(arguments: argparse.Namespace) -> int:
         arguments.matrix,
         models=arguments.model,
         adapters=arguments.adapter,
+        gpus=arguments.for_gpu,
         templates=arguments.template,
         clients=arguments.client,
         exports=arguments.export,

@@ -21,6 +21,8 @@ COVERAGE = {
     "weights-sampled": "samples of the weights",
     "weights": "all the weights",
     "arithmetic": "the arithmetic",
+    "gpu-start": "the start for the named GPU, without its kernels",
+    "gpu-memory": "its memory",
 }
 
 
@@ -108,6 +110,7 @@ class CellResult:
     adapter: str | None = None
     # What was checked: some of `COVERAGE`.
     covered: list[str] = field(default_factory=list)
+    for_gpu: str | None = None
 
     @property
     def has_verdict(self) -> bool:

@@ -22,7 +22,10 @@ class Axes:
     """Every name of a group, looked up. Each check makes its cells from these."""
 
     def __init__(self, group: Group) -> None:
-        self.group = group
+        self.group, self.cards = group, group.cards()
+        # Read here too, so that a wrong value is refused whichever checks are chosen.
+        for read in (group.required, group.vias, group.base, group.conversations):
+            read()
         models, self.templates, self.clients = group.models(), group.templates(), group.clients()
         adapted = _with_adapters(group, models)
         if not models:

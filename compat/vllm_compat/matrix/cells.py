@@ -10,6 +10,7 @@ from vllm_compat.inputs.clients import Client
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.runnable_clients import RunnableClient
 from vllm_compat.inputs.templates import Template
+from vllm_compat.runtime.cards import NamedCard
 from vllm_compat.runtime.environments.environment import Request
 
 
@@ -42,6 +43,8 @@ class Cell:
     expected: tuple[Expectation, ...] = ()
     # How `client` is run, in a cell that does not just read it.
     runnable: RunnableClient | None = None
+    # The card for which the model is rehearsed.
+    for_gpu: NamedCard | None = None
     # Planning fills this in from the check.
     needs: Needs = Needs.ENGINE
 
@@ -54,6 +57,7 @@ class Cell:
         """The cell's name without its check and its release."""
         parts = [
             self.model and self.model.name,
+            self.for_gpu and f"for {self.for_gpu.source}",
             self.client and self.client.source,
             self.template and self.template.source,
             self.base and f"base {self.base.source}",

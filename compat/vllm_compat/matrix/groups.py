@@ -14,12 +14,14 @@ from vllm_compat.inputs.exporters import Exporter, find_exporter
 from vllm_compat.inputs.model_lookup import base_of, find_adapter, find_model
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.templates import Template, find_template
+from vllm_compat.runtime.cards import NamedCard, find_card
 from vllm_compat.runtime.index import selection
 from .tables import Table
 
 AXES = (
     "models",
     "adapters",
+    "gpus",
     "vllm",
     "transformers",
     "templates",
@@ -102,6 +104,15 @@ class Group:
                 found.append(find_adapter(source, table.origin.folder))
             except UsageError as error:
                 raise UsageError(f"{table.origin.place(source)}{error}") from None
+        return found
+
+    def cards(self) -> list[NamedCard]:
+        found = []
+        for source in self.texts("gpus"):
+            try:
+                found.append(find_card(source))
+            except UsageError as error:
+                raise UsageError(f"{self.table('gpus').origin.place(source)}{error}") from None
         return found
 
     def base_model(self, adapter: Model) -> Model:

@@ -27,6 +27,7 @@ def named_values(tables: list[Table]) -> dict[str, set[str]]:
     return {
         "model": models | {t for t in picked if any(patterns.covers(m, t) for m in models)},
         "adapter": {text for table in tables for text in table.texts("adapters")},
+        "gpu": {text for table in tables for text in table.texts("gpus")},
         "template": {text for table in tables for text in table.texts("templates")},
         "client": {text for table in tables for text in table.texts("clients")},
     }

@@ -9,13 +9,24 @@ from . import patterns
 from .cells import Cell
 from .tables import Table
 
-SELECTOR_KEYS = ("model", "adapter", "vllm", "transformers", "template", "via", "client", "check")
+SELECTOR_KEYS = (
+    "model",
+    "adapter",
+    "gpu",
+    "vllm",
+    "transformers",
+    "template",
+    "via",
+    "client",
+    "check",
+)
 
 
 def values_of(cell: Cell, key: str) -> list[str]:
     values: dict[str, Sequence[str | None]] = {
         "model": [cell.model.name, cell.model.source] if cell.model else [],
         "adapter": [cell.model.own_adapter.source] if cell.model and cell.model.own_adapter else [],
+        "gpu": [cell.for_gpu.source] if cell.for_gpu else [],
         "vllm": [cell.environment.vllm.partition("+")[0]],
         "transformers": [cell.environment.transformers],
         "template": [cell.template.source] if cell.template else [],

@@ -43,4 +43,6 @@ def _fewest_cells_a_release(group: Group) -> int:
     )
     chats = len(group.texts("templates")) * max(models, 1) * len(set(group.vias()))
     checks = group.checks()
-    return models * ("load" in checks) + chats * ("template" in checks)
+    return models * max(len(group.texts("gpus")), 1) * ("load" in checks) + chats * (
+        "template" in checks
+    )

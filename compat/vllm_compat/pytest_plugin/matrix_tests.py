@@ -146,7 +146,7 @@ class Matrix(pytest.Collector):
         asked = self.plugin.settings.device
         devices = list(MARKER_OF) if asked == "auto" else [asked]
         for position, cell in enumerate(self.plugin.cells):
-            for device in ["cpu"] if cell.reads_source else devices:
+            for device in ["cpu"] if cell.reads_source or cell.for_gpu else devices:
                 name = content.inert(content.printable(cell.id))
                 item = CellItem.from_parent(
                     self, name=name, plugin=self.plugin, position=position, device=device

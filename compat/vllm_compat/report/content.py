@@ -58,8 +58,8 @@ def is_miniature_only(cell: CellResult) -> bool:
 
 def coverage(cell: CellResult) -> str:
     parts = [COVERAGE.get(name, name) for name in cell.covered]
-    if parts[-1:] == [COVERAGE["arithmetic"]] and cell.subject == "miniature":
-        parts[-1] += " of a miniature"
+    if "arithmetic" in cell.covered and cell.subject == "miniature":
+        parts[cell.covered.index("arithmetic")] += " of a miniature"
     return ", ".join(parts)
 
 

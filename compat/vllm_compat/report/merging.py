@@ -64,5 +64,5 @@ def _files_of(finding: Finding, folder: Path) -> dict[str, str]:
             continue
         for file in own.rglob("*"):
             if file.is_file() and file.resolve() == file and "__pycache__" not in file.parts:
-                found[str(file.relative_to(root))] = str(file)
+                found[file.relative_to(root).as_posix()] = str(file)
     return found

@@ -61,14 +61,14 @@ class Session:
     def judge(self, cell: Cell) -> Judged:
         """Judge one cell. Whatever goes wrong becomes its status."""
         started = time.monotonic()
-        environment, reused = None, False
+        context, environment, reused = self.context.for_cell(cell), None, False
         try:
             if cell.reads_source:
                 outcome = self._run(cell)
             else:
-                self.context.gpus()  # Before gigabytes are installed for nothing.
-                environment = self.context.environment(cell.environment)
-                with self.context.holding_gpu() as gpu:
+                context.gpus()  # Before gigabytes are installed for nothing.
+                environment = context.environment(cell.environment)
+                with context.holding_gpu() as gpu:
                     outcome, reused = self._reuse_or_run(cell)
                 if gpu and cell.needs is Needs.ENGINE:
                     outcome.details["gpu"] = str(gpu)
@@ -85,32 +85,34 @@ class Session:
         return Judged(result, outcome, environment.as_json() if environment else None)
 
     def _reuse_or_run(self, cell: Cell) -> tuple[Outcome, bool]:
-        kept = KeptVerdict(cell, self.context)
+        context = self.context.for_cell(cell)
+        kept = KeptVerdict(cell, context)
         if not self.settings.fresh and (outcome := kept.load()):
             return outcome, True
         try:
             outcome = self._run(cell)
         except Killed as stop:
-            if self.context.is_stopped:
+            if context.is_stopped:
                 raise
-            self.context.say(f"{cell.id}: {stop} Trying once more.")
+            context.say(f"{cell.id}: {stop} Trying once more.")
             outcome = self._run(cell)
         # An interrupt may have cut short the shrinking, or the search for a fix.
-        if not self.context.is_stopped:
+        if not context.is_stopped:
             kept.store(outcome)
         return outcome, False
 
     def _run(self, cell: Cell) -> Outcome:
-        check, cell = CHECKS[cell.check], exports.carry_out(cell, self.context)
-        outcome = check.run(cell, self.context)
+        context = self.context.for_cell(cell)
+        check, cell = CHECKS[cell.check], exports.carry_out(cell, context)
+        outcome = check.run(cell, context)
         if outcome.status == "fail" and not outcome.timed_out:
-            for finding, fix in check.fixes(cell, outcome, self.context):
+            for finding, fix in check.fixes(cell, outcome, context):
                 fix.attach(finding, outcome)
         return outcome
 
     def _result(self, cell: Cell, outcome: Outcome, environment: Environment | None) -> CellResult:
         model, runs_engine = cell.model, cell.needs is Needs.ENGINE
-        evidence = "gpu" if runs_engine and self.context.device == "cuda" else "cpu"
+        evidence = "gpu" if runs_engine and self.context.for_cell(cell).device == "cuda" else "cpu"
         subject, transformers = None, cell.environment.transformers
         if model and runs_engine:
             subject = "real" if model.real_weights else "miniature"
@@ -140,4 +142,5 @@ class Session:
             details=outcome.details,
             adapter=model.own_adapter.source if model and model.own_adapter else None,
             covered=outcome.covered,
+            for_gpu=cell.for_gpu.source if cell.for_gpu else None,
         )

@@ -46,19 +46,22 @@ def require_fit(gpu: Gpu, cuda: str | None, architectures: list[str]) -> None:
         raise NoUsableGpu(
             f"This release needs CUDA {cuda}, and the driver of the {gpu} stops at {gpu.cuda}."
         )
-    if gpu.capability < OLDEST_CAPABILITY or not any(_runs(name, gpu) for name in architectures):
+    if not has_kernels(gpu.capability, architectures):
         raise NoUsableGpu(f"This release has no kernels for the {gpu}.")
 
 
-def _runs(architecture: str, gpu: Gpu) -> bool:
+def has_kernels(capability: tuple[int, int], architectures: list[str]) -> bool:
+    is_built = any(_runs(name, capability) for name in architectures)
+    return is_built and capability >= OLDEST_CAPABILITY
+
+
+def _runs(architecture: str, capability: tuple[int, int]) -> bool:
     """Machine code suits later cards of its own generation, and PTX suits any later card."""
     named = re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", architecture)
     if named is None:
         return False
     built_for = int(named[2]), int(named[3])
-    return built_for <= gpu.capability and (
-        named[1] == "compute" or built_for[0] == gpu.capability[0]
-    )
+    return built_for <= capability and (named[1] == "compute" or built_for[0] == capability[0])
 
 
 class GpuWorker(Worker):

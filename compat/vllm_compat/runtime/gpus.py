@@ -34,26 +34,39 @@ def find_gpus() -> list[Gpu] | str:
         return "CUDA_VISIBLE_DEVICES hides every GPU"
     try:
         pynvml.nvmlInit()
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        cards = [
-            Gpu(
-                pynvml.nvmlDeviceGetName(handle),
-                pynvml.nvmlSystemGetDriverVersion(),
-                tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
-                pynvml.nvmlDeviceGetMemoryInfo(handle).total,
-                pynvml.nvmlSystemGetCudaDriverVersion() // 1000,
-                pynvml.nvmlDeviceGetUUID(handle),
-                index,
-            )
-            for index, handle in enumerate(handles)
-        ]
+        count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError as error:
         return f"no NVIDIA GPU was found ({error})"
+    cards, lost = [], {}
+    for index in range(count):
+        try:
+            cards.append(_describe(index))
+        except pynvml.NVMLError as error:  # One card may have fallen off the bus.
+            lost[str(index)] = str(error)
+    if lost and not cards:
+        return f"no NVIDIA GPU answers ({min(lost.values())})"
+    if wanted is not None:
+        wanted = ",".join(e for e in wanted.split(",") if e.strip() not in lost) or wanted
     if wanted is None:
         return cards or "no NVIDIA GPU was found"
     return (
         _visible(cards, wanted)
         or f"CUDA_VISIBLE_DEVICES={wanted} names no whole GPU of this machine"
+    )
+
+
+def _describe(index: int) -> Gpu:
+    import pynvml
+
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    return Gpu(
+        pynvml.nvmlDeviceGetName(handle),
+        pynvml.nvmlSystemGetDriverVersion(),
+        tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle)),
+        pynvml.nvmlDeviceGetMemoryInfo(handle).total,
+        pynvml.nvmlSystemGetCudaDriverVersion() // 1000,
+        pynvml.nvmlDeviceGetUUID(handle),
+        index,
     )
 
 

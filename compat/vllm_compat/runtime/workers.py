@@ -17,7 +17,7 @@ from typing import Any
 from vllm_compat.core import cache
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Killed
-from vllm_compat_worker.protocol import SETTINGS, Answer, Call, encode
+from vllm_compat_worker.protocol import REHEARSAL, SETTINGS, Answer, Call, Card, encode
 from .environments.environment import Environment
 from .environments.overlay import Overlay
 
@@ -41,8 +41,8 @@ STARTUP_SECONDS = 900
 STOP_SECONDS = 30
 # In place of a device.
 NO_ENGINE = "none"
-# A model may need one with its own transformers, and one with PEFT as well.
-MAX_LAYERED = 2
+# A model may need one with its own transformers, one with PEFT as well, and one for a rehearsal.
+MAX_LAYERED = 3
 # No program sends itself these. Windows lacks the name SIGKILL, and must still import this module.
 KILLING = (9, signal.SIGTERM)
 
@@ -54,7 +54,7 @@ class Worker:
         self, environment: Environment, device: str, overlay: Overlay | None = None
     ) -> None:
         self.environment, self.device, self.overlay = environment, device, overlay
-        self._layered: dict[Overlay, Worker] = {}
+        self._layered: dict[Overlay | str, Worker] = {}
         self._scratch = tempfile.TemporaryDirectory(prefix="vllm-compat-")
         self.scratch = Path(self._scratch.name)
         self._pending = b""
@@ -89,14 +89,22 @@ class Worker:
 
     def layered(self, overlay: Overlay) -> Worker:
         """A second worker, which has the overlay's libraries and never runs vLLM."""
-        kept = self._layered.pop(overlay, None)
+        return self._companion(overlay, NO_ENGINE, overlay)
+
+    def rehearsing(self, card: Card) -> Worker:
+        """A second worker, to which the card is described. vLLM asks for it as it is imported."""
+        device = REHEARSAL + json.dumps(card)
+        return self._companion(device, device, None)
+
+    def _companion(self, key: Overlay | str, device: str, overlay: Overlay | None) -> Worker:
+        kept = self._layered.pop(key, None)
         if kept and not kept.is_alive:
             kept.close()
             kept = None
         if len(self._layered) == MAX_LAYERED:
             self._layered.pop(next(iter(self._layered))).close()
-        self._layered[overlay] = kept or Worker(self.environment, NO_ENGINE, overlay)
-        return self._layered[overlay]
+        self._layered[key] = kept or Worker(self.environment, device, overlay)
+        return self._layered[key]
 
     @property
     def is_alive(self) -> bool:

@@ -31,6 +31,20 @@ def read_engine_config(folder: Path) -> None:
     vllm.EngineArgs(model=str(folder)).create_engine_config()
 
 
+@implements(protocol.takes_float16)
+def takes_float16(folder: Path, trust: bool) -> bool:
+    """False if the release refuses the model's config in float16, and takes it in float32."""
+
+    def takes(dtype: str) -> bool:
+        try:
+            vllm.EngineArgs(str(folder), dtype=dtype, trust_remote_code=trust).create_model_config()
+        except Exception:
+            return False
+        return True
+
+    return takes("float16") or not takes("float32")
+
+
 @implements(protocol.start_engine)
 def start_engine(folder: Path, architecture: str, options: Json) -> Any:
     try:
@@ -50,9 +64,11 @@ def attach_adapter(llm: Any, adapter: Path) -> None:
         setattr(llm, name, functools.partial(getattr(llm, name), lora_request=request))
 
 
-@implements(protocol.find_implementation)
-def find_implementation(llm: Any) -> str | None:
-    return engine_api.implementation(llm)
+@implements(protocol.describe_engine)
+def describe_engine(llm: Any) -> dict[str, str]:
+    """Its "engine", its "attention" backend, and the "implementation" if the release says."""
+    whose = engine_api.implementation(llm)
+    return {**engine_api.running_choices(), **({"implementation": whose} if whose else {})}
 
 
 @implements(protocol.tokens_past)

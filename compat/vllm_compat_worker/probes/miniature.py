@@ -65,7 +65,9 @@ def _cut_vocabulary(config: Config, moved: dict[int, int]) -> None:
 
 
 @implements(protocol.write_config)
-def write_config(folder: Path, config: Config, size: str, trust: bool) -> protocol.WrittenConfig:
+def write_config(
+    folder: Path, config: Config, size: str, trust: bool, keep_head_size: bool
+) -> protocol.WrittenConfig:
     """Write `config.json`, at this `size`, and say whether transformers can read it."""
     path = folder / "config.json"
     path.write_text(json.dumps(config))
@@ -76,7 +78,7 @@ def write_config(folder: Path, config: Config, size: str, trust: bool) -> protoc
     except Exception as error:
         unreadable = describe(error)
     if size != "full":
-        config = shrink(config, defaults, narrow=size != "wide", shallow=size != "deep")
+        config = shrink(config, defaults, size != "wide", size != "deep", keep_head_size)
         if size == "tiny":
             config = {**{k: v for k, v in defaults.items() if TOKEN_KEY.search(k) and v}, **config}
             _cut_vocabulary(config, {})

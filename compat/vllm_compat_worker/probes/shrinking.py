@@ -63,18 +63,24 @@ STATE_HEADS = (
     ("num_heads", "head_dim", "expand"),
 )
 STATE_GROUPS = ("mamba_n_groups", "mamba_ngroups", "n_groups")
-# Every attention backend has kernels for these.
+# The CPU's attention backends take these.
 COMMON_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
 MAX_INNER_WIDTH = 256
 MAX_EXPERTS = 8
 
 
-def shrink(config: Config, defaults: Config, narrow: bool = True, shallow: bool = True) -> Config:
+def shrink(
+    config: Config,
+    defaults: Config,
+    narrow: bool = True,
+    shallow: bool = True,
+    keep_head_size: bool = False,
+) -> Config:
     """Return `config` with smaller sizes. `defaults` has the values that the file leaves out."""
     full = {**defaults, **config}
     changes = {**(_fewer_layers(full) if shallow else {}), **_fewer_experts(full)}
     if narrow:
-        changes.update(_narrower(full))
+        changes.update(_narrower(full, keep_head_size))
         changes.update(_narrower_by_layer({**full, **changes}))
         changes.update(_fewer_state_heads(full, {**full, **changes}))
     for key, value in full.items():
@@ -82,7 +88,7 @@ def shrink(config: Config, defaults: Config, narrow: bool = True, shallow: bool 
             changes[key] = _fit_exceptions(value, {**full, **changes})
         elif isinstance(value, dict) and key.endswith("_config"):
             inner = config.get(key) or value, defaults.get(key) or {}
-            changes[key] = shrink(*inner, narrow, shallow)
+            changes[key] = shrink(*inner, narrow, shallow, keep_head_size)
     return {**config, **{key: value for key, value in changes.items() if value != full.get(key)}}
 
 
@@ -126,7 +132,7 @@ def _fewer_layers(config: Config) -> Config:
     }
 
 
-def _narrower(config: Config) -> Config:
+def _narrower(config: Config, keep_head_size: bool) -> Config:
     changes = {
         key: min(size, MAX_INNER_WIDTH) for key, size in _sizes(config, INNER_WIDTHS).items()
     }
@@ -146,7 +152,7 @@ def _narrower(config: Config) -> Config:
     }:  # Latent attention names its head sizes separately.
         new_width = min(width, 256)
     else:
-        if head_size not in COMMON_HEAD_SIZES:
+        if head_size not in COMMON_HEAD_SIZES and not keep_head_size:
             head_size = 64
             changes.update(dict.fromkeys(_sizes(config, HEAD_SIZE), head_size))
         new_width = new_heads * head_size

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 import vllm
 
 
@@ -53,6 +56,24 @@ def implementation(llm: Any) -> str | None:
     backend = "vllm.model_executor.models.transformers"
     is_borrowed = any(base.__module__.startswith(backend) for base in model_class.__mro__)
     return "transformers" if is_borrowed else "native"
+
+
+def choices(engine: Any, layers: Iterable[Any]) -> dict[str, str]:
+    """Which of vLLM's engines this is, and the backends of the attention layers among these."""
+    impls = [getattr(layer, "impl", None) for layer in layers]
+    names = {type(impl).__name__.removesuffix("Impl") for impl in impls if hasattr(impl, "scale")}
+    return {
+        "engine": "V1" if type(engine).__module__.startswith("vllm.v1.") else "V0",
+        "attention": ", ".join(sorted(name.removesuffix("Backend") for name in names)) or "none",
+    }
+
+
+def running_choices() -> dict[str, str]:
+    """`choices` for the engine in this process. No two releases offer the same way to its model."""
+    objects = gc.get_objects()
+    engines = [o for o in objects if type(o).__name__ in ("EngineCore", "LLMEngine")]
+    layers = [o for o in objects if issubclass(type(o), torch.nn.Module)]
+    return choices(engines[0], layers) if engines else {}
 
 
 def import_model_class(architecture: str) -> None:

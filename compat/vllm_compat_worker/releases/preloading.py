@@ -22,16 +22,30 @@ ENGINE_MODULES = (
     "vllm.model_executor.models.transformers",
     "vllm.model_executor.models.transformers.causal",
     "vllm.model_executor.models.adapters",
-    "vllm.worker.cpu_worker",
-    "vllm.v1.worker.cpu_worker",
-    "vllm.v1.worker.cpu.model_runner",
+)
+# These follow the device's own.
+RUNNER_MODULES = (
     "vllm.v1.worker.gpu.model_runner",
     "vllm.v1.engine.llm_engine",
     "vllm.v1.core.sched.scheduler",
-    "vllm.v1.attention.backends.cpu_attn",
     "vllm_compat_worker.probes.engine",
     "vllm_compat_worker.probes.full_size",
 )
+# Importing those of the CPU changes `torch.cuda`, so each device has only its own.
+DEVICE_MODULES = {
+    "cpu": (
+        "vllm.worker.cpu_worker",
+        "vllm.v1.worker.cpu_worker",
+        "vllm.v1.worker.cpu.model_runner",
+        "vllm.v1.attention.backends.cpu_attn",
+    ),
+    "rehearsal": (
+        "vllm.worker.worker",
+        "vllm.v1.worker.gpu_worker",
+        "vllm.v1.attention.backends.flash_attn",
+        "vllm_compat_worker.probes.rehearsal",
+    ),
+}
 REFERENCE_MODULES = (
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
@@ -50,8 +64,10 @@ FIRST_CALLS: dict[str, Callable[[Any], object]] = {
 
 
 @functools.cache
-def preload(with_vllm: bool) -> None:
-    for name in (*(ENGINE_MODULES if with_vllm else ["peft"]), *REFERENCE_MODULES):
+def preload(device: str) -> None:
+    with_vllm = device in DEVICE_MODULES
+    own = (*ENGINE_MODULES, *DEVICE_MODULES[device], *RUNNER_MODULES) if with_vllm else ["peft"]
+    for name in (*own, *REFERENCE_MODULES):
         # A failed import fails again in the child, which reports it.
         with contextlib.suppress(Exception):
             importlib.import_module(name)

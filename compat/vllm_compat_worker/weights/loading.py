@@ -15,11 +15,14 @@ from .empty_reads import EmptyReads
 from .tracking import Tracker
 
 # A release has its default loader in some of these.
-LOADER_MODULES = ("loader", "base_loader", "default_loader")
+LOADER_MODULES = ("loader", "base_loader", "default_loader", "dummy_loader")
+LOADERS = ("DefaultModelLoader", "DummyModelLoader")
+# Replaces an owner's function by one that gets the real function first.
+Wrap = Callable[[Any, str, Callable[..., Any]], None]
 PLAIN = (bool, int, float, str, type(None))
 
 
-class _Finished(BaseException):
+class Finished(BaseException):
     """Leaves the engine before it computes anything."""
 
 
@@ -36,11 +39,13 @@ class FullSizeLoad:
         self._adapter: str | None = None
         self._stops_when_built = False
         self._tracking = contextlib.ExitStack()
+        self._parameters: dict[str, Any] = {}
+        self._buffers: list[Any] = []
 
     def run(self, adapter: Any = None) -> FullSizeLoad:
         """Load the weights, and then any LoRA `adapter`. Raises what the release raises."""
         self._adapter = str(adapter) if adapter else None
-        with self._patched(), contextlib.suppress(_Finished):
+        with self._patched(), contextlib.suppress(Finished):
             vllm.LLM(self.folder, **self.options)
             raise NotImplementedError("the engine started without the loader that was watched")
         self.stage = "done"
@@ -53,12 +58,12 @@ class FullSizeLoad:
 
     def unfilled(self) -> list[str]:
         """The parameters that the checkpoint did not fill, or filled only in part."""
-        parameters = self.model.named_parameters()
+        parameters = self._parameters.items()
         return [name for name, parameter in parameters if not self.tracker.is_filled(parameter)]
 
     def unused(self) -> list[tuple[str, str]]:
         """The file and name of each tensor that the loader read and dropped."""
-        held = [*self.model.parameters(), *self.model.buffers()]
+        held = [*self._parameters.values(), *self._buffers]
         used = self.tracker.placed.union(*map(self.tracker.sources_of, held))
         return [source for source in self.tracker.shapes if source not in used]
 
@@ -80,13 +85,15 @@ class FullSizeLoad:
             found[path] = type(module).__name__
         return found
 
+    def note_parameters(self) -> None:
+        """Keep the model's tensors as the loader left them. Arranging replaces some."""
+        if self.model is not None and not self._parameters:
+            named = self.model.named_parameters()
+            self._parameters = {name: parameter.detach() for name, parameter in named}
+            self._buffers = list(self.model.buffers())
+
     @contextlib.contextmanager
     def _patched(self) -> Iterator[None]:
-        replacements = {
-            "initialize_model": self._initialize_model,
-            # This arranges the values for the kernels.
-            "process_weights_after_loading": lambda *arguments, **named: None,
-        }
         with contextlib.ExitStack() as patches:
 
             def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -94,33 +101,50 @@ class FullSizeLoad:
                 wrapped = lambda *arguments, **named: wrapper(real, *arguments, **named)  # noqa: E731
                 patches.enter_context(mock.patch.object(owner, name, wrapped))
 
-            for module in _loader_modules():
-                for name in vars(module).copy():
-                    if name.lstrip("_") in replacements:
-                        wrap(module, name, replacements[name.lstrip("_")])
-                if hasattr(module, "DefaultModelLoader"):
-                    wrap(module.DefaultModelLoader, "load_model", self._load_model)
-            if self._adapter:
-                from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
-
-                wrap(LRUCacheWorkerLoRAManager, "create_lora_manager", self._add_adapter)
+            self._watch(wrap)
             yield
+
+    def _watch(self, wrap: Wrap) -> None:
+        replacements = {
+            "initialize_model": self._initialize_model,
+            "process_weights_after_loading": self._arrange,
+            "initialize_dummy_weights": lambda *arguments, **named: None,
+        }
+        for module in _loader_modules():
+            for name, value in vars(module).copy().items():
+                if name.lstrip("_") in replacements:
+                    wrap(module, name, replacements[name.lstrip("_")])
+                if name in LOADERS and value.__module__ == module.__name__:
+                    wrap(value, "load_model", self._load_model)
+        if self._adapter:
+            from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+
+            wrap(LRUCacheWorkerLoRAManager, "create_lora_manager", self._add_adapter)
+
+    def _arrange(self, arrange: Callable[..., Any], *given: Any, **named: Any) -> None:
+        """The step that arranges the values for the kernels is left out."""
 
     def _load_model(self, load_model: Callable[..., Any], loader: Any, **named: Any) -> Any:
         self.stage = "model"
         devices = named.get("device_config") or named["vllm_config"].device_config
         devices.device = torch.device("meta")
         with self._tracking:
-            model = load_model(loader, **named)
-        if not self._adapter:
-            raise _Finished
-        self.stage = "engine"
+            try:
+                model = load_model(loader, **named)
+            finally:
+                self.note_parameters()
+        self._loaded()
         return model
+
+    def _loaded(self) -> None:
+        if not self._adapter:
+            raise Finished
+        self.stage = "engine"
 
     def _initialize_model(self, initialize: Callable[..., Any], *given: Any, **named: Any) -> Any:
         self.model = initialize(*given, **named)
         if self._stops_when_built:
-            raise _Finished
+            raise Finished
         self.stage = "weights"
         self._tracking.enter_context(self.reads.installed())
         self._tracking.enter_context(self.tracker)
@@ -137,7 +161,7 @@ class FullSizeLoad:
         self.reads = EmptyReads(self.tracker)
         with self.reads.installed(), self.tracker:
             manager.add_adapter(LoRARequest("adapter", 1, self._adapter))
-        raise _Finished
+        raise Finished
 
 
 def _loader_modules() -> Iterator[Any]:

@@ -128,5 +128,19 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         return int(storage._cdata)
 
 
+class KernelSkipper(Tracker):
+    """Passes over the compiled kernels that only write into tensors which they are given.
+
+    A single value reads as 1, since only the sizes of the results matter.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace != "aten" and not func._schema.returns:
+            return None
+        if func is aten._local_scalar_dense.default and args[0].is_meta:
+            return torch.ones((), dtype=args[0].dtype, device="cpu").item()
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
 def _region(tensor: Any) -> Region:
     return tensor.storage_offset(), tuple(tensor.shape), tuple(tensor.stride())

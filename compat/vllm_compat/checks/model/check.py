@@ -11,9 +11,12 @@ from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.inputs.models import Model
 from vllm_compat.matrix.axes import Axes
 from vllm_compat.matrix.cells import Cell, Needs
+from vllm_compat.runtime.cards import NamedCard
 from vllm_compat.runtime.environments.environment import Request
 from . import adapter, client, files, load, pooling
 from .fixes.search import find_fixes
+from .rehearsal import fixes as gpu_fixes
+from .rehearsal import judging
 from .self_test import engine_request, engine_workspace, self_test
 
 # A time limit is evidence of a hang only if a known-good model finishes well inside it.
@@ -34,22 +37,28 @@ class LoadCheck(Check):
             "log-probabilities differ from transformers', or vLLM starts with a tensor missing, "
             "dropped or not finite, or misreads the config",
         ),
+        Code("gpu.refused", "the release refuses the model, or its options, for the named GPU"),
+        Code("gpu.memory", "the weights and the KV cache do not fit the named GPU, or barely do"),
     )
 
     def cells(self, axes: Axes) -> Iterator[Cell]:
         for request in axes.environments:
             for model in axes.models_on(request):
-                yield Cell(self.name, request, model)
+                yield from self._own_cells(axes, request, model)
                 if model.kind == "generate":
                     yield from self._client_cells(axes, request, model)
 
     def run(self, cell: Cell, context: Context) -> Outcome:
         assert cell.model is not None
         workspace = engine_workspace(context, cell.environment)
+        if cell.for_gpu:
+            return judging.run(cell, workspace, context, lambda plain: self.run(plain, context))
         if cell.model.is_bare_adapter:
             outcome = adapter.run(cell.model, workspace)
         else:
             outcome = files.run(cell, workspace, lambda: _run_engine(cell, workspace, context))
+        if trial := workspace.kept("trial", cell.model.fingerprint):
+            outcome.details = {**trial.choices, **outcome.details}
         seconds = self_test(context, engine_request(context, cell.environment)).seconds
         if outcome.timed_out and context.settings.timeout < seconds * HANG_MARGIN:
             raise HarnessError(
@@ -60,7 +69,17 @@ class LoadCheck(Check):
     def fixes(
         self, cell: Cell, outcome: Outcome, context: Context
     ) -> Iterator[tuple[Finding, Fix]]:
-        return find_fixes(cell, outcome, context)
+        errors = [
+            f for f in outcome.findings if f.code.startswith("gpu.") and f.severity == "error"
+        ]
+        if not errors:
+            yield from find_fixes(judging.without_card(cell), outcome, context)
+        elif fix := gpu_fixes.search(cell, engine_workspace(context, cell.environment)):
+            yield errors[0], fix
+
+    def _own_cells(self, axes: Axes, request: Request, model: Model) -> Iterator[Cell]:
+        cards: list[NamedCard | None] = [*axes.cards] or [None]
+        return (Cell(self.name, request, model, for_gpu=card) for card in cards)
 
     def _client_cells(self, axes: Axes, request: Request, model: Model) -> Iterator[Cell]:
         if model.sends_adapter:  # No driver sends one.
@@ -85,7 +104,7 @@ class PoolingCheck(LoadCheck):
         for request in axes.environments:
             for model in axes.models_on(request):
                 if model.kind != "generate":
-                    yield Cell(self.name, request, model)
+                    yield from self._own_cells(axes, request, model)
                     yield from self._client_cells(axes, request, model)
 
 

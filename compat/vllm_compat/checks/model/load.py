@@ -28,8 +28,6 @@ def run(cell: Cell, workspace: Workspace) -> Outcome:
     if trial.stray and outcome.status == "pass":
         _judge_stray_token(trial.stray, trial, outcome)
     outcome.details["notes"] = list(trial.subject.notes)
-    if trial.implementation:
-        outcome.details["implementation"] = trial.implementation
     return outcome
 
 

@@ -65,11 +65,11 @@ class FullSize:
             self.known_options = job.call(protocol.describe_release())["options"]
             trust = settings.trust_remote_code
             self.subject = lay_out(job, model, self._new_folder(), trust, "full")
-        self._gpu = gpu
+        self.gpu = gpu
 
     @functools.cached_property
     def options(self) -> dict[str, Any]:
-        options = engine_options(self.subject, self._gpu, self.known_options)
+        options = engine_options(self.subject, self.gpu, self.known_options)
         options.pop("load_format", None)
         return options
 

@@ -11,6 +11,7 @@ from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Unsupported, Untested
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.weights import Weights
+from ..scripts.portable import portable
 from . import config_search, file_causes, loading, values
 from .adapter import AdapterLoad
 from .faults import Fault, Symptom
@@ -77,7 +78,8 @@ def _inspect(workspace: Workspace, model: Model) -> Inspection:
 
 def _run_loaders(full: FullSize, inspection: Inspection, loads: dict[bool, Load]) -> None:
     """`loads` gets each load that finished, by whether it was the adapter's."""
-    inspection.options, inspection.config = full.options, full.subject.config
+    inspection.options = portable(full.options, full.model, full.gpu)
+    inspection.config = full.subject.config
     if full.model.folder:
         reading = Reading(full)
         inspection.faults += reading.faults(inspection.notes)

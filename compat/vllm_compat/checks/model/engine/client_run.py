@@ -14,7 +14,8 @@ from vllm_compat.inputs.runnable_clients import MODEL_VARIABLE, RunnableClient, 
 from vllm_compat.inputs.templates import templates_in
 from vllm_compat.runtime.environments.environment import Environment
 from vllm_compat_worker import protocol
-from .options import POSITION_KEYS
+from .gpu_memory import with_memory_share
+from .model_folder import POSITION_KEYS
 from .trial import POOLING_TASKS, Trial
 
 TEXTS = ["Hello.", "A longer text, about owls."]
@@ -92,7 +93,9 @@ def _options(trial: Trial) -> dict[str, Any]:
     # Some encoders keep two positions for padding.
     limits = [CONTEXT, *(n - 2 for n in subject.setting(*POSITION_KEYS)), sentences or CONTEXT]
     ours = {name: value for name, value in trial.options.items() if name not in NOT_PASSED_ON}
-    return {**ours, "max_model_len": min(n for n in limits if n > 0), **subject.model.options}
+    options = {**ours, "max_model_len": min(n for n in limits if n > 0), **subject.model.options}
+    # The client's batches are larger than ours.
+    return with_memory_share(subject, options, trial.gpu) if trial.gpu else options
 
 
 def _describe(trial: Trial, options: dict[str, Any]) -> dict[str, Any]:
@@ -106,5 +109,8 @@ def _describe(trial: Trial, options: dict[str, Any]) -> dict[str, Any]:
         "tasks": POOLING_TASKS.get(kind, []),
         "texts": TEXTS,
         "pairs": [answer["pair"] for answer in trial.scores],
-        "flags": flag_words(options),
+        # Only later releases have a flag that switches this off, which is the default.
+        "flags": flag_words(
+            {k: v for k, v in options.items() if (k, v) != ("enforce_eager", False)}
+        ),
     }

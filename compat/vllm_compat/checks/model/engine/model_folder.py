@@ -29,6 +29,13 @@ ODDLY_SAVED = (
     "save {} as UTF-8 without a byte order mark, or transformers will misread it; "
     "the verdict is for the file saved so"
 )
+POSITION_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "model_max_length",
+)
 MEDIA_CONFIG = re.compile(r"(vision|audio|thinker|encoder|vlm|vq)\w*_config")
 
 
@@ -52,6 +59,9 @@ class ModelFolder:
     tensor_changes: dict[str, Any] | None = None
     # Whether the checkpoint has a head of its own, although its config ties it to the embeddings.
     is_untied: bool = False
+    # On a GPU a miniature keeps its head size, and the release is asked whether float16 will do.
+    is_for_gpu: bool = False
+    takes_float16: bool = True
     # The folder of the adapter that requests carry.
     adapter: Path | None = None
     # The libraries that built it and know its answers, where the environment lacks them.
@@ -63,6 +73,11 @@ class ModelFolder:
     def make(self, job: Job, call: Call[None]) -> None:
         job.call(call)
         self.calls = [*self.calls, call]
+
+    def config_call(self, size: str) -> Call[protocol.WrittenConfig]:
+        return protocol.write_config(
+            self.folder, self.full_config, size, self.trust, self.is_for_gpu
+        )
 
     def setting(self, *names: str) -> list[int]:
         configs = (self.settings, self.settings.get("text_config") or {}, self.config)
@@ -97,6 +112,7 @@ def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Mod
     (its own layers) or "full".
     """
     subject = ModelFolder(model, folder, trust, adapter=model.adapter)
+    subject.is_for_gpu = job.worker.device == "cuda"
     for name, path in model.small_files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
@@ -113,13 +129,27 @@ def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Mod
         job.call(protocol.generate_tokenizer(folder, with_template=model.folder is None))
     subject.full_config = config
     write_config(job, subject, size)
+    if subject.is_for_gpu:
+        subject.takes_float16 = job.call(protocol.takes_float16(folder, trust))
+    elif (own := _head_size(subject.settings)) != (
+        new := _head_size({**subject.settings, **subject.config})
+    ):
+        subject.notes.append(
+            f"the miniature has a head size of {new} in place of {own}, which the CPU lacks and "
+            "a GPU may refuse; try --for-gpu"
+        )
     return subject
 
 
+def _head_size(config: dict[str, Any]) -> int | None:
+    width, heads = config.get("hidden_size"), config.get("num_attention_heads")
+    if "kv_lora_rank" in config or not (type(width) is type(heads) is int and heads):
+        return None
+    return int(config.get("head_dim") or width // heads)
+
+
 def write_config(job: Job, subject: ModelFolder, size: str) -> None:
-    written = job.call(
-        protocol.write_config(subject.folder, subject.full_config, size, subject.trust)
-    )
+    written = job.call(subject.config_call(size))
     subject.config, subject.settings = written["config"], written["defaults"]
     subject.config_error = subject.no_reference = None
     if written["unreadable"]:
@@ -247,9 +277,7 @@ def _full_size_error(job: Job, subject: ModelFolder, count: Call[int]) -> Crash 
 def _shrink_less(job: Job, subject: ModelFolder, count: Call[int], small_error: Crash) -> None:
     """Sizes can be tied to each other in ways that we do not know."""
     for size in ("deep", "wide"):
-        written = job.call(
-            protocol.write_config(subject.folder, subject.full_config, size, subject.trust)
-        )
+        written = job.call(subject.config_call(size))
         with contextlib.suppress(Crash):
             subject.parameters = job.call(count)
             subject.config = written["config"]

@@ -1,13 +1,12 @@
 """The engine options and prompts with which a subject is tried."""
 
-import math
 import random
 from typing import Any
 
-from vllm_compat.core.errors import NoUsableGpu, Unsupported, Untested, nearest
-from vllm_compat.runtime import gpus
-from vllm_compat.runtime.gpus import GIB, Gpu
-from .model_folder import ModelFolder
+from vllm_compat.core.errors import Unsupported, Untested, nearest
+from vllm_compat.runtime.gpus import Gpu
+from .gpu_memory import with_memory_share
+from .model_folder import POSITION_KEYS, ModelFolder
 
 CONTEXT = 64
 # They straddle the smallest cache blocks, and make a batch of unequal lengths.
@@ -23,24 +22,14 @@ SAMPLING = {
 }
 TASK_OPTIONS = {"task", "runner", "convert"}
 CACHE_BLOCKS = 128
-GPU_OVERHEAD_BYTES = 4 * GIB
-MAX_GPU_SHARE = 0.98
-POSITION_KEYS = (
-    "max_position_embeddings",
-    "n_positions",
-    "max_seq_len",
-    "seq_length",
-    "model_max_length",
-)
 
 
 def engine_options(subject: ModelFolder, gpu: Gpu | None, known: list[str]) -> dict[str, Any]:
-    own = subject.model.options
-    for name in own.keys() - set(known):
-        hint = f" (it has {match!r})" if (match := nearest(name, known)) else ""
-        raise Unsupported(f"This release has no engine option {name!r}{hint}.")
+    own, needed = subject.model.options, needed_options(subject, known)
     if any(name.endswith("_parallel_size") and size != 1 for name, size in own.items()):
-        raise Untested("Parallel engines need several GPUs, and a cell gets at most one.")
+        raise Untested(
+            "Parallel engines need several GPUs, and a cell gets at most one; try --for-gpu."
+        )
     if gpu is None and own.get("enforce_eager") is False:
         raise Untested("Compiled and graph-captured engines need a GPU.")
     options: dict[str, Any] = {
@@ -50,13 +39,19 @@ def engine_options(subject: ModelFolder, gpu: Gpu | None, known: list[str]) -> d
     }
     if "max_model_len" not in own:
         options.update(max_model_len=_context(subject), num_gpu_blocks_override=CACHE_BLOCKS)
-    if gpu:
-        options["gpu_memory_utilization"] = _memory_share(subject, gpu)
-    if subject.trust:
-        options["trust_remote_code"] = True
     if subject.no_reference and not subject.model.real_weights:
         options["load_format"] = "dummy"
-    return {**options, **_in_place_of_files(subject, known), **own}
+    options.update({**needed, **own})
+    return with_memory_share(subject, options, gpu) if gpu else options
+
+
+def needed_options(subject: ModelFolder, known: list[str]) -> dict[str, Any]:
+    """The options without which the folder would not start anywhere. Checks the user's too."""
+    for name in subject.model.options.keys() - set(known):
+        hint = f" (it has {match!r})" if (match := nearest(name, known)) else ""
+        raise Unsupported(f"This release has no engine option {name!r}{hint}.")
+    trust = {"trust_remote_code": True} if subject.trust else {}
+    return {**trust, **_in_place_of_files(subject, known)}
 
 
 def _in_place_of_files(subject: ModelFolder, known: list[str]) -> dict[str, Any]:
@@ -73,22 +68,14 @@ def _in_place_of_files(subject: ModelFolder, known: list[str]) -> dict[str, Any]
     return {name: value for name, value in options.items() if name in known}
 
 
-def _memory_share(subject: ModelFolder, gpu: Gpu) -> float:
-    needed: float = subject.parameters * 3 + GPU_OVERHEAD_BYTES
-    asked = subject.model.options.get("gpu_memory_utilization")
-    needed = max(needed, asked * gpu.memory) if isinstance(asked, float) else needed
-    if needed > (free := min(gpus.free_memory(gpu), gpu.memory * MAX_GPU_SHARE)):
-        sizes = f"{needed / GIB:.1f} GiB, and the {gpu} can spare {free / GIB:.1f} GiB"
-        raise NoUsableGpu(f"This cell needs {sizes}.")
-    return math.ceil(needed / gpu.memory * 100) / 100
-
-
 def _dtype(subject: ModelFolder, gpu: Gpu | None) -> str:
     if gpu is None:
         return "float32"
     # Models trained in bfloat16 can overflow float16, but cards before Ampere lack it.
     trained_in = subject.config.get("dtype") or subject.config.get("torch_dtype")
-    return "bfloat16" if trained_in != "float16" and gpu.capability >= (8, 0) else "float16"
+    if gpu.capability >= (8, 0):
+        return "float16" if trained_in == "float16" and subject.takes_float16 else "bfloat16"
+    return "float16" if subject.takes_float16 else "float32"
 
 
 def _context(subject: ModelFolder) -> int:

@@ -19,6 +19,7 @@ from vllm_compat.runtime.gpus import Gpu
 from vllm_compat.runtime.workers import Job, Worker
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import LLM, Call, Reference, Release
+from .gpu_memory import with_memory_share
 from .model_folder import MEDIA_CONFIG, ModelFolder, build, lay_out, untrusted_code
 from .options import SAMPLING, engine_options, prompts_for
 from .stray_tokens import StrayTokens, find_stray_tokens
@@ -49,7 +50,8 @@ class Trial:
     release: Release = field(
         default_factory=lambda: Release(options=[], pooler_fields=[], architectures=[])
     )
-    implementation: str | None = None
+    # The engine, the attention backend and the implementation that the release chose.
+    choices: dict[str, str] = field(default_factory=dict)
     start_crash: Crash | None = None
     request_crash: Crash | None = None
     answers: list[Any] = field(default_factory=list)
@@ -58,6 +60,7 @@ class Trial:
     pairs: list[list[str]] = field(default_factory=list)
     stray: StrayTokens | None = None
     takes_text: bool = True
+    gpu: Gpu | None = None
 
     @property
     def crash(self) -> Crash | None:
@@ -229,12 +232,13 @@ def _try_at(size: str, worker: Worker, model: Model, gpu: Gpu | None, settings: 
                 ) from None
             # What breaks our miniature may break vLLM too, and then its error is the answer.
             subject.no_reference = f"no miniature can be made under these pins ({crash})"
-    trial = Trial(worker, settings, subject, prompts=prompts_for(subject), pairs=pairs)
+    trial = Trial(worker, settings, subject, prompts=prompts_for(subject), pairs=pairs, gpu=gpu)
     trial.options = engine_options(subject, gpu, release["options"])
     trial.release = release
     _run(trial)
     if trial.start_crash and _could_be_our_batch(trial.start_crash, trial):
         options = {name: value for name, value in trial.options.items() if name != "max_num_seqs"}
+        options = with_memory_share(subject, options, gpu) if gpu else options
         retry = replace(trial, options=options, start_crash=None)
         _run(retry)
         if not retry.start_crash or retry.start_crash.cause != trial.start_crash.cause:
@@ -253,7 +257,7 @@ def _could_be_our_batch(crash: Crash, trial: Trial) -> bool:
 def _run(trial: Trial) -> None:
     try:
         with trial.engine() as job:
-            trial.implementation = job.call(protocol.find_implementation(LLM))
+            trial.choices = job.call(protocol.describe_engine(LLM))
             _ask(job, trial)
             if not trial.crash:
                 trial.stray = find_stray_tokens(

@@ -54,6 +54,12 @@ def for_fault(environment: Environment, inspection: Inspection, fault: Fault) ->
     return builder.script(environment, builder.lay_out() + builder.check(fault), fault.crash)
 
 
+def laying_out(environment: Environment, inspection: Inspection) -> Script:
+    """A script that sets `folder`, to which the caller adds."""
+    builder = _Builder(inspection)
+    return builder.script(environment, builder.lay_out())
+
+
 def for_fix(environment: Environment, mended: Inspection, fault: Fault) -> Script:
     """Make the changes that `mended` has, and check for the `fault` again."""
     builder = _Builder(mended)

@@ -1,9 +1,12 @@
 """Reproductions that run a client: through its driver, or as the user's own script."""
 
-from vllm_compat.checks.script import Script, indent, literal, pins_of
+import itertools
+
+from vllm_compat.checks.script import Name, Script, indent, literal, pins_of
 from vllm_compat.inputs.runnable_clients import MODEL_VARIABLE
-from ..engine.client_run import ClientRun
+from ..engine.client_run import OPTIONS_VARIABLE, ClientRun
 from . import engine_scripts
+from .portable import portable
 
 
 def for_run(run: ClientRun, comparison: tuple[list[str], float] | None = None) -> Script:
@@ -11,7 +14,18 @@ def for_run(run: ClientRun, comparison: tuple[list[str], float] | None = None) -
     script = engine_scripts.with_model(run.trial, own_tokenizer=True)
     setup, script.body = script.body, ""
     script.pins, script.starts_vllm = pins_of(run.environment), True
-    script.add(f"os.environ.update({literal(run.variables)})", "end_when_the_engine_dies()")
+    options = portable(run.options, run.trial.subject.model, run.trial.gpu)
+    variables, model = dict(run.variables), dict(run.model)
+    if changed := {name: value for name, value in options.items() if isinstance(value, Name)}:
+        flags = {f"--{name.replace('_', '-')}": value for name, value in changed.items()}
+        before = ["", *model["flags"]]
+        model["flags"] = [
+            Name(f"str({flags[flag]})") if flag in flags else word
+            for flag, word in itertools.pairwise(before)
+        ]
+        if OPTIONS_VARIABLE in variables:
+            variables[OPTIONS_VARIABLE] = Name(f"json.dumps({literal(options)})")
+    script.add(f"os.environ.update({literal(variables)})", "end_when_the_engine_dies()")
     driver, path = run.runnable.driver, run.runnable.path
     if driver:
         script.copies["client_driver.py"] = driver.file
@@ -21,7 +35,7 @@ def for_run(run: ClientRun, comparison: tuple[list[str], float] | None = None) -
             )
         lines = [
             "from client_driver import drive",
-            f"answers = drive(str(folder), {literal(run.model)},\n    {literal(run.options)})",
+            f"answers = drive(str(folder), {literal(model)},\n    {literal(options)})",
         ]
     else:
         lines = [

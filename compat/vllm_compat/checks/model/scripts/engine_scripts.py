@@ -11,6 +11,7 @@ from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import LLM, Call
 from ..engine.requests import Sender
 from ..engine.trial import Trial
+from .portable import portable
 
 MISMATCH = "AssertionError: vLLM and transformers disagree"
 WRONG_ANSWER = "AssertionError: the answer is not what the request asks for"
@@ -121,7 +122,8 @@ def _unless_refused(code: str, crash: Crash | None) -> str:
 
 def _start(script: Script, trial: Trial) -> list[str]:
     start, *rest = trial.start_calls()
-    return [script.call(start, show=True), *map(script.call, rest)]
+    options = literal(portable(trial.options, trial.subject.model, trial.gpu))
+    return [script.call(start, show=True, options=options), *map(script.call, rest)]
 
 
 def _ask(script: Script, trial: Trial, with_pairs: bool = False) -> list[str]:

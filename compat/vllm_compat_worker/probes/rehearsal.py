@@ -1,0 +1,28 @@
+"""Report what a release does as it starts for a described card."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from .. import protocol
+from ..crashes import describe
+from ..protocol import Json, implements
+from ..rehearsal.start import Rehearsal
+
+
+@implements(protocol.rehearse)
+def rehearse(folder: Path, options: Json, variables: dict[str, str], rank: int) -> Json:
+    os.environ.update(variables)
+    attempt, crash = Rehearsal(folder, rank, **options), None
+    try:
+        attempt.run()
+    except Exception as error:
+        crash = describe(error)
+    unarranged = attempt.unarranged and describe(attempt.unarranged)
+    return {
+        "stage": attempt.stage,
+        "crash": crash,
+        "facts": attempt.facts,
+        "unarranged": unarranged,
+    }

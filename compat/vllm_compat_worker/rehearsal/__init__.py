@@ -1,0 +1,1 @@
+"""Start a release's real CUDA platform for a card that is only described. No kernel runs."""

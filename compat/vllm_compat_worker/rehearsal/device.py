@@ -1,0 +1,131 @@
+"""Make torch answer for the card, and keep what is sent to it on the meta device."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import types
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..protocol import Card
+from .driver import CARD_COUNT
+
+META = torch.device("meta")
+# The most shared memory that a block can ask for, in KiB, by compute capability.
+SHARED_MEMORY = {(7, 0): 96, (7, 5): 64, (8, 0): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
+USUAL_SHARED_MEMORY = 99
+# The kernel that lets a card read the host's memory.
+MAPPING_KERNEL = "get_cuda_view_from_cpu_tensor"
+IDLE = (
+    *("_lazy_init", "init", "empty_cache", "synchronize", "manual_seed", "manual_seed_all"),
+    *("set_device", "set_device_index", "set_stream", "reset_peak_memory_stats"),
+)
+ZERO = (
+    *("current_device", "current_device_index", "is_current_stream_capturing"),
+    *("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved"),
+)
+
+
+class Idle:
+    """A stream or an event, on which nothing is ever queued."""
+
+    cuda_stream = device_index = 0
+    device = torch.device("cuda:0")
+
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        pass
+
+    def __enter__(self) -> Idle:
+        return self
+
+    __exit__ = record = wait = wait_event = wait_stream = synchronize = __init__
+
+    def query(self) -> bool:
+        return True
+
+
+class OnMeta(TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is torch.Tensor.cuda or getattr(func, "__name__", "").startswith(MAPPING_KERNEL):
+            return args[0].to(META)
+        if func is torch.Tensor.pin_memory:
+            return args[0]
+        if func is torch.Tensor.to:
+            args = tuple(map(_instead_of_card, args))
+        if func is not torch.device and "device" in kwargs:
+            kwargs["device"] = _instead_of_card(kwargs["device"])
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
+        return func(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def without_kernels() -> Iterator[None]:
+    """torch needs its own streams and events while it is imported, so they go only now."""
+    from triton.runtime.jit import KernelInterface
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.multiple(torch, Stream=Idle, Event=Idle, create=True))
+        launch = _returning(_returning(None))
+        patches.enter_context(mock.patch.object(KernelInterface, "__getitem__", launch))
+        patches.enter_context(OnMeta())
+        yield
+
+
+def _instead_of_card(device: Any) -> Any:
+    is_named = isinstance(device, (str, torch.device)) and str(device).startswith("cuda")
+    return META if is_named or type(device) is int else device
+
+
+def answer_for(card: Card) -> None:
+    major, minor = card["capability"]
+    shared = SHARED_MEMORY.get((major, minor), USUAL_SHARED_MEMORY) * 1024
+    properties = types.SimpleNamespace(
+        name=card["name"],
+        major=major,
+        minor=minor,
+        total_memory=card["memory"],
+        multi_processor_count=card["processors"],
+        shared_memory_per_block_optin=shared,
+        shared_memory_per_multiprocessor=shared + 1024,
+        warp_size=32,
+        is_integrated=False,
+        uuid="described",
+    )
+    answers: dict[str, Any] = {
+        **dict.fromkeys(IDLE),
+        **dict.fromkeys(ZERO, 0),
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), (card["memory"],) * 2),
+        **dict.fromkeys(("device_count", "_device_count_nvml"), CARD_COUNT),
+        **dict.fromkeys(("current_stream", "default_stream"), Idle()),
+        **dict.fromkeys(("device", "device_index", "stream"), contextlib.nullcontext()),
+        "is_available": True,
+        "is_bf16_supported": major >= 8,
+        "get_device_capability": (major, minor),
+        "get_device_name": card["name"],
+        "get_device_properties": properties,
+        "memory_stats": collections.defaultdict(int),
+    }
+    for module in filter(None, (torch.cuda, getattr(torch, "accelerator", None))):
+        for name in answers.keys() & vars(module).keys():
+            setattr(module, name, _returning(answers[name]))
+    torch.cuda.Stream = torch.cuda.Event = Idle
+    _build_on_meta()
+
+
+def _returning(answer: Any) -> Any:
+    return lambda *arguments, **named: answer
+
+
+def _build_on_meta() -> None:
+    """`with torch.device("cuda")` adds its device beneath every other mode."""
+    from torch.utils._device import DeviceContext
+
+    start = DeviceContext.__init__
+    DeviceContext.__init__ = lambda self, device: start(self, _instead_of_card(device))

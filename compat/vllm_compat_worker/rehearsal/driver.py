@@ -1,0 +1,75 @@
+"""What NVIDIA's driver would offer: a library to link against, and NVML's answers."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+import sys
+import tempfile
+import types
+from pathlib import Path
+from typing import Any
+
+from ..protocol import Card
+
+# More than any engine that is rehearsed asks for.
+CARD_COUNT = 256
+LIBRARY = b"libcuda.so.1"
+
+
+def hide_driver() -> None:
+    """Load an empty library under the driver's name, so that no real card can be reached.
+
+    vLLM's extensions then import, and register their operations, as long as the driver's functions
+    are looked up only when they are called.
+    """
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(_empty_library())
+        file.flush()
+        ctypes.CDLL(file.name, mode=os.RTLD_GLOBAL)
+    sys.setdlopenflags(os.RTLD_LAZY)
+
+
+def _empty_library() -> bytes:
+    """A 64-bit ELF file with nothing but a name. Compiling one would need a compiler."""
+    names = b"\0" + LIBRARY + b"\0"
+    dynamic = 64 + 3 * 56  # After the header and three segments.
+    symbols = dynamic + 6 * 16
+    strings = symbols + 24
+    size = strings + len(names)
+    # The name, the string table and its size, the symbol table and its entries' size, and the end.
+    entries = struct.pack("<12Q", 14, 1, 5, strings, 10, len(names), 6, symbols, 11, 24, 0, 0)
+    with Path(sys.executable).open("rb") as own:
+        start = own.read(20)  # Its last two bytes name the processor.
+    header = start[:16] + struct.pack("<H", 3) + start[18:]
+    header += struct.pack("<I3QI6H", 1, 0, 64, 0, 0, 64, 56, 3, 0, 0, 0)
+    segments = [
+        (1, 6, 0, 0, 0, size, size, 2**16),  # The whole file is loaded.
+        (2, 6, dynamic, dynamic, dynamic, len(entries), len(entries), 8),
+        (0x6474E551, 6, 0, 0, 0, 0, 0, 16),  # The stack need not be executable.
+    ]
+    table = b"".join(struct.pack("<2I6Q", *segment) for segment in segments)
+    return header + table + entries + bytes(24) + names
+
+
+def answer_for(card: Card, nvml: Any) -> None:
+    """Make a copy of pynvml answer for the card. Any other question meets `NotSupported`."""
+    memory = types.SimpleNamespace(total=card["memory"], free=card["memory"], used=0)
+    answers = {
+        "nvmlInit": None,
+        "nvmlShutdown": None,
+        "nvmlDeviceGetCount": CARD_COUNT,
+        "nvmlDeviceGetHandleByIndex": 0,
+        "nvmlDeviceGetName": card["name"],
+        "nvmlDeviceGetUUID": "GPU-described",
+        "nvmlDeviceGetCudaComputeCapability": tuple(card["capability"]),
+        "nvmlDeviceGetMemoryInfo": memory,
+    }
+
+    def refuse(name: str) -> None:
+        raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
+
+    nvml._nvmlGetFunctionPointer = refuse
+    for name, answer in answers.items():
+        setattr(nvml, name, lambda *arguments, answer=answer: answer)
