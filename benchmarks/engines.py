@@ -38,7 +38,7 @@ install()
 from vllm_compat_worker import engine, miniature, reference
 folder, architecture, config, options, prompts, sampling = json.loads(sys.argv[1])
 miniature.generate_tokenizer(folder, True)
-miniature.write_config(folder, config, "full", False)
+miniature.write_config(folder, config, "full", False, False)
 miniature.add_weights(folder, architecture, False)
 engine.start(folder, architecture, options)
 answers = engine.generate(prompts, sampling)

@@ -2,7 +2,7 @@ import pytest
 
 from vllm_compat.checks import blame
 from vllm_compat.core.crash import Crash, Frame
-from vllm_compat.core.errors import HarnessError, Untested
+from vllm_compat.core.errors import HarnessError, NoUsableGpu, Untested
 
 RUNNER, POOLER = "vllm.worker.cpu_model_runner", "vllm.model_executor.layers.pooler"
 
@@ -84,3 +84,37 @@ def test_a_bug_in_a_stand_in_is_ours_and_the_rule_is_named(frames):
 def test_passing_through_a_stand_in_excuses_nothing():
     through = crash(RUNNER, "vllm_compat_worker.standins.layers", POOLER, kind="NameError")
     assert blame.rule_out_machine(through, "cpu") is None
+
+
+@pytest.mark.parametrize(
+    "trouble",
+    [
+        Crash("RuntimeError", "CUDA error: out of memory", frames=crash(POOLER).frames),
+        Crash(
+            "RuntimeError", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED", frames=crash(POOLER).frames
+        ),
+        crash(
+            "vllm.v1.worker.gpu_worker",
+            kind="AssertionError",
+            function="determine_available_memory",
+        ),
+        crash(
+            "vllm.v1.worker.gpu_worker", conditions=["self.init_snapshot.free_memory < requested"]
+        ),
+        crash("vllm.worker.worker", function="raise_if_cache_size_invalid"),
+        crash(POOLER, "triton.runtime.build", kind="RuntimeError"),
+        crash(POOLER, "flashinfer.jit.cpp_ext", "subprocess", kind="FileNotFoundError"),
+    ],
+)
+def test_a_cards_memory_and_a_missing_compiler_are_the_machines(trouble):
+    with pytest.raises(NoUsableGpu):
+        blame.rule_out_machine(trouble, "cuda")
+
+
+def test_a_model_that_crashes_while_memory_is_measured_is_still_at_fault():
+    failing = crash(POOLER)
+    failing.frames[:0] = crash(
+        "vllm.v1.worker.gpu_worker", function="determine_available_memory"
+    ).frames
+    assert blame.rule_out_machine(failing, "cuda") is None
+    assert blame.rule_out_machine(crash(POOLER, "triton.compiler.compiler"), "cuda") is None

@@ -35,11 +35,12 @@ CLIENTS = {
     "    def _add_request(self, prompt, params, lora_request, prompt_adapter_request, priority): ...",
 }
 ENGINES = ("load.crash", "load.wrong-result", "pooling.crash", "pooling.wrong-result")
+REHEARSALS = ("gpu.refused", "gpu.memory")  # In test_rehearsal.py.
 MAX_LINES = 60
 
 
 def test_no_code_is_left_out():
-    assert {*TEMPLATES, *CLIENTS, *ENGINES} == set(CODES)
+    assert {*TEMPLATES, *CLIENTS, *ENGINES, *REHEARSALS} == set(CODES)
 
 
 def failing(run, code, **cell):

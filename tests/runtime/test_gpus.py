@@ -12,8 +12,10 @@ import psutil
 import pynvml
 import pytest
 
+from vllm_compat.checks.model.engine import client_run
 from vllm_compat.checks.model.engine.model_folder import ModelFolder
 from vllm_compat.checks.model.engine.options import engine_options
+from vllm_compat.checks.model.engine.trial import Trial
 from vllm_compat.cli import main
 from vllm_compat.core.errors import NoUsableGpu
 from vllm_compat.inputs.models import Model
@@ -21,6 +23,7 @@ from vllm_compat.inputs.trees import release_tree
 from vllm_compat.runtime import gpu_workers, gpus
 from vllm_compat.runtime.environments.environment import Environment
 from vllm_compat.runtime.gpus import GIB, Gpu
+from vllm_compat_worker.weights.hollow import write_safetensors
 
 T4 = Gpu("T4", "535", (7, 5), 16 * GIB, 12, "GPU-t4", 0)
 H100 = Gpu("H100", "580", (9, 0), 80 * GIB, 13, "GPU-h100", 1)
@@ -52,15 +55,15 @@ def machine(monkeypatch, tmp_path):
     gpus.find_gpus.cache_clear()
 
 
-def options_on(card, tmp_path, parameters=0):
-    subject = ModelFolder(
-        Model("a", "a", tmp_path),
-        tmp_path,
-        False,
-        {"torch_dtype": "bfloat16"},
-        parameters=parameters,
+def subject_in(folder, parameters=0, config=None, **own):
+    config = {"torch_dtype": "bfloat16", **(config or {})}
+    return ModelFolder(
+        Model("a", "a", folder, options=own), folder, False, config, parameters=parameters
     )
-    return engine_options(subject, card, [])
+
+
+def options_on(card, tmp_path, parameters=0, config=None, **own):
+    return engine_options(subject_in(tmp_path, parameters, config, **own), card, list(own))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +118,7 @@ def test_the_dtype_suits_the_card_and_little_memory_is_taken(machine, tmp_path, 
 
 
 def test_too_little_memory_is_no_verdict(machine, tmp_path):
-    with pytest.raises(NoUsableGpu, match=r"needs 23\.6 GiB"):
+    with pytest.raises(NoUsableGpu, match=r"needs 18\.3 GiB"):
         options_on(T4, tmp_path, parameters=7 * 10**9)
     machine.free = lambda card: 3 * GIB
     with pytest.raises(NoUsableGpu, match=r"can spare 3\.0 GiB"):
@@ -158,3 +161,50 @@ def test_real_releases_have_what_the_cuda_path_sets(machine, tmp_path, newest, r
     fields = {node.target.id for node in arguments.body if isinstance(node, ast.AnnAssign)}
     assert options_on(T4, tmp_path).keys() <= fields
     assert b"VLLM_WORKER_MULTIPROC_METHOD" in tree.read("vllm/envs.py")
+
+
+def taken(options):
+    return options["gpu_memory_utilization"] * H100.memory
+
+
+def test_the_share_holds_float32_weights_and_a_long_context(machine, tmp_path):
+    assert taken(options_on(H100, tmp_path, 7 * 10**9, dtype="float32")) > 28e9 + GIB
+    sizes = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 32}
+    assert taken(options_on(H100, tmp_path, 0, sizes, max_model_len=32768)) > 17 * GIB
+
+
+def test_the_share_holds_real_weights_that_transformers_cannot_count(machine, tmp_path):
+    write_safetensors(tmp_path / "model.safetensors", {"weight": ("I8", [20 * GIB])})
+    subject = ModelFolder(Model("a", "a", tmp_path, real_weights=True), tmp_path, False)
+    assert taken(engine_options(subject, H100, [])) > 21 * GIB
+
+
+def test_a_client_gets_room_for_its_larger_batches(machine, tmp_path):
+    subject = subject_in(tmp_path, config={"vocab_size": 152064})
+    trial = Trial(None, None, subject, engine_options(subject, H100, []), gpu=H100)
+    assert taken(client_run._options(trial)) > taken(trial.options) + 5 * GIB
+
+
+def test_graphs_can_be_switched_on_and_get_room(machine, tmp_path):
+    eager, graphs = options_on(H100, tmp_path), options_on(H100, tmp_path, enforce_eager=False)
+    assert (eager["enforce_eager"], graphs["enforce_eager"]) == (True, False)
+    assert taken(graphs) > taken(eager) + 2 * GIB
+
+
+def test_a_model_that_refuses_float16_gets_another_dtype(machine, tmp_path):
+    subject = subject_in(tmp_path, config={"torch_dtype": "float16"})
+    subject.takes_float16 = False
+    assert [engine_options(subject, c, [])["dtype"] for c in (T4, H100)] == ["float32", "bfloat16"]
+
+
+@pytest.mark.parametrize("visible", [None, "0,1"])
+def test_a_lost_card_does_not_cost_the_others(machine, monkeypatch, visible):
+    def handle(index):
+        if index == 0:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+        return H100
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", handle)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert [(card.name, card.index) for card in gpus.find_gpus()] == [("H100", 1)]

@@ -43,3 +43,9 @@ def test_a_layer_with_settings_of_its_own_survives_and_fits():
     small = shrink({**LARGE, "per_layer_config": {"3": own, "7": own}}, {})
     assert small["per_layer_config"] == {"3": {"num_attention_heads": 2, "head_dim": 512}}
     assert small["num_hidden_layers"] == 4
+
+
+@pytest.mark.parametrize(("is_for_gpu", "expected"), [(True, 100), (False, 64)])
+def test_an_uncommon_head_size_reaches_a_gpu(is_for_gpu, expected):
+    small = shrink({**LARGE, "hidden_size": 6400}, {}, keep_head_size=is_for_gpu)
+    assert small["hidden_size"] // small["num_attention_heads"] == expected

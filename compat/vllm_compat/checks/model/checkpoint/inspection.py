@@ -11,7 +11,7 @@ from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Unsupported, Untested
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.weights import Weights
-from ..scripts.portable import portable
+from ..engine.portable import portable
 from . import config_search, file_causes, loading, values
 from .adapter import AdapterLoad
 from .faults import Fault, Symptom

@@ -5,8 +5,8 @@ import itertools
 from vllm_compat.checks.script import Name, Script, indent, literal, pins_of
 from vllm_compat.inputs.runnable_clients import MODEL_VARIABLE
 from ..engine.client_run import OPTIONS_VARIABLE, ClientRun
+from ..engine.portable import portable
 from . import engine_scripts
-from .portable import portable
 
 
 def for_run(run: ClientRun, comparison: tuple[list[str], float] | None = None) -> Script:

@@ -9,9 +9,9 @@ from vllm_compat.inputs.models import Model
 from vllm_compat.runtime.environments.overlay import Overlay
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import LLM, Call
+from ..engine.portable import portable
 from ..engine.requests import Sender
 from ..engine.trial import Trial
-from .portable import portable
 
 MISMATCH = "AssertionError: vLLM and transformers disagree"
 WRONG_ANSWER = "AssertionError: the answer is not what the request asks for"

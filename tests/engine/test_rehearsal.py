@@ -1,0 +1,185 @@
+"""Rehearsals for a named card, on each release's real CUDA platform."""
+
+import contextlib
+import json
+
+import pytest
+
+from vllm_compat.checks.context import Context
+from vllm_compat.checks.model.engine import options as our_options
+from vllm_compat.checks.model.engine.model_folder import lay_out
+from vllm_compat.checks.model.self_test import KNOWN_GOOD
+from vllm_compat.core.settings import Settings
+from vllm_compat.inputs.models import Model
+from vllm_compat.runtime import gpus
+from vllm_compat.runtime.cards import find_card
+from vllm_compat.runtime.environments.environment import Request
+from vllm_compat_worker import protocol
+from vllm_compat_worker.weights.hollow import write_safetensors
+
+STABLE, QWEN = "arch:StableLmForCausalLM", "arch:Qwen2ForCausalLM"
+MATRIX = """
+checks = "load"
+[[group]]
+models = "{stable}"
+[[group]]
+gpus = "a100"
+models = [
+    "{stable}",
+    "{qwen}",
+    {{ id = "{large}", name = "one" }},
+    {{ id = "{large}", name = "four", options = {{ tensor_parallel_size = 4 }} }},
+]
+"""
+THOROUGH = """
+checks = "load"
+[[group]]
+gpus = ["t4", "a100"]
+models = [{{ id = "{qwen}", name = "half", options = {{ dtype = "bfloat16" }} }}]
+[[group]]
+gpus = "a100"
+models = [
+    {{ id = "{qwen}", name = "three", options = {{ tensor_parallel_size = 3 }} }},
+    {{ id = "{large}", name = "one" }},
+    {{ id = "{large}", name = "four", options = {{ tensor_parallel_size = 4 }} }},
+]
+[[group]]
+gpus = "a100"
+options = {{ gpu_memory_utilization = 0.19 }}
+models = [
+    {{ id = "{seven}", name = "tight", options = {{ max_model_len = 2048 }} }},
+    {{ id = "{seven}", name = "long" }},
+]
+"""
+
+
+@pytest.fixture(scope="module")
+def large(checkpoint):
+    """A model with the sizes of a 70B Llama. Its weight file is sparse."""
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    sizes.update(num_attention_heads=64, num_key_value_heads=8, max_position_embeddings=8192)
+    folder = checkpoint("LlamaForCausalLM", model_type="llama", **sizes)
+    layer = {"input_layernorm": [8192], "post_attention_layernorm": [8192]}
+    layer.update({f"self_attn.{name}_proj": [8192, 8192] for name in "qo"})
+    layer.update({f"self_attn.{name}_proj": [1024, 8192] for name in "kv"})
+    layer.update({f"mlp.{name}_proj": [28672, 8192] for name in ("gate", "up")})
+    layer["mlp.down_proj"] = [8192, 28672]
+    shapes = {f"model.layers.{n}.{name}": layer[name] for n in range(80) for name in layer}
+    shapes.update(dict.fromkeys(("model.embed_tokens", "lm_head"), (152064, 8192)))
+    shapes["model.norm"] = [8192]
+    tensors = {f"{name}.weight": ("BF16", shape) for name, shape in shapes.items()}
+    write_safetensors(folder / "model.safetensors", tensors)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def rehearse(compat, large, checkpoint, tmp_path_factory):
+    def run(matrix, release):
+        path = tmp_path_factory.mktemp("matrix") / "matrix.toml"
+        path.write_text(matrix.format(stable=STABLE, qwen=QWEN, large=large, seven=checkpoint()))
+        return compat("run", path, f"--vllm={release}", "--device=cpu", "--jobs=1")
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def run(rehearse):
+    return rehearse(MATRIX, "0.8.5")
+
+
+def errors(run, cell, code):
+    return run.findings(cell, code=code, severity="error")
+
+
+def test_a_head_size_that_the_cpu_takes_is_refused_for_an_a100(run):
+    on_cpu, for_card = (run.cell(model=STABLE, for_gpu=card) for card in (None, "a100"))
+    assert (on_cpu["status"], for_card["status"], for_card["evidence"]) == ("pass", "fail", "cpu")
+    (finding,) = errors(run, for_card, "gpu.refused")
+    assert "Head size 80 is not supported" in finding["error"]
+    assert (finding["fix"]["serve"], finding["fix"]["verified"]) == (
+        f"VLLM_USE_V1=0 vllm serve {STABLE}",
+        True,
+    )
+
+
+def test_every_cell_records_its_engine_and_attention(run):
+    cells = run.cell(model=STABLE, for_gpu=None), run.cell(model=QWEN)
+    found = [(c["status"], c["details"]["engine"], c["details"]["attention"]) for c in cells]
+    assert found == [("pass", "V0", "TorchSDPA"), ("pass", "V1", "FlashAttention")]
+    assert "no kernel ran" in run.stdout
+
+
+def assert_needs_four_cards(run):
+    one, four = run.cell(name="one"), run.cell(name="four")
+    assert (one["status"], four["status"]) == ("fail", "pass")
+    (finding,) = errors(run, one, "gpu.memory")
+    assert "132.1 GiB for the weights and 2.5 GiB for the KV cache of 8,192" in finding["message"]
+    assert "--tensor-parallel-size" in finding["fix"]["serve"]
+    assert four["details"]["rehearsal"]["weights"] == pytest.approx(141.9e9 / 4, rel=0.01)
+    assert "gpu-memory" in four["covered"]
+    assert not run.findings(four, code="gpu.memory")
+
+
+def test_a_70b_needs_several_cards(run):
+    assert_needs_four_cards(run)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("code", "model"), [("gpu.refused", STABLE), ("gpu.memory", "one")])
+def test_the_reproduction_fails_and_the_fix_passes(run, code, model):
+    (finding,) = errors(run, run.cell(name=model, for_gpu="a100"), code)
+    run.assert_reproduces(finding)
+    run.assert_fix_works(finding)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("release", ["0.8.5", "0.11.0", "latest"])
+def test_dtypes_splits_and_memory(rehearse, release):
+    run = rehearse(THOROUGH, release)
+    assert run.cell(name="half", for_gpu="a100")["status"] == "pass"
+    (dtype,) = errors(run, run.cell(name="half", for_gpu="t4"), "gpu.refused")
+    assert ("Bfloat16" in dtype["error"], "float16" in dtype["fix"]["serve"]) == (True, True)
+    (split,) = errors(run, run.cell(name="three"), "gpu.refused")
+    assert "(32)" in split["error"]
+    assert split["fix"]["serve"].endswith("--tensor-parallel-size 2")
+    assert_needs_four_cards(run)
+    tight = run.cell(name="tight")
+    (near_miss,) = run.findings(tight, code="gpu.memory")
+    assert (tight["status"], near_miss["severity"]) == ("pass", "warning")
+    (long,) = errors(run, run.cell(name="long"), "gpu.memory")
+    assert long["fix"]["verified"]
+
+
+@contextlib.contextmanager
+def worker_on(release, newest):
+    context = Context(Settings(), "cpu", print, rehearses=True)
+    with contextlib.closing(context):
+        yield context.workspace(Request(newest if release == "latest" else release)).worker
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["t4", "h100"])
+@pytest.mark.parametrize("release", ["0.5.3", "0.8.5", "0.11.0", "latest"])
+def test_each_release_takes_our_own_cuda_options(release, name, newest, tmp_path, monkeypatch):
+    card = find_card(name)
+    gpu = gpus.Gpu(card.name, "580", card.capability, card.memory)
+    monkeypatch.setattr(gpus, "free_memory", lambda gpu: gpu.memory)
+    gemma = Model("arch:Gemma2ForCausalLM", "gemma", None)
+    with worker_on(release, newest) as worker:
+        # Older releases have no backend for Gemma 2's soft cap without a package of their own.
+        for model in (KNOWN_GOOD, *([gemma] if release in ("0.11.0", "latest") else [])):
+            folder = tmp_path / model.architecture
+            folder.mkdir()
+            with worker.rehearsing(card.description()).job(600) as job:
+                with monkeypatch.context() as patch:
+                    patch.setattr(job.worker, "device", "cuda")
+                    subject = lay_out(job, model, folder, False, "small")
+                known = job.call(protocol.describe_release())["options"]
+                options = our_options.engine_options(subject, gpu, known)
+                dummy = {**options, "load_format": "dummy"}
+                report = job.call(protocol.rehearse(folder, dummy, {}, 0))
+            assert report["crash"] is None, json.dumps(report["crash"])
+            facts = report["facts"]
+            assert facts["weights"] + facts["cache"] + facts["margin"] < facts["budget"]
+            on_t4 = "float32" if model is gemma else "float16"
+            assert facts["dtype"] == (on_t4 if name == "t4" else "bfloat16")
