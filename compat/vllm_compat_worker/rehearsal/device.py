@@ -54,6 +54,9 @@ class OnMeta(TorchFunctionMode):  # type: ignore[misc]
         kwargs = dict(kwargs or {})
         if func is torch.Tensor.cuda or getattr(func, "__name__", "").startswith(MAPPING_KERNEL):
             return args[0].to(META)
+        if func is torch.Tensor.tolist and args[0].is_meta and args[0].is_floating_point():
+            # Such as ALiBi's slopes, which only a kernel would read.
+            return torch.ones(args[0].shape, device="cpu").tolist()
         if func is torch.Tensor.pin_memory:
             return args[0]
         if func is torch.Tensor.to:

@@ -114,12 +114,24 @@ class Rehearsal(FullSizeLoad):
         except Exception as error:
             self.unarranged = error
 
-    def _size_cache(self, size: Callable[..., Any], engine: Any, *given: Any) -> None:
-        """The release's own code judges the memory, and says by its answers how much it needs."""
-        cache, model = self.config.cache_config, self.config.model_config
+    def _note_engine(self, engine: Any) -> None:
         if "weights" not in self.facts:
             raise NeedsValues("the model came through a loader that was not watched")
         self.facts.update(engine_api.choices(engine, self.model.modules()))
+        self.facts["margin"] = memory.activation_bytes(self.model, self.config)
+
+    def _started(self, llm: Any) -> None:
+        """The first engine gives a pooling model no cache, and sets no limit on its memory."""
+        self._note_engine(llm.llm_engine)
+        self.stage, whole = "cache", torch.cuda.mem_get_info()[1]
+        self.facts.update(share=1, budget=whole, cache=0, fixed_cache=None)
+        if self.facts["weights"] > whole:
+            raise ValueError("The weights are larger than the card.")
+
+    def _size_cache(self, size: Callable[..., Any], engine: Any, *given: Any) -> None:
+        """The release's own code judges the memory, and says by its answers how much it needs."""
+        cache, model = self.config.cache_config, self.config.model_config
+        self._note_engine(engine)
         length = model.max_model_len
 
         def refusal(room: int) -> ValueError | None:
@@ -137,8 +149,7 @@ class Rehearsal(FullSizeLoad):
         self.stage = "cache"
         share = getattr(cache, "resolved_gpu_memory_utilization", cache.gpu_memory_utilization)
         budget = int(torch.cuda.mem_get_info()[1] * share)
-        margin = memory.activation_bytes(self.model, self.config)
-        self.facts.update(share=share, budget=budget, margin=margin)
+        self.facts.update(share=share, budget=budget)
         too_little, enough = 0, MOST_BYTES
         while enough - too_little > max(PRECISION, enough // 1000):
             middle = (too_little + enough) // 2

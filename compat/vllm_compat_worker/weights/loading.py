@@ -46,8 +46,7 @@ class FullSizeLoad:
         """Load the weights, and then any LoRA `adapter`. Raises what the release raises."""
         self._adapter = str(adapter) if adapter else None
         with self._patched(), contextlib.suppress(Finished):
-            vllm.LLM(self.folder, **self.options)
-            raise NotImplementedError("the engine started without the loader that was watched")
+            self._started(vllm.LLM(self.folder, **self.options))
         self.stage = "done"
         return self
 
@@ -135,6 +134,9 @@ class FullSizeLoad:
                 self.note_parameters()
         self._loaded()
         return model
+
+    def _started(self, llm: Any) -> None:
+        raise NotImplementedError("the engine started without the loader that was watched")
 
     def _loaded(self) -> None:
         if not self._adapter:

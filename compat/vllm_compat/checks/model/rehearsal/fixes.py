@@ -84,7 +84,7 @@ def _for_memory(attempt: Attempt) -> Iterator[SetUp]:
     if facts["dtype"] == "float32":
         yield from (set_up.changed(dtype=dtype) for dtype in ("bfloat16", "float16"))
     length, room = facts["max_model_len"], attempt.spare + facts["cache"]
-    shorter = min(int(length * room / facts["cache"]), length - 1) // 1024 * 1024
+    shorter = min(int(length * room / max(facts["cache"], 1)), length - 1) // 1024 * 1024
     if shorter >= SHORTEST_CONTEXT:
         yield set_up.changed(max_model_len=shorter)
     elif length > 2 * SHORTEST_CONTEXT and facts["budget"] - facts["weights"] > facts["margin"] / 4:

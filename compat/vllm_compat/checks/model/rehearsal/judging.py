@@ -150,10 +150,10 @@ def _judge_memory(rehearser: Rehearser, attempt: Attempt, outcome: Outcome) -> N
             "which stops a release that loads them all first"
         )
     if outcome.status != "fail":
-        chosen = f"{facts['engine']} engine, {facts['dtype']}, attention by {facts['attention']}"
-        outcome.reason = (
-            f"vLLM starts it for {cards} ({chosen}); no kernel ran. On the CPU: {outcome.reason}"
-        )
+        if attempt.crash:
+            cards += ", memory aside"
+        chosen = f"{facts['engine']} engine and {facts['dtype']}"
+        outcome.reason = f"vLLM starts it for {cards}, with its {chosen}; no kernel ran. On the CPU: {outcome.reason}"
 
 
 def describe_memory(attempt: Attempt) -> str:
