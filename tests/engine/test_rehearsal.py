@@ -42,6 +42,11 @@ models = [
     {{ id = "{qwen}", name = "three", options = {{ tensor_parallel_size = 3 }} }},
     {{ id = "{large}", name = "one" }},
     {{ id = "{large}", name = "four", options = {{ tensor_parallel_size = 4 }} }},
+    {{ id = "{large}", name = "stages", options = {{ pipeline_parallel_size = 3 }} }},
+    {{ id = "{large}", name = "offloaded", options = {{ cpu_offload_gb = 80 }} }},
+    {{ id = "{qwen}", name = "uneven", config = {{ intermediate_size = 22018 }}, options = {{ tensor_parallel_size = 4 }} }},
+    "arch:BertModel",
+    "arch:BloomForCausalLM",
 ]
 [[group]]
 gpus = "a100"
@@ -143,6 +148,12 @@ def test_dtypes_splits_and_memory(rehearse, release):
     assert "(32)" in split["error"]
     assert split["fix"]["serve"].endswith("--tensor-parallel-size 2")
     assert_needs_four_cards(run)
+    for name in ("stages", "offloaded", "arch:BertModel", "arch:BloomForCausalLM"):
+        cell = run.cell(name=name)
+        assert "gpu-start" in cell["covered"], cell["reason"]
+        assert cell["status"] != "fail", cell["reason"]
+    (uneven,) = errors(run, run.cell(name="uneven"), "gpu.refused")
+    assert uneven["fix"]["verified"]
     tight = run.cell(name="tight")
     (near_miss,) = run.findings(tight, code="gpu.memory")
     assert (tight["status"], near_miss["severity"]) == ("pass", "warning")

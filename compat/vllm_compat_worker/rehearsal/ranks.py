@@ -33,6 +33,9 @@ def play_rank(rank: int) -> None:
 
     distributed.init_process_group = init_process_group
     distributed.new_group = lambda ranks=None, *arguments, **named: new_group(ranks)
-    distributed.barrier = lambda *arguments, **named: None
+    # A fake group leaves what it should receive unwritten, and objects would be read from that.
+    for name in ("barrier", "broadcast_object_list"):
+        setattr(distributed, name, lambda *arguments, **named: None)
     parallel_state.GroupCoordinator.__init__ = start_unconnected
+    parallel_state.in_the_same_node_as = lambda group, *arguments, **named: [True] * group.size()
     parallel_state._node_count = lambda group: 1

@@ -96,7 +96,7 @@ class Rehearsal(FullSizeLoad):
             dtype=str(model.dtype).removeprefix("torch."),
             quantization=model.quantization,
             max_model_len=model.max_model_len,
-            cards=self.config.parallel_config.world_size,
+            cards=self.facts.get("cards") or self.config.parallel_config.world_size,
         )
 
     def _loaded(self) -> None:
@@ -132,6 +132,8 @@ class Rehearsal(FullSizeLoad):
         """The release's own code judges the memory, and says by its answers how much it needs."""
         cache, model = self.config.cache_config, self.config.model_config
         self._note_engine(engine)
+        if self.facts["engine"] == "V1":  # It plans for the stages that answer, and one does.
+            self.config.parallel_config.pipeline_parallel_size = 1
         length = model.max_model_len
 
         def refusal(room: int) -> ValueError | None:

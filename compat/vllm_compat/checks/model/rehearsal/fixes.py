@@ -27,7 +27,16 @@ def search(cell: Cell, workspace: Workspace) -> Fix | None:
         first = workspace.kept("rehearsal", (cell.model.fingerprint, cell.for_gpu))
         first = first or rehearser.attempt(SetUp(cell.model.options))
         mended = _mend(rehearser, first, set())
-        return _as_fix(rehearser, mended) if mended else None
+        return _as_fix(rehearser, _pruned(rehearser, first.set_up, mended)) if mended else None
+
+
+def _pruned(rehearser: Rehearser, original: SetUp, mended: Attempt) -> Attempt:
+    """Take back each early change that a later one has made needless."""
+    changed = [k for k, value in mended.set_up.options.items() if original.options.get(k) != value]
+    for name in changed[:-1]:
+        undone = rehearser.attempt(mended.set_up.changed(**{name: original.options.get(name)}))
+        mended = undone if undone.is_comfortable else mended
+    return mended
 
 
 def _mend(rehearser: Rehearser, attempt: Attempt, tried: set[str]) -> Attempt | None:
@@ -50,6 +59,8 @@ def _mend(rehearser: Rehearser, attempt: Attempt, tried: set[str]) -> Attempt | 
 def _for_refusal(rehearser: Rehearser, attempt: Attempt) -> Iterator[SetUp]:
     assert attempt.crash is not None
     set_up, crash = attempt.set_up, attempt.crash
+    if re.search(r"kv.cache", crash.message, re.IGNORECASE) and "dtype" in attempt.facts:
+        yield set_up.changed(kv_cache_dtype=attempt.facts["dtype"])
     if re.search(r"float(16|32)|dtype", crash.message, re.IGNORECASE):
         others = [d for d in ("bfloat16", "float16", "float32") if d != attempt.facts.get("dtype")]
         yield from (set_up.changed(dtype=dtype) for dtype in others)

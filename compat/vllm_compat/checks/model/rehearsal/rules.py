@@ -15,6 +15,16 @@ ABOUT_THE_MACHINE = re.compile(
     r"\.is_cuda\b(?!\()|\.device\b|\.is_meta\b|is_pinned|data_ptr|cpu_memory|find_spec|\.which\("
 )
 
+CHOOSING_KERNELS = (
+    "vllm.attention",
+    "vllm.v1.attention",
+    "vllm.platforms",
+    "vllm.config.vllm",
+    "vllm.distributed",
+    "vllm.model_executor.layers",
+    "vllm.model_executor.kernels",
+)
+
 
 @dataclass(kw_only=True)
 class RehearsalFailure(crash_rules.TrialFailure):
@@ -61,7 +71,10 @@ def not_a_refusal(failure: RehearsalFailure) -> NoVerdict | None:
     crash, set_up = failure.crash, failure.attempt.set_up
     last = crash.frames[-1]
     is_assertion = crash.type == "AssertionError" and "attention" in last.module
-    if last.package == "vllm" and (crash.deliberate or is_assertion):
+    is_invalid = crash.type.endswith("ValidationError") and failure.passes_through(
+        "create_engine_config"
+    )
+    if is_invalid or (last.package == "vllm" and (crash.deliberate or is_assertion)):
         return None
     if set_up.cards > 1 and failure.attempt.stage in ("model", "weights"):
         if failure.rehearser.attempt(set_up.changed(**dict.fromkeys(SPLITS))).is_sized:
@@ -69,12 +82,18 @@ def not_a_refusal(failure: RehearsalFailure) -> NoVerdict | None:
     return Untested(f"The rehearsal stops, and a real card may not ({crash}).")
 
 
-OWN = (needs_the_card, rehearsal_bug, not_a_refusal)
+def needs_a_processor(failure: RehearsalFailure) -> NoVerdict | None:
+    """The folder lacks a processor, and it was not raised where vLLM chooses kernels for a card."""
+    if failure.crash.frames[-1].module.startswith(CHOOSING_KERNELS):
+        return None
+    return crash_rules.missing_processor(failure)
+
+
+OWN = (needs_the_card, rehearsal_bug, needs_a_processor, not_a_refusal)
 NO_VERDICT = (
     blame.exhausted_machine,
     crash_rules.remote_code,
     crash_rules.default_config_rejected,
-    crash_rules.missing_processor,
     crash_rules.generated_tokenizer,
     *OWN,
 )
