@@ -9,8 +9,10 @@ from vllm_compat.checks.context import Context
 from vllm_compat.checks.model.engine import options as our_options
 from vllm_compat.checks.model.engine.model_folder import lay_out
 from vllm_compat.checks.model.self_test import KNOWN_GOOD
+from vllm_compat.cli import main
 from vllm_compat.core.settings import Settings
 from vllm_compat.inputs.models import Model
+from vllm_compat.run import scheduling
 from vllm_compat.runtime import gpus
 from vllm_compat.runtime.cards import find_card
 from vllm_compat.runtime.environments.environment import Request
@@ -194,3 +196,16 @@ def test_each_release_takes_our_own_cuda_options(release, name, newest, tmp_path
             assert facts["weights"] + facts["cache"] + facts["margin"] < facts["budget"]
             on_t4 = "float32" if model is gemma else "float16"
             assert facts["dtype"] == (on_t4 if name == "t4" else "bfloat16")
+
+
+@pytest.mark.thorough
+def test_a_release_too_new_for_the_driver_is_rehearsed(monkeypatch, tmp_path):
+    t4 = gpus.Gpu("Tesla T4", "535", (7, 5), 15 * gpus.GIB, 12, "GPU-t4")
+    monkeypatch.setattr(gpus, "find_gpus", lambda: [t4])
+    monkeypatch.setattr(scheduling, "find_gpus", lambda: [t4])
+    monkeypatch.setattr(gpus, "free_memory", lambda gpu: gpu.memory)
+    flags = ["--require-gpu", "--cpu-if-old-driver", "--fresh", f"--out={tmp_path}"]
+    assert main(["run", f"--model={QWEN}", "--check=load", *flags]) == 0
+    cells = json.loads((tmp_path / "results.json").read_text())["cells"]
+    found = [(cell["for_gpu"], cell["status"], cell["evidence"]) for cell in cells]
+    assert found == [(None, "pass", "cpu"), ("7.5:15.0", "pass", "cpu")]
