@@ -48,7 +48,7 @@ models = [
     {{ id = "{large}", name = "offloaded", options = {{ cpu_offload_gb = 80 }} }},
     {{ id = "{qwen}", name = "uneven", config = {{ intermediate_size = 22018 }}, options = {{ tensor_parallel_size = 4 }} }},
     "arch:BertModel",
-    "arch:BloomForCausalLM",
+    {{ id = "arch:BloomForCausalLM", name = "alibi", config = {{ hidden_size = 512 }} }},
 ]
 [[group]]
 gpus = "a100"
@@ -150,7 +150,7 @@ def test_dtypes_splits_and_memory(rehearse, release):
     assert "(32)" in split["error"]
     assert split["fix"]["serve"].endswith("--tensor-parallel-size 2")
     assert_needs_four_cards(run)
-    for name in ("stages", "offloaded", "arch:BertModel", "arch:BloomForCausalLM"):
+    for name in ("stages", "offloaded", "arch:BertModel", "alibi"):
         cell = run.cell(name=name)
         assert "gpu-start" in cell["covered"], cell["reason"]
         assert cell["status"] != "fail", cell["reason"]
@@ -177,10 +177,10 @@ def test_each_release_takes_our_own_cuda_options(release, name, newest, tmp_path
     card = find_card(name)
     gpu = gpus.Gpu(card.name, "580", card.capability, card.memory)
     monkeypatch.setattr(gpus, "free_memory", lambda gpu: gpu.memory)
-    gemma = Model("arch:Gemma2ForCausalLM", "gemma", None)
+    glm = Model("arch:Glm4ForCausalLM", "refuses float16", None)
     with worker_on(release, newest) as worker:
-        # Older releases have no backend for Gemma 2's soft cap without a package of their own.
-        for model in (KNOWN_GOOD, *([gemma] if release in ("0.11.0", "latest") else [])):
+        # Older releases take every model in float16.
+        for model in (KNOWN_GOOD, *([glm] if release in ("0.11.0", "latest") else [])):
             folder = tmp_path / model.architecture
             folder.mkdir()
             with worker.rehearsing(card.description()).job(600) as job:
@@ -194,7 +194,7 @@ def test_each_release_takes_our_own_cuda_options(release, name, newest, tmp_path
             assert report["crash"] is None, json.dumps(report["crash"])
             facts = report["facts"]
             assert facts["weights"] + facts["cache"] + facts["margin"] < facts["budget"]
-            on_t4 = "float32" if model is gemma else "float16"
+            on_t4 = "float32" if model is glm else "float16"
             assert facts["dtype"] == (on_t4 if name == "t4" else "bfloat16")
 
 

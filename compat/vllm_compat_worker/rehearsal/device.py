@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import importlib
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -87,6 +88,7 @@ def _instead_of_card(device: Any) -> Any:
 
 
 def answer_for(card: Card) -> None:
+    importlib.import_module("torch._dynamo")  # It insists on the real classes as it loads.
     major, minor = card["capability"]
     shared = SHARED_MEMORY.get((major, minor), USUAL_SHARED_MEMORY) * 1024
     properties = types.SimpleNamespace(

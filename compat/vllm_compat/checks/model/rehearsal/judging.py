@@ -106,6 +106,8 @@ def _record(attempt: Attempt, card: NamedCard, outcome: Outcome) -> None:
 def _report_refusal(rehearser: Rehearser, attempt: Attempt, outcome: Outcome) -> None:
     assert attempt.crash is not None
     message = f"vLLM refuses to start this model for {_cards(rehearser, attempt)}."
+    if rehearser.model.folder is None:
+        message += " It has transformers' default sizes, from which a checkpoint's may differ."
     finding = attempt.crash.as_finding("gpu.refused", "error", "vllm", message)
     finding = dataclasses.replace(finding, id=_id_for(finding, rehearser, attempt))
     scripts.for_attempt(rehearser, attempt).attach(finding, outcome)
