@@ -209,3 +209,11 @@ def test_a_release_too_new_for_the_driver_is_rehearsed(monkeypatch, tmp_path):
     cells = json.loads((tmp_path / "results.json").read_text())["cells"]
     found = [(cell["for_gpu"], cell["status"], cell["evidence"]) for cell in cells]
     assert found == [(None, "pass", "cpu"), ("7.5:15.0", "pass", "cpu")]
+
+
+@pytest.mark.thorough
+def test_each_release_says_which_engine_and_attention_ran(compat):
+    releases = [f"--vllm={release}" for release in ("0.5.3", "0.11.0", "latest")]
+    run = compat("run", f"--model={QWEN}", "--check=load", "--device=cpu", *releases)
+    found = [(c["details"]["engine"], c["details"]["attention"]) for c in run.results["cells"]]
+    assert found == [("V0", "TorchSDPA"), ("V1", "TorchSDPA"), ("V1", "CPUAttention")]

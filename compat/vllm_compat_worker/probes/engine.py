@@ -68,7 +68,7 @@ def attach_adapter(llm: Any, adapter: Path) -> None:
 def describe_engine(llm: Any) -> dict[str, str]:
     """Its "engine", its "attention" backend, and the "implementation" if the release says."""
     whose = engine_api.implementation(llm)
-    return {**engine_api.running_choices(), **({"implementation": whose} if whose else {})}
+    return {**engine_api.running_choices(llm), **({"implementation": whose} if whose else {})}
 
 
 @implements(protocol.tokens_past)

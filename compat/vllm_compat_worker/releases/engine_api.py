@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import gc
 import inspect
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 import vllm
 
 
@@ -68,12 +66,14 @@ def choices(engine: Any, layers: Iterable[Any]) -> dict[str, str]:
     }
 
 
-def running_choices() -> dict[str, str]:
-    """`choices` for the engine in this process. No two releases offer the same way to its model."""
-    objects = gc.get_objects()
-    engines = [o for o in objects if type(o).__name__ in ("EngineCore", "LLMEngine")]
-    layers = [o for o in objects if issubclass(type(o), torch.nn.Module)]
-    return choices(engines[0], layers) if engines else {}
+def running_choices(llm: Any) -> dict[str, str]:
+    """`choices` for a started `LLM`. The attention is left out if the model is in another process."""
+    engine = llm.llm_engine
+    core = getattr(getattr(engine, "engine_core", None), "engine_core", engine)
+    try:
+        return choices(engine, core.model_executor.driver_worker.model_runner.model.modules())
+    except AttributeError:
+        return {"engine": choices(engine, ())["engine"]}
 
 
 def import_model_class(architecture: str) -> None:

@@ -49,7 +49,7 @@ def run(
         note for note in outcome.details.get("notes", ()) if "--for-gpu" not in note
     ]
     if outcome.status in ("fail", "unsupported", "error"):
-        notes.append("it was not rehearsed, since it does not run on the CPU either")
+        notes.append("it was not rehearsed, since the checks on the CPU stop it first")
         return outcome
     try:
         with rehearser_for(workspace, model, card) as rehearser:
@@ -123,12 +123,14 @@ def _id_for(finding: Finding, rehearser: Rehearser, attempt: Attempt) -> str:
 
 def _judge_memory(rehearser: Rehearser, attempt: Attempt, outcome: Outcome) -> None:
     model, facts, cards = rehearser.model, attempt.facts, _cards(rehearser, attempt)
-    outcome.covered += (
-        ["gpu-start", "gpu-memory"] if model.folder and not model.reference else ["gpu-start"]
-    )
+    outcome.covered.append("gpu-start")
+    if model.folder and not model.reference:
+        outcome.covered.append("gpu-memory")
     sizes = describe_memory(attempt)
     if model.folder is None:
         sizes += " That is at the size of transformers' default config; name a checkpoint."
+    elif model.reference:
+        sizes += " That is at the size of the files that the export was tried on."
     if not attempt.is_comfortable:
         # Without that step, weights that the release quantizes as it loads are counted too large.
         is_unsure = attempt.unarranged and "quantization" in model.options
