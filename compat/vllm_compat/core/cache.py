@@ -26,7 +26,7 @@ def section(name: str) -> Path:
     folder = root() / name
     if not folder.is_dir():
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / TAG_FILE).write_bytes(TAG.encode())
+        (folder / TAG_FILE).write_text(TAG, newline="\n")
     return folder
 
 

@@ -119,7 +119,6 @@ def test_one_break_is_one_finding_on_all_releases():
 
 
 STUBS = {
-    "torch.py": "class cuda:\n    is_available = lambda: True",
     "msgspec.py": "class Struct: ...",
 }
 
@@ -146,6 +145,10 @@ def test_a_reproduction_fails_with_the_fault_and_passes_without(source, tmp_path
     for version in (OLD, NEW):
         files = {name: text.decode() for name, text in release_files(version).items()}
         files.update({name: Path(path).read_text() for name, path in outcome.copies.items()})
+        # The made-up release needs no stand-ins, as on a machine with a GPU.
+        files.update(
+            {name: "card_here = lambda: [9, 1]" for name in files if name.endswith("/machine.py")}
+        )
         for name, text in {**files, **STUBS, **outcome.files}.items():
             path = tmp_path / version / name
             path.parent.mkdir(parents=True, exist_ok=True)
