@@ -203,7 +203,8 @@ def test_an_existing_interpreter_is_used_and_nothing_is_installed(compat, assort
 def test_a_verdict_is_reused_until_its_input_changes(compat, tmp_path):
     template = tmp_path / "chat.jinja"
     template.write_text("{% for m in messages %}{{ m.content or '' }}{% endfor %}")
-    arguments = ["template", template, "--vllm", "0.8.5", "--via", "transformers"]
+    # A release that no rehearsal moves to its full environment between two of these runs.
+    arguments = ["template", template, "--vllm", "0.5.3", "--via", "transformers"]
     assert not compat(*arguments).cell()["reused"]
     assert compat(*arguments, fresh=False).cell()["reused"]
     template.write_text("{{ messages[0].content }}")
