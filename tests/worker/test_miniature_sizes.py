@@ -1,6 +1,6 @@
 import pytest
 
-from vllm_compat_worker.probes.shrinking import shrink
+from vllm_compat_worker.sizes.shrinking import shrink
 
 LARGE = {
     "hidden_size": 8192,

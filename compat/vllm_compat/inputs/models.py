@@ -43,6 +43,7 @@ TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json", "chat_template
 PLAIN_CONFIG = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json")
+QUANTIZATION_OPTIONS = (*QUANTIZATION_KEYS, "load_format", "kv_cache_dtype", "calculate_kv_scales")
 KIND_BY_SUFFIX = {
     "ForSequenceClassification": "classify",
     "ForTokenClassification": "token-scores",
@@ -79,6 +80,8 @@ class Model:
     own_adapter: Model | None = None
     # Makes it stand for the repaired copy that a fix would write.
     repair: Repair | None = None
+    # Whether it stands for a quantized model as that was before it was quantized.
+    is_unquantized: bool = False
 
     @property
     def original(self) -> Model:
@@ -111,7 +114,8 @@ class Model:
             return PLAIN_CONFIG
         else:
             config = read_json_object(self.folder / self.config_name, "model config")
-        return merged(config, _with_label_names(self.overrides))
+        config = merged(config, _with_label_names(self.overrides))
+        return _without_quantization(config) if self.is_unquantized else config
 
     @property
     def config_name(self) -> str:
@@ -169,7 +173,15 @@ class Model:
     def is_quantized(self) -> bool:
         configs = (self.config, self.config.get("text_config") or {}, self.options)
         named = any(config.get(key) for config in configs for key in QUANTIZATION_KEYS)
-        return named or self.has(*QUANTIZATION_FILES)
+        return not self.is_unquantized and (named or self.has(*QUANTIZATION_FILES))
+
+    @property
+    def unquantized(self) -> Model:
+        """The same model without its quantization, of which only a miniature can be made."""
+        if not self.is_quantized:
+            return self
+        options = {k: v for k, v in self.options.items() if k not in QUANTIZATION_OPTIONS}
+        return dataclasses.replace(self, options=options, real_weights=False, is_unquantized=True)
 
     def optional_json(self, name: str) -> dict[str, Any]:
         if self.folder is None or not (self.folder / name).is_file():
@@ -182,6 +194,7 @@ class Model:
         return {
             name: _plain_copy(path) if name in self.oddly_saved else path
             for name, path in self._own_files.items()
+            if not (self.is_unquantized and name in QUANTIZATION_FILES)
         }
 
     @functools.cached_property
@@ -229,7 +242,7 @@ class Model:
             self.requests,
             (self.exporter, self.variant, self.lora),
             self.own_adapter and self.own_adapter.fingerprint,
-            self.repair,
+            (self.repair, self.is_unquantized),
             (revision, stamps),
         )
 
@@ -243,6 +256,14 @@ def _plain_copy(path: Path) -> Path:
     copy = cache.section("sources") / f"plain-{digest(text)}"
     write_atomically(copy, text)
     return copy
+
+
+def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_quantization(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in QUANTIZATION_KEYS
+    }
 
 
 def _with_label_names(overrides: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .shrinking import Config
+from ..sizes.keys import Config
 
 # In place of None, with which the model cannot run.
 UNSET = {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}

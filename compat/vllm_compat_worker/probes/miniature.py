@@ -16,9 +16,11 @@ from safetensors.torch import load, save_file
 from .. import protocol
 from ..crashes import describe
 from ..protocol import implements
+from ..sizes.keys import Config
+from ..sizes.shrinking import shrink
+from ..sizes.windows import with_short_windows
 from .default_configs import complete
 from .reference import trust_options, untie
-from .shrinking import Config, shrink
 
 SMALL_VOCABULARY = 512
 TOKEN_KEY = re.compile(r"_token_(id|ids|index)$")
@@ -79,6 +81,7 @@ def write_config(
         unreadable = describe(error)
     if size != "full":
         config = shrink(config, defaults, size != "wide", size != "deep", keep_head_size)
+        config = with_short_windows(config, defaults)
         if size == "tiny":
             config = {**{k: v for k, v in defaults.items() if TOKEN_KEY.search(k) and v}, **config}
             _cut_vocabulary(config, {})

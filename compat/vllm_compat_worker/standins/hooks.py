@@ -15,13 +15,14 @@ Hook = Callable[[Any], None]
 class AfterImport:
     """A meta path finder. A hook for a module that a release lacks never runs."""
 
-    def __init__(self, hooks: dict[str, Hook]) -> None:
-        self.hooks = hooks
+    def __init__(self, *tables: dict[str, Hook]) -> None:
+        self.tables = tables
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        if name not in self.hooks:
+        hooks = [table[name] for table in self.tables if name in table]
+        if not hooks:
             return None
         others = (finder for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
@@ -31,7 +32,8 @@ class AfterImport:
 
         def execute_then_adjust(module: ModuleType) -> None:
             execute(module)
-            self.hooks[name](module)
+            for hook in hooks:
+                hook(module)
 
         spec.loader.exec_module = execute_then_adjust  # type: ignore[method-assign]
         return spec

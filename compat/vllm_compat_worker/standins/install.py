@@ -39,6 +39,7 @@ from .layers import (
     route_experts_as_on_gpu,
     use_portable_experts,
 )
+from .sparse.install import HOOKS as SPARSE_HOOKS
 
 CPU_SETTINGS = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -62,7 +63,7 @@ def install() -> None:
     sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]
     meet_through_files()
     forbid_fallback_to_missing_engine()
-    sys.meta_path.insert(0, AfterImport(HOOKS))
+    sys.meta_path.insert(0, AfterImport(HOOKS, SPARSE_HOOKS))
 
 
 def version_of_cpu_build(distribution_name: str) -> str:

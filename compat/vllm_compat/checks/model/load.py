@@ -14,6 +14,7 @@ from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.inputs.models import Model
 from vllm_compat.matrix.cells import Cell
 from vllm_compat_worker.comparing import generation_gap
+from . import long_context, partial
 from .engine.crash_rules import find_layer, rule_out_others
 from .engine.stray_tokens import StrayTokens
 from .engine.tolerances import tolerance
@@ -27,6 +28,8 @@ def run(cell: Cell, workspace: Workspace) -> Outcome:
     outcome = _judge(trial, workspace)
     if trial.stray and outcome.status == "pass":
         _judge_stray_token(trial.stray, trial, outcome)
+    if outcome.status == "pass":
+        long_context.judge(trial, workspace, outcome)
     outcome.details["notes"] = list(trial.subject.notes)
     return outcome
 
@@ -49,7 +52,7 @@ def _judge(trial: Trial, workspace: Workspace) -> Outcome:
             workspace,
         )
     try:
-        return compare(trial)[0]
+        return partial.or_what_held(trial, lambda: compare(trial)[0])
     except MissingTensor as lack:
         return runs_without_a_tensor("load.wrong-result", lack, trial)
 

@@ -234,7 +234,7 @@ def add_weights(job: Job, subject: ModelFolder) -> None:
         subject.make(
             job, protocol.add_weights(subject.folder, model_class, subject.trust, subject.is_untied)
         )
-        if weights and weights.tensors:
+        if weights and weights.tensors and not model.is_unquantized:
             _adopt_tensor_names(job, subject, weights)
 
 

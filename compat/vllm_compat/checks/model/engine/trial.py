@@ -178,8 +178,8 @@ def run_trial(
     worker: Worker, model: Model, gpu: Gpu | None, settings: Settings, takes_text: bool = False
 ) -> Trial:
     """Build the model's folder and try it in an engine. `takes_text` keeps its whole vocabulary."""
-    if model.is_quantized and not (model.real_weights and gpu):
-        raise Untested("The checkpoint is quantized, which runs only with real weights on a GPU.")
+    if not (model.real_weights and gpu):
+        model = model.unquantized
     if not takes_text and _can_cut_vocabulary(model):
         trial = _try_at("tiny", worker, model, gpu, settings)
         trial.takes_text = False

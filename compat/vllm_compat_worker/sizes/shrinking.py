@@ -1,36 +1,22 @@
-"""Cut a model's sizes down while keeping every kind of layer. Plain dicts, no libraries."""
+"""Cut a model's sizes down while keeping every kind of layer."""
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
-Config = dict[str, Any]
-
-LAYERS: tuple[str, ...] = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
-LAYERS += ("encoder_layers", "decoder_layers", "num_decoder_layers")
-WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "dim", "embed_dim")
-HEADS: tuple[str, ...] = ("num_attention_heads", "n_head", "n_heads", "num_heads")
-HEADS += ("encoder_attention_heads", "decoder_attention_heads")
-KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
-HEAD_SIZE = ("head_dim", "kv_channels")
-EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-EXPERTS_PER_TOKEN = ("num_experts_per_tok", "moe_k", "moe_topk", "top_k_experts")
-INNER_WIDTHS = (
-    "intermediate_size",
-    "intermediate_size_mlp",
-    "ffn_dim",
-    "ffn_hidden_size",
-    "hidden_dim",
-    "n_inner",
-    "moe_intermediate_size",
-    "shared_intermediate_size",
-    "shared_expert_intermediate_size",
-    "dense_intermediate_size",
-    "d_ff",
-    "encoder_ffn_dim",
-    "decoder_ffn_dim",
+from . import sparse, state_space, towers
+from .keys import (
+    EXPERTS,
+    EXPERTS_PER_TOKEN,
+    HEAD_SIZE,
+    HEADS,
+    INNER_WIDTHS,
+    KV_HEADS,
+    LAYERS,
+    WIDTH,
+    Config,
+    first_size,
+    sizes_of,
 )
+
 # Keys whose value N says that every Nth layer is of another kind.
 PERIODS = (
     "sliding_window_pattern",
@@ -56,13 +42,6 @@ LAYER_NUMBERS = (
 )
 # Maps the numbers of some layers to the settings in which they differ.
 PER_LAYER = "per_layer_config"
-# State-space layers: the number of heads, their size, and their total as a multiple of the width.
-STATE_HEADS = (
-    ("mamba_n_heads", "mamba_d_head", "mamba_expand"),
-    ("n_mamba_heads", "mamba_headdim", "mamba_expand"),
-    ("num_heads", "head_dim", "expand"),
-)
-STATE_GROUPS = ("mamba_n_groups", "mamba_ngroups", "n_groups")
 # The CPU's attention backends take these.
 COMMON_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
 MAX_INNER_WIDTH = 256
@@ -82,28 +61,19 @@ def shrink(
     if narrow:
         changes.update(_narrower(full, keep_head_size))
         changes.update(_narrower_by_layer({**full, **changes}))
-        changes.update(_fewer_state_heads(full, {**full, **changes}))
     for key, value in full.items():
         if key == PER_LAYER and isinstance(value, dict):
             changes[key] = _fit_exceptions(value, {**full, **changes})
         elif isinstance(value, dict) and key.endswith("_config"):
             inner = config.get(key) or value, defaults.get(key) or {}
             changes[key] = shrink(*inner, narrow, shallow, keep_head_size)
+    for part in (state_space, sparse, towers):
+        changes.update(part.fit(full, {**full, **changes}))
     return {**config, **{key: value for key, value in changes.items() if value != full.get(key)}}
 
 
-def _sizes(config: Config, names: tuple[str, ...]) -> dict[str, int]:
-    return {
-        name: config[name] for name in names if type(config.get(name)) is int and config[name] > 0
-    }
-
-
-def _first(config: Config, names: tuple[str, ...]) -> int:
-    return next(iter(_sizes(config, names).values()), 0)
-
-
 def _fewer_layers(config: Config) -> Config:
-    layers = _first(config, LAYERS)
+    layers = first_size(config, LAYERS)
     per_layer = {
         key: value
         for key, value in config.items()
@@ -112,8 +82,8 @@ def _fewer_layers(config: Config) -> Config:
         if value and len(value) == layers
     }
     numbered = {key: config[key] for key in LAYER_NUMBERS if isinstance(config.get(key), list)}
-    needed = [2, *_sizes(config, PERIODS).values()]
-    needed += [boundary + 1 for boundary in _sizes(config, BOUNDARIES).values()]
+    needed = [2, *sizes_of(config, PERIODS).values()]
+    needed += [boundary + 1 for boundary in sizes_of(config, BOUNDARIES).values()]
     needed += [kinds.index(kind) + 1 for kinds in per_layer.values() for kind in kinds]
     needed += [min(numbers) + 1 for numbers in numbered.values() if numbers]
     if isinstance(config.get(PER_LAYER), dict) and config[PER_LAYER]:
@@ -121,31 +91,33 @@ def _fewer_layers(config: Config) -> Config:
     if config.get("use_sliding_window"):
         needed.append(config.get("max_window_layers", 0) + 1)
     # The last layers may read the cache of earlier ones, of which each kind must be there.
-    sharing = min(_first(config, ("num_kv_shared_layers",)), 1)
+    sharing = min(first_size(config, ("num_kv_shared_layers",)), 1)
     kept = min(layers, max(needed) + sharing)
     return {
-        **{key: kept for key, count in _sizes(config, LAYERS).items() if count == layers},
+        **{key: kept for key, count in sizes_of(config, LAYERS).items() if count == layers},
         **{key: kinds[:kept] for key, kinds in per_layer.items()},
         **{key: [n for n in numbers if n < kept] for key, numbers in numbered.items() if kept},
         **({"num_kv_shared_layers": sharing} if sharing else {}),
-        **{key: min(count, kept) for key, count in _sizes(config, ("max_window_layers",)).items()},
+        **{
+            key: min(count, kept) for key, count in sizes_of(config, ("max_window_layers",)).items()
+        },
     }
 
 
 def _narrower(config: Config, keep_head_size: bool) -> Config:
     changes = {
-        key: min(size, MAX_INNER_WIDTH) for key, size in _sizes(config, INNER_WIDTHS).items()
+        key: min(size, MAX_INNER_WIDTH) for key, size in sizes_of(config, INNER_WIDTHS).items()
     }
-    width, heads = _first(config, WIDTH), _first(config, HEADS)
+    width, heads = first_size(config, WIDTH), first_size(config, HEADS)
     if not (width and heads):
         return changes
-    kv_heads = _first(config, KV_HEADS) or heads
+    kv_heads = first_size(config, KV_HEADS) or heads
     # Multi-head, grouped-query and multi-query attention each stay what they are.
     new_heads, new_kv_heads = {1: (2, 1), heads: (2, 2)}.get(kv_heads, (4, 2))
     if heads <= new_heads:
         new_heads, new_kv_heads = heads, kv_heads
     # The model's own head size keeps its rotary settings valid.
-    head_size = _first(config, HEAD_SIZE) or width // heads
+    head_size = first_size(config, HEAD_SIZE) or width // heads
     if config.keys() & {
         "kv_lora_rank",
         "qk_rope_head_dim",
@@ -154,18 +126,18 @@ def _narrower(config: Config, keep_head_size: bool) -> Config:
     else:
         if head_size not in COMMON_HEAD_SIZES and not keep_head_size:
             head_size = 64
-            changes.update(dict.fromkeys(_sizes(config, HEAD_SIZE), head_size))
+            changes.update(dict.fromkeys(sizes_of(config, HEAD_SIZE), head_size))
         new_width = new_heads * head_size
     # Some of vLLM's models take the customary ratio for granted, and never read the key.
-    customary = [key for key, size in _sizes(config, INNER_WIDTHS).items() if size == 4 * width]
+    customary = [key for key, size in sizes_of(config, INNER_WIDTHS).items() if size == 4 * width]
     # Those are the older ones, whose heads are small.
     changes.update(dict.fromkeys(customary if new_width <= 512 else (), 4 * new_width))
     same_as_width = (*WIDTH, "word_embed_proj_dim", "embedding_size", "pooler_hidden_size")
     changes.update(
-        {k: new_width for k, size in _sizes(config, same_as_width).items() if size == width}
+        {k: new_width for k, size in sizes_of(config, same_as_width).items() if size == width}
     )
-    changes.update(dict.fromkeys(_sizes(config, HEADS), new_heads))
-    changes.update(dict.fromkeys(_sizes(config, KV_HEADS), new_kv_heads))
+    changes.update(dict.fromkeys(sizes_of(config, HEADS), new_heads))
+    changes.update(dict.fromkeys(sizes_of(config, KV_HEADS), new_kv_heads))
     return changes
 
 
@@ -177,34 +149,22 @@ def _narrower_by_layer(config: Config) -> Config:
     }
 
 
-def _fewer_state_heads(full: Config, small: Config) -> Config:
-    for keys in STATE_HEADS:
-        if len(sizes := _sizes(full, keys)) < len(keys):
-            continue
-        heads, size, multiple = sizes.values()
-        total = multiple * _first(small, WIDTH)
-        if heads * size == multiple * _first(full, WIDTH) and total % size == 0:
-            groups = {k: math.gcd(n, total // size) for k, n in _sizes(full, STATE_GROUPS).items()}
-            return {keys[0]: total // size, keys[1]: size, **groups}
-    return {}
-
-
 def _fit_exceptions(by_layer: Config, small: Config) -> Config:
     """No layer has more heads, or a wider network, than the others now have."""
-    limits = _sizes(small, (*HEADS, *KV_HEADS, *INNER_WIDTHS))
+    limits = sizes_of(small, (*HEADS, *KV_HEADS, *INNER_WIDTHS))
     return {
-        layer: {**own, **{k: min(size, limits[k]) for k, size in _sizes(own, (*limits,)).items()}}
+        layer: {**own, **{k: min(size, limits[k]) for k, size in sizes_of(own, (*limits,)).items()}}
         for layer, own in by_layer.items()
-        if int(layer) < _first(small, LAYERS)
+        if int(layer) < first_size(small, LAYERS)
     }
 
 
 def _fewer_experts(config: Config) -> Config:
-    if _first(config, EXPERTS) <= MAX_EXPERTS:
+    if first_size(config, EXPERTS) <= MAX_EXPERTS:
         return {}
     limits = {EXPERTS: MAX_EXPERTS, EXPERTS_PER_TOKEN: 2, ("n_group",): 2, ("topk_group",): 1}
     return {
         key: min(count, limit)
         for names, limit in limits.items()
-        for key, count in _sizes(config, names).items()
+        for key, count in sizes_of(config, names).items()
     }

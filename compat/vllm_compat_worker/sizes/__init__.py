@@ -1,0 +1,1 @@
+"""The sizes of a miniature. Plain dicts, no libraries."""

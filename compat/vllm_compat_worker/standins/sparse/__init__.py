@@ -1,0 +1,1 @@
+"""Sparse attention, for which vLLM has no CPU path."""
