@@ -1,40 +1,54 @@
-"""What transformers' default configs leave open, and every published checkpoint settles."""
+"""The config that stands for an architecture when no checkpoint is named."""
 
 from __future__ import annotations
 
-from ..sizes.keys import Config
+import json
+from typing import Any
 
-# In place of None, with which the model cannot run.
-UNSET = {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
-# transformers has one behaviour built in, where vLLM reads from the config which is meant.
-BIASED_SIGMOID_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-BUILT_IN: dict[str, Config] = {
-    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
-    "deepseek_v3": {**BIASED_SIGMOID_ROUTING, "moe_layer_freq": 1},
-    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
-    "glm4_moe": {"head_dim": 128},
-    "glm4_moe_lite": {**BIASED_SIGMOID_ROUTING, "first_k_dense_replace": 1},
-    "glm4v_moe_text": {"head_dim": 128, "use_qk_norm": False},
-    "hy_v3": {"first_k_dense_replace": 1},
-    "modernbert": {"layer_norm_eps": 1e-5},
-    "glm4v_text": {"attention_bias": True},
-}
-GLM_SECTIONS = {"mrope_section": [8, 12, 12]}
-ROTATIONS: dict[str, Config] = {
-    "glm4v_moe_text": GLM_SECTIONS,
-    "glm4v_text": {**GLM_SECTIONS, "partial_rotary_factor": 0.5},
-    "glm_ocr_text": {**GLM_SECTIONS, "partial_rotary_factor": 1.0},
-}
+from ..releases.config_classes import is_registered
+from ..sizes.keys import Config
+from .classes import class_name, config_class_of
+from .published_keys import BUILT_IN, DERIVED, OPEN, OTHER_NAMES, PARTS, ROTATIONS, UNSET
+
+
+def default_for(architecture: str) -> Config | None:
+    name = class_name(architecture)
+    reader = config_class_of(name)
+    if reader is None or (name != architecture and not is_registered(architecture)):
+        return None
+    config = complete(_defaults(reader))
+    _name_language_model(config.get("text_config") or {})
+    return config
+
+
+def _defaults(reader: Any) -> Config:
+    parts = {name: {} for name in PARTS.get(reader.model_type, ())}  # type: ignore[var-annotated]
+    return dict(json.loads(reader(**parts).to_json_string()))
 
 
 def complete(config: Config) -> Config:
+    """Add what transformers' default leaves open, and every published checkpoint settles."""
     nested = {
         key: complete(value)
         for key, value in config.items()
         if isinstance(value, dict) and key.endswith("_config")
     }
-    unset = {key: value for key, value in UNSET.items() if config.get(key, value) is None}
     kind = config.get("model_type", "")
+    unset = {key: value for key, value in UNSET.items() if config.get(key, value) is None}
+    unset.update({k: value for k, value in OPEN.get(kind, {}).items() if config.get(k) is None})
     if kind in ROTATIONS and "rope_parameters" in config:
         nested["rope_parameters"] = {**ROTATIONS[kind], **config["rope_parameters"]}
-    return {**BUILT_IN.get(kind, {}), **config, **nested, **unset}
+    copies = {key: config[own] for key, own in OTHER_NAMES.get(kind, {}).items() if own in config}
+    config = {**BUILT_IN.get(kind, {}), **copies, **config, **nested, **unset}
+    try:
+        return {**config, **DERIVED[kind](config)}
+    except KeyError:  # Nothing to derive, or another transformers has other keys.
+        return config
+
+
+def _name_language_model(text: Config) -> None:
+    """vLLM looks the inner model up by its class, where transformers goes by its type."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as classes
+
+    if not text.get("architectures") and text.get("model_type") in classes:
+        text["architectures"] = [classes[text["model_type"]]]

@@ -19,7 +19,8 @@ from ..protocol import implements
 from ..sizes.keys import Config
 from ..sizes.shrinking import shrink
 from ..sizes.windows import with_short_windows
-from .default_configs import complete
+from .classes import load_config, reference_class
+from .default_configs import default_for
 from .reference import trust_options, untie
 
 SMALL_VOCABULARY = 512
@@ -29,22 +30,10 @@ TOKEN_KEY = re.compile(r"_token_(id|ids|index)$")
 @implements(protocol.default_config)
 def default_config(architecture: str, overrides: Config) -> Config | None:
     """transformers' own config for the class, or None if it has no such class."""
-    model_class = getattr(transformers, architecture, None)
-    if getattr(model_class, "config_class", None) is None:
+    if (config := default_for(architecture)) is None:
         return None
-    config: Config = json.loads(model_class.config_class().to_json_string())  # type: ignore[union-attr]
-    config = complete(config)
-    _name_language_model(config.get("text_config") or {})
     _cut_vocabulary(config, {})
     return {**config, "architectures": [architecture], **overrides}
-
-
-def _name_language_model(text: Config) -> None:
-    """vLLM looks the inner model up by its class, where transformers goes by its type."""
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as classes
-
-    if not text.get("architectures") and text.get("model_type") in classes:
-        text["architectures"] = [classes[text["model_type"]]]
 
 
 def _cut_vocabulary(config: Config, moved: dict[int, int]) -> None:
@@ -75,7 +64,7 @@ def write_config(
     path.write_text(json.dumps(config))
     defaults, unreadable = {}, None
     try:
-        loaded = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+        loaded = load_config(folder, trust)
         defaults = json.loads(loaded.to_json_string(use_diff=False))
     except Exception as error:
         unreadable = describe(error)
@@ -96,7 +85,7 @@ def find_class(config: Config, trust: bool) -> str | None:
     for auto_class, target in config.get("auto_map", {}).items() if trust else ():
         if isinstance(target, str) and target.endswith(f".{architecture}"):
             return str(auto_class)
-    return architecture if hasattr(transformers, architecture) else None
+    return reference_class(config)
 
 
 @implements(protocol.add_weights)
@@ -108,6 +97,10 @@ def add_weights(folder: Path, model_class: str, trust: bool, untied: bool) -> No
             weight.data.normal_(std=weight.shape[-1] ** -0.5)
         else:
             weight.data += torch.randn_like(weight) / 10
+    kept = model.state_dict()
+    for name, bias in model.named_buffers():  # A router's is learnt too, though not by gradients.
+        if name in kept and name.endswith("bias") and bias.ndim == 1 and bias.is_floating_point():
+            bias += torch.rand_like(bias) / 5
     model.generation_config = transformers.GenerationConfig()
     model.save_pretrained(folder / "saved", max_shard_size="999GB")
     (folder / "saved/model.safetensors").rename(folder / "model.safetensors")
@@ -137,7 +130,7 @@ def build_empty(folder: Path, model_class: str, trust: bool) -> Any:
 def _build(
     folder: Path, model_class: str, trust: bool, untied: bool = False, device: Any = None
 ) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    config = load_config(folder, trust)
     loader = getattr(transformers, model_class)
     build = getattr(loader, "from_config", None) or loader._from_config
     torch.manual_seed(0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import transformers
 
 from .. import protocol
 from ..protocol import Generation, Json, Reference, Tokens, implements
+from .classes import load_config, renamed_config
 
 # More than rounding explains.
 MAX_LEAK = 0.01
@@ -27,8 +29,15 @@ def untie(config: Any) -> Any:
 
 
 def forward(model: Any, tokens: Tokens, output: str) -> Any:
+    image = inspect.signature(model.forward).parameters.get("pixel_values")
+    if image and image.default is image.empty and hasattr(model, "language_model"):
+        model = model.language_model  # The whole takes no text without an image.
     with torch.no_grad():
-        return getattr(model(input_ids=torch.tensor([tokens])), output)[0].float()
+        try:
+            result = model(input_ids=torch.tensor([tokens]))
+        except RuntimeError:  # Some caches have a dtype of their own, and one pass needs none.
+            result = model(input_ids=torch.tensor([tokens]), use_cache=False)
+    return getattr(result, output)[0].float()
 
 
 @functools.lru_cache(maxsize=1)
@@ -38,7 +47,9 @@ def load_reference(
     """Return the model, and transformers' report on its tensors."""
     options: Json = {**trust_options(model_class, trust)}
     if untied:
-        options["config"] = untie(transformers.AutoConfig.from_pretrained(folder, **options))
+        options["config"] = untie(load_config(folder, trust))
+    elif renamed := renamed_config(folder):
+        options["config"] = renamed
     # The fused implementations leave out soft caps and sinks.
     options.update(attn_implementation="eager", torch_dtype=getattr(torch, dtype))
     loader = getattr(transformers, model_class)

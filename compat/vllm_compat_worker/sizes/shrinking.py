@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from . import sparse, state_space, towers
 from .keys import (
     EXPERTS,
@@ -11,6 +13,9 @@ from .keys import (
     INNER_WIDTHS,
     KV_HEADS,
     LAYERS,
+    OTHER_HEADS,
+    OTHER_KV_HEADS,
+    SAME_AS_WIDTH,
     WIDTH,
     Config,
     first_size,
@@ -46,6 +51,7 @@ PER_LAYER = "per_layer_config"
 COMMON_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
 MAX_INNER_WIDTH = 256
 MAX_EXPERTS = 8
+GROUPS = ("n_group", "num_expert_group")
 
 
 def shrink(
@@ -132,12 +138,16 @@ def _narrower(config: Config, keep_head_size: bool) -> Config:
     customary = [key for key, size in sizes_of(config, INNER_WIDTHS).items() if size == 4 * width]
     # Those are the older ones, whose heads are small.
     changes.update(dict.fromkeys(customary if new_width <= 512 else (), 4 * new_width))
-    same_as_width = (*WIDTH, "word_embed_proj_dim", "embedding_size", "pooler_hidden_size")
+    same_as_width = (*WIDTH, *SAME_AS_WIDTH)
     changes.update(
         {k: new_width for k, size in sizes_of(config, same_as_width).items() if size == width}
     )
     changes.update(dict.fromkeys(sizes_of(config, HEADS), new_heads))
     changes.update(dict.fromkeys(sizes_of(config, KV_HEADS), new_kv_heads))
+    for key, count in sizes_of(config, OTHER_HEADS).items():
+        changes[key] = new_heads * math.ceil(count / heads)
+    for key, count in sizes_of(config, OTHER_KV_HEADS).items():
+        changes[key] = math.gcd(new_heads, math.ceil(count * new_kv_heads / kv_heads))
     return changes
 
 
@@ -162,7 +172,8 @@ def _fit_exceptions(by_layer: Config, small: Config) -> Config:
 def _fewer_experts(config: Config) -> Config:
     if first_size(config, EXPERTS) <= MAX_EXPERTS:
         return {}
-    limits = {EXPERTS: MAX_EXPERTS, EXPERTS_PER_TOKEN: 2, ("n_group",): 2, ("topk_group",): 1}
+    limits = {EXPERTS: MAX_EXPERTS, EXPERTS_PER_TOKEN: 2, GROUPS: 2, ("topk_group",): 1}
+    limits[("zero_expert_num",)] = MAX_EXPERTS // 2
     return {
         key: min(count, limit)
         for names, limit in limits.items()

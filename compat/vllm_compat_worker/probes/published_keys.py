@@ -1,0 +1,128 @@
+"""What every published checkpoint of a model type says, and transformers' default config omits.
+
+Each value is the one that equals what transformers' code does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ..sizes.keys import Config
+
+# transformers has one behaviour built in, where vLLM reads from the config which is meant.
+BIASED_SIGMOID_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+BUILT_IN: dict[str, Config] = {
+    "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
+    "deepseek_v3": {**BIASED_SIGMOID_ROUTING, "moe_layer_freq": 1},
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
+    "glm4_moe_lite": BIASED_SIGMOID_ROUTING,
+    "glm4v_moe_text": {"use_qk_norm": False},
+    "glm4v_text": {"attention_bias": True},
+    "hy_v3": {"route_norm": True, "qk_norm": True},
+    "lighton_ocr": {"vision_feature_layer": -1, "multimodal_projector_bias": False},
+    "longcat_flash": {
+        "mla_scale_q_lora": True,
+        "mla_scale_kv_lora": True,
+        "zero_expert_type": "identity",
+    },
+    "mimo_v2_flash": {
+        **BIASED_SIGMOID_ROUTING,
+        "add_swa_attention_sink_bias": True,
+        "add_full_attention_sink_bias": False,
+    },
+    "minimax_m2": {"scoring_func": "sigmoid", "use_routing_bias": True},
+    "moss_transcribe_diarize_audio": {"scale_embedding": False},
+    "mpt": {"no_bias": True, "attn_config": {"alibi": True, "qk_ln": False}},
+    "nomic_bert": {
+        "activation_function": "swiglu",
+        "mlp_fc1_bias": False,
+        "mlp_fc2_bias": False,
+        "qkv_proj_bias": False,
+        "rotary_emb_scale_base": None,
+        "rotary_emb_interleaved": False,
+    },
+    "qwen3_vl_moe_text": {"norm_topk_prob": True},
+    "xlm-roberta": {"position_embedding_type": "absolute"},
+}
+
+# In place of None, with which the model cannot run.
+UNSET = {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+# Where the default has no value, or None. Checkpoints differ in these.
+OPEN: dict[str, Config] = {
+    "glm4_moe": {"head_dim": 128},
+    "glm4_moe_lite": {"first_k_dense_replace": 1},
+    "glm4v_moe_text": {"head_dim": 128},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128},
+    "hy_v3": {"first_k_dense_replace": 1},
+    "modernbert": {"layer_norm_eps": 1e-5},
+    "nemotron": {"num_key_value_heads": 8},
+    "qwen3_asr_encoder": {"conv_chunksize": 500},
+    "qwen4_exp_text": {
+        "output_gate_type": "sigmoid",
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 128,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+    },
+}
+# The parts that a default config may leave out, and without which it is another architecture.
+PARTS = {"gemma4": ("vision_config",), "gemma4_unified": ("vision_config",)}
+
+GLM_SECTIONS = {"mrope_section": [8, 12, 12]}
+ROTATIONS: dict[str, Config] = {
+    "glm4v_moe_text": GLM_SECTIONS,
+    "glm4v_text": {**GLM_SECTIONS, "partial_rotary_factor": 0.5},
+    "glm_ocr_text": {**GLM_SECTIONS, "partial_rotary_factor": 1.0},
+    "qwen4_exp_text": {"partial_rotary_factor": 0.25},
+}
+
+# The checkpoints' name for a value, and transformers'.
+OTHER_NAMES = {
+    "hy_v3": {"expert_hidden_dim": "moe_intermediate_size"},
+    "lfm2": {"block_dim": "hidden_size", "conv_dim": "hidden_size"},
+    "mimo_v2_flash": {
+        "layernorm_epsilon": "rms_norm_eps",
+        "swa_num_attention_heads": "num_attention_heads",
+        "swa_head_dim": "head_dim",
+        "swa_v_head_dim": "v_head_dim",
+    },
+    "minimax_m2": {"rotary_dim": "head_dim"},
+    "nomic_bert": {
+        "layer_norm_epsilon": "layer_norm_eps",
+        "n_inner": "intermediate_size",
+        "n_embd": "hidden_size",
+        "n_layer": "num_hidden_layers",
+    },
+}
+
+
+def _lfm2(config: Config) -> Config:
+    """The default has no convolutions, which every checkpoint has."""
+    layers = range(config["num_hidden_layers"])
+    kinds = ["full_attention" if layer % 3 == 2 else "conv" for layer in layers]
+    numbers = {"full_attn_idxs": list(layers[2::3])} if "full_attn_idxs" in config else {}
+    return {"layer_types": kinds, **numbers}
+
+
+def _mimo_v2(config: Config) -> Config:
+    full, sliding = (config["rope_parameters"][f"{k}_attention"] for k in ("full", "sliding"))
+    return {
+        "hybrid_layer_pattern": [int("sliding" in kind) for kind in config["layer_types"]],
+        "moe_layer_freq": [int(kind == "sparse") for kind in config["mlp_layer_types"]],
+        "swa_num_key_value_heads": 2 * config["num_key_value_heads"],
+        "sliding_window_size": config["sliding_window"] - 1,
+        "rope_theta": full["rope_theta"],
+        "swa_rope_theta": sliding["rope_theta"],
+        "partial_rotary_factor": full["partial_rotary_factor"],
+    }
+
+
+# What follows from the other values. It replaces the default's.
+DERIVED: dict[str, Callable[[Config], Config]] = {
+    "hunyuan_v1_moe": lambda _: {"num_experts": 8, "moe_topk": 2},
+    "lfm2": _lfm2,
+    "lfm2_moe": _lfm2,
+    "mimo_v2_flash": _mimo_v2,
+}
