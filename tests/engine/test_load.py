@@ -40,7 +40,6 @@ def assorted(compat, checkpoint, tmp_path_factory):
     broken_tokenizer = checkpoint()
     (broken_tokenizer / "tokenizer.json").write_text('{"model": 1}')
     folders = {
-        "quantized": checkpoint(quantization_config={"quant_method": "awq", "bits": 4}),
         "remote": remote,
         "tokenizer": broken_tokenizer,
     }
@@ -67,7 +66,6 @@ def assorted(compat, checkpoint, tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "status", "words"),
     [
-        ("quantized", "untested", "quantized"),
         ("remote", "untested", "--trust-remote-code"),
         ("option", "unsupported", "'runner'"),
         ("future", "unsupported", "SmolLM3ForCausalLM"),

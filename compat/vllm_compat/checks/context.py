@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from vllm_compat.core.errors import HarnessError, Killed, NoUsableGpu, NoVerdict
 from vllm_compat.core.settings import Settings
-from vllm_compat.matrix.cells import Cell
+from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.runtime import gpu_workers, gpus
 from vllm_compat.runtime.environments import building
 from vllm_compat.runtime.environments.environment import Environment, Request
@@ -39,7 +39,10 @@ class Context:
         self._rehearsals = None if rehearses else Context(settings, "cpu", say, rehearses=True)
 
     def for_cell(self, cell: Cell) -> "Context":
-        return self._rehearsals if cell.for_gpu and self._rehearsals else self
+        """A quantized model is loaded for a described card, whether or not the cell names one."""
+        is_quantized = cell.needs is Needs.ENGINE and cell.model and cell.model.is_quantized
+        describes = cell.for_gpu or (is_quantized and self.device == "cpu")
+        return self._rehearsals if describes and self._rehearsals else self
 
     def gpus(self) -> list[Gpu]:
         found = gpus.find_gpus() if self.device == "cuda" else []

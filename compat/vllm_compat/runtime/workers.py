@@ -41,8 +41,8 @@ STARTUP_SECONDS = 900
 STOP_SECONDS = 30
 # In place of a device.
 NO_ENGINE = "none"
-# A model may need one with its own transformers, one with PEFT as well, and one for a rehearsal.
-MAX_LAYERED = 3
+# A model may need one with its own transformers, one with PEFT as well, and one for each of two cards.
+MAX_LAYERED = 4
 # No program sends itself these. Windows lacks the name SIGKILL, and must still import this module.
 KILLING = (9, signal.SIGTERM)
 
@@ -91,10 +91,10 @@ class Worker:
         """A second worker, which has the overlay's libraries and never runs vLLM."""
         return self._companion(overlay, NO_ENGINE, overlay)
 
-    def rehearsing(self, card: Card) -> Worker:
+    def rehearsing(self, card: Card, overlay: Overlay | None = None) -> Worker:
         """A second worker, to which the card is described. vLLM asks for it as it is imported."""
         device = REHEARSAL + json.dumps(card)
-        return self._companion(device, device, None)
+        return self._companion(f"{device}{overlay}", device, overlay)
 
     def _companion(self, key: Overlay | str, device: str, overlay: Overlay | None) -> Worker:
         kept = self._layered.pop(key, None)

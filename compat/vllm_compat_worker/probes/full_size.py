@@ -21,19 +21,7 @@ def load_at_full_size(
         attempt.run(adapter)
     except Exception as error:
         crash = describe(error)
-    report = {"stage": attempt.stage, "crash": crash}
-    if attempt.stage in ("engine", "model"):
-        return report
-    return {
-        **report,
-        "opened": attempt.reads.opened,
-        "current": attempt.reads.current,
-        "read": list(attempt.tracker.shapes),
-        "unfilled": [] if adapter else attempt.unfilled(),
-        "unused": attempt.unused(),
-        "used_in_part": attempt.used_in_part(),
-        "overwritten": attempt.tracker.overwritten,
-    }
+    return {**attempt.report(), "crash": crash}
 
 
 @implements(protocol.layer_settings)

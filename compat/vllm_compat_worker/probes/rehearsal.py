@@ -8,7 +8,7 @@ from pathlib import Path
 from .. import protocol
 from ..crashes import describe
 from ..protocol import Json, implements
-from ..rehearsal.start import Rehearsal
+from ..rehearsal.start import CardLoad, Rehearsal
 
 
 @implements(protocol.rehearse)
@@ -26,3 +26,13 @@ def rehearse(folder: Path, options: Json, variables: dict[str, str], rank: int) 
         "facts": attempt.facts,
         "unarranged": unarranged,
     }
+
+
+@implements(protocol.load_for_card)
+def load_for_card(folder: Path, options: Json) -> Json:
+    attempt, crash = CardLoad(folder, **options), None
+    try:
+        attempt.run()
+    except Exception as error:
+        crash = describe(error)
+    return {**attempt.report(), "crash": crash}

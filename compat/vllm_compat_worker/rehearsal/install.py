@@ -11,11 +11,12 @@ from .. import protocol
 from ..protocol import Card
 from ..releases.abandoned import supply_empty_modules
 from ..standins.hooks import AfterImport, Hook
-from . import driver
+from . import driver, humming
 
 SETTINGS = {
     "FLASHINFER_DISABLE_JIT": "1",
     "FLASHINFER_NO_DOWNLOAD": "1",
+    "HUMMING_DISABLE_PARALLEL_BUILD": "1",
     "TORCHDYNAMO_DISABLE": "1",
     "TVM_FFI_DISABLE_TORCH_C_DLPACK": "1",  # Or each import compiles C++.
 }
@@ -36,6 +37,8 @@ def describe_card(card: Card) -> None:
     hooks: dict[str, Hook] = {
         "pynvml": functools.partial(driver.answer_for, card),
         "vllm.third_party.pynvml": functools.partial(driver.answer_for, card),
+        "humming.utils.device": functools.partial(humming.answer_for, card),
+        "humming.jit.runtime": humming.compile_nothing,
         "triton": tune_without_a_driver,
         "vllm.model_executor.models.registry": inspect_models_in_process,
         "vllm.utils.flashinfer": assume_toolkit,

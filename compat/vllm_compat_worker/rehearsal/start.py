@@ -14,6 +14,7 @@ import vllm
 
 from ..releases import engine_api
 from ..weights.loading import Finished, FullSizeLoad, Wrap
+from ..weights.quantized import QuantizedLoad
 from ..weights.tracking import KernelSkipper, NeedsValues
 from . import memory, ranks
 from .device import without_kernels
@@ -24,6 +25,20 @@ MOST_BYTES, PRECISION = 2**44, 2**22
 
 class _Accepted(BaseException):
     """The release is content with the memory, and would now allocate it."""
+
+
+class CardLoad(QuantizedLoad):
+    """Only the load of a quantized checkpoint, on one card of any size."""
+
+    def run(self, adapter: Any = None) -> CardLoad:
+        ranks.play_rank(0)
+        with without_kernels():
+            super().run(adapter)
+        return self
+
+    def _ask_about(self, path: str) -> None:
+        with without_kernels():
+            super()._ask_about(path)
 
 
 class Rehearsal(FullSizeLoad):

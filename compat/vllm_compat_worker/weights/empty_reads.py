@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 import zipfile
 from collections.abc import Iterator
@@ -18,9 +19,11 @@ import safetensors.torch
 import torch
 
 from .formats import DTYPES, Contents, Tensor, read_contents
-from .tracking import Source, Tracker
+from .tracking import NeedsValues, Source, Tracker
 
 real_safe_open, real_load = safetensors.safe_open, torch.load
+# bitsandbytes keeps a weight's settings as JSON in a tensor.
+SETTINGS = re.compile(r"\.quant_state\.bitsandbytes__\w+$")
 
 
 class EmptyReads:
@@ -82,7 +85,17 @@ class _Safetensors:
 
     def get_tensor(self, name: str) -> Any:
         self._reads.current = os.path.basename(self._path), name
+        if SETTINGS.search(name):
+            return self._read(name)
         return self._reads.empty(self._path, name, self._tensors[name])
+
+    def _read(self, name: str) -> Any:
+        with open(self._path, "rb") as file:
+            file.seek(self._tensors[name].start)
+            data = file.read(self._tensors[name].size)
+        if 0 in data:  # No text has that byte, so this part of the file was not fetched.
+            raise NeedsValues(f"the loader needs the values of {name}")
+        return torch.tensor(list(data), dtype=torch.uint8, device="cpu")
 
     def get_tensors(self) -> dict[str, Any]:
         return {name: self.get_tensor(name) for name in self._tensors}

@@ -43,12 +43,18 @@ def write_fetched_ranges(ranges: Path, folder: Path) -> None:
                 file.write(base64.b64decode(piece))
 
 
-def link_files(source: Path, folder: Path, written: dict[str, Any]) -> None:
-    """Fill `folder` with links to `source`, and with the `written` JSON files in place of theirs."""
+def link_files(
+    source: Path, folder: Path, written: dict[str, Any], without: tuple[str, ...] = ()
+) -> None:
+    """Fill `folder` with links to `source`, and with the `written` JSON files in place of theirs.
+
+    Files whose names have an ending of `without` are left out.
+    """
     for name, content in written.items():
         (folder / name).write_text(json.dumps(content, indent=2))
     for path in source.iterdir():
-        if path.name.startswith(".") or os.path.lexists(folder / path.name):
+        is_wanted = not (path.name.startswith(".") or path.name.endswith(without))
+        if not is_wanted or os.path.lexists(folder / path.name):
             continue
         if path.is_dir():
             shutil.copytree(

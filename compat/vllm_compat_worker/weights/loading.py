@@ -29,6 +29,9 @@ class Finished(BaseException):
 class FullSizeLoad:
     """One attempt, in a process that starts no other engine. It can be asked even after a crash."""
 
+    loader_modules: tuple[str, ...] = LOADER_MODULES
+    loaders: tuple[str, ...] = LOADERS
+
     def __init__(self, folder: Any, **options: Any) -> None:
         self.folder, self.options = str(folder), options
         self.model: Any = None
@@ -68,6 +71,21 @@ class FullSizeLoad:
 
     def used_in_part(self) -> list[tuple[str, str]]:
         return list(filter(self.tracker.is_read_in_part, self.tracker.shapes))
+
+    def report(self) -> dict[str, Any]:
+        """How far it came, and what became of the tensors."""
+        if self.stage in ("engine", "model"):
+            return {"stage": self.stage}
+        return {
+            "stage": self.stage,
+            "opened": self.reads.opened,
+            "current": self.reads.current,
+            "read": list(self.tracker.shapes),
+            "unfilled": [] if self._adapter else self.unfilled(),
+            "unused": self.unused(),
+            "used_in_part": self.used_in_part(),
+            "overwritten": self.tracker.overwritten,
+        }
 
     def settings(self) -> dict[str, Any]:
         """The class and the plain attributes of every layer: what vLLM made of the config."""
@@ -109,11 +127,11 @@ class FullSizeLoad:
             "process_weights_after_loading": self._arrange,
             "initialize_dummy_weights": lambda *arguments, **named: None,
         }
-        for module in _loader_modules():
+        for module in _loader_modules(*self.loader_modules):
             for name, value in vars(module).copy().items():
                 if name.lstrip("_") in replacements:
                     wrap(module, name, replacements[name.lstrip("_")])
-                if name in LOADERS and value.__module__ == module.__name__:
+                if name in self.loaders and value.__module__ == module.__name__:
                     wrap(value, "load_model", self._load_model)
         if self._adapter:
             from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
@@ -166,7 +184,7 @@ class FullSizeLoad:
         raise Finished
 
 
-def _loader_modules() -> Iterator[Any]:
-    for name in LOADER_MODULES:
+def _loader_modules(*names: str) -> Iterator[Any]:
+    for name in names:
         with contextlib.suppress(ModuleNotFoundError):
             yield importlib.import_module(f"vllm.model_executor.model_loader.{name}")

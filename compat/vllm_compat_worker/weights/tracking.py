@@ -29,6 +29,8 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         self.placed: set[Source] = set()
         # Pairs of sources that went to one place: the one that was lost, and the one that stays.
         self.overwritten: list[tuple[Source, Source]] = []
+        # For each source that was copied as it is into another type, the two types.
+        self.casts: dict[Source, tuple[Any, Any]] = {}
         self._storages: dict[int, Any] = {}
         self._originals: dict[int, Source] = {}
         self._sources: dict[int, set[Source]] = defaultdict(set)
@@ -38,8 +40,10 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         self._last_item: set[Source] = set()
 
     def new_tensor(self, source: Source, shape: tuple[int, ...], dtype: Any) -> Any:
-        tensor = torch.empty(shape, dtype=dtype, device="meta")
-        self.shapes[source] = shape
+        return self.follow(source, torch.empty(shape, dtype=dtype, device="meta"))
+
+    def follow(self, source: Source, tensor: Any) -> Any:
+        self.shapes[source] = tuple(tensor.shape)
         self._originals[self._key(tensor)] = source
         self._sources[self._key(tensor)] = {source}
         return tensor
@@ -59,6 +63,9 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         written = self._written.get(self._key(parameter))
         # With no writes, the loader put the tensor itself in the parameter's place.
         return not written or sum(count for count, _ in written.values()) >= parameter.numel()
+
+    def is_read(self, source: Source) -> bool:
+        return bool(self._read.get(source))
 
     def is_read_in_part(self, source: Source) -> bool:
         read = sum(math.prod(shape) for _, shape, _ in self._read.get(source, ()))
@@ -96,6 +103,8 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         _, earlier = written.get(_region(target), (0, set()))
         if len(earlier) == len(sources) == 1 and earlier != sources:
             self.overwritten.append((min(earlier), min(sources)))
+        if source.dtype != target.dtype and self._key(source) in self._originals:
+            self.casts[self._originals[self._key(source)]] = source.dtype, target.dtype
         # One row that is spread over many has not filled them.
         written[_region(target)] = min(target.numel(), source.numel()), set(sources)
         self._sources[self._key(target)] |= sources
@@ -126,6 +135,19 @@ class Tracker(TorchDispatchMode):  # type: ignore[misc]
         # Kept alive, or a later storage could take the same address.
         self._storages.setdefault(storage._cdata, storage)
         return int(storage._cdata)
+
+
+class Guesser(Tracker):
+    """Answers no where a loader asks something of the values, as when it compares two scales."""
+
+    has_guessed = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is aten._local_scalar_dense.default and args[0].is_meta:
+            if args[0].dtype is torch.bool:
+                self.has_guessed = True
+                return False
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 class KernelSkipper(Tracker):

@@ -15,6 +15,7 @@ from vllm_compat.runtime.cards import NamedCard
 from vllm_compat.runtime.environments.environment import Request
 from . import adapter, client, files, load, pooling
 from .fixes.search import find_fixes
+from .quantization.cards import naming
 from .rehearsal import fixes as gpu_fixes
 from .rehearsal import judging
 from .self_test import engine_request, engine_workspace, self_test
@@ -52,7 +53,8 @@ class LoadCheck(Check):
         assert cell.model is not None
         workspace = engine_workspace(context, cell.environment)
         if cell.for_gpu:
-            return judging.run(cell, workspace, context, lambda plain: self.run(plain, context))
+            with naming(workspace, cell.for_gpu):
+                return judging.run(cell, workspace, context, lambda plain: self.run(plain, context))
         if cell.model.is_bare_adapter:
             outcome = adapter.run(cell.model, workspace)
         else:
@@ -72,9 +74,11 @@ class LoadCheck(Check):
         errors = [
             f for f in outcome.findings if f.code.startswith("gpu.") and f.severity == "error"
         ]
+        workspace = engine_workspace(context, cell.environment)
         if not errors:
-            yield from find_fixes(judging.without_card(cell), outcome, context)
-        elif fix := gpu_fixes.search(cell, engine_workspace(context, cell.environment)):
+            with naming(workspace, cell.for_gpu):
+                yield from find_fixes(judging.without_card(cell), outcome, context)
+        elif fix := gpu_fixes.search(cell, workspace):
             yield errors[0], fix
 
     def _own_cells(self, axes: Axes, request: Request, model: Model) -> Iterator[Cell]:

@@ -11,9 +11,10 @@ from vllm_compat.matrix.cells import Cell
 from vllm_compat_worker import protocol
 from . import adapter
 from .checkpoint.faults import Cause, Fault, Symptom
-from .checkpoint.inspection import Inspection, inspection_of
+from .checkpoint.inspection import Inspection
 from .engine.crash_rules import rule_out_others
 from .engine.trial import trial_of
+from .quantization.inspection import COVERED, whole_inspection
 from .scripts import checkpoint_scripts
 
 
@@ -21,9 +22,11 @@ def run(cell: Cell, workspace: Workspace, run_engine: Callable[[], Outcome]) -> 
     assert cell.model is not None
     if workspace.broken_by:
         return run_engine()
-    inspection = inspection_of(workspace, cell.model)
+    inspection = whole_inspection(workspace, cell.model)
     if inspection.errors:
         outcome = Outcome("pass", "", details={"blame": "checkpoint-files"})
+    elif inspection.refusal:
+        outcome = Outcome.of(inspection.refusal)
     else:
         try:
             outcome = _with_engine(inspection, workspace, run_engine)
@@ -37,7 +40,23 @@ def run(cell: Cell, workspace: Workspace, run_engine: Callable[[], Outcome]) -> 
     outcome.covered = list(dict.fromkeys([*inspection.covered, *outcome.covered]))
     if is_own_cell:
         outcome.details["notes"] = [*inspection.notes, *outcome.details.get("notes", ())]
+    if cell.model.is_quantized:
+        _say_what_became_of_quantization(inspection, workspace, outcome)
     return outcome
+
+
+def _say_what_became_of_quantization(
+    inspection: Inspection, workspace: Workspace, outcome: Outcome
+) -> None:
+    notes = list(inspection.card_notes)
+    if inspection.model.real_weights and workspace.gpu:  # Then the engine had the kernels.
+        outcome.covered = [name for name in outcome.covered if name != COVERED]
+        return
+    if (why := inspection.unjudged) and why not in outcome.reason:
+        notes.append(f"{why[0].lower()}{why[1:].removesuffix('.')}")
+    if outcome.status == "pass" and COVERED in outcome.covered:
+        outcome.reason += " That is without its quantization, of which no kernel ran."
+    outcome.details["notes"] = [*notes, *outcome.details.get("notes", ())]
 
 
 def report(fault: Fault, inspection: Inspection, workspace: Workspace, outcome: Outcome) -> None:
@@ -63,7 +82,8 @@ def _with_engine(
         adapter.name_ignored_setting(inspection.model, workspace, outcome)
     if outcome.status != "pass":
         return outcome
-    if inspection.model.real_weights and inspection.weights:
+    is_miniature = inspection.model.is_quantized and not workspace.gpu
+    if inspection.model.real_weights and inspection.weights and not is_miniature:
         outcome.covered.insert(0, "full-size-load")
     elif inspection.crash:
         _judge_at_full_size(inspection.crash, inspection, workspace, outcome)

@@ -25,6 +25,7 @@ class Symptom(enum.Enum):
     NOT_FINITE = "a tensor holds NaN or infinity"
     ZEROS = "a tensor holds only zeros"
     NOT_FLOAT = "a weight is quantized, and nothing says how"
+    CAST = "vLLM copies a tensor into another type, without a scale"
     MISFIT = "a tensor of the adapter does not fit"
     HOLLOW = "a tensor of the adapter is missing, or has no values"
     EMPTY = "the adapter has no LoRA tensors"
@@ -40,9 +41,12 @@ class Change:
     repair: Repair | None = None
     # Whether `config` and `repair` are the adapter's.
     of_adapter: bool = False
+    # Options to do without.
+    left_out: tuple[str, ...] = ()
 
     def applied_to(self, model: Model) -> Model:
-        model = dataclasses.replace(model, options={**model.options, **self.options})
+        kept = {name: value for name, value in model.options.items() if name not in self.left_out}
+        model = dataclasses.replace(model, options={**kept, **self.options})
         if self.repair:  # The copy is not written, so its real weights cannot be run.
             model = dataclasses.replace(model, real_weights=False)
         if self.of_adapter and model.own_adapter:
@@ -82,6 +86,8 @@ class Fault:
     stored: Stored | None = None
     # What the reproduction compares with: a span of bytes, a shape or a config.
     evidence: Any = None
+    # Whether it shows in a quantized model's load for a described card.
+    is_on_card: bool = False
 
     @property
     def code(self) -> str:

@@ -1,6 +1,7 @@
 """Everything that is checked on the checkpoint's own files, before any miniature is made."""
 
 import contextlib
+import dataclasses
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Unsupported, Untested
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.weights import Weights
+from vllm_compat.runtime.cards import NamedCard
 from ..engine.portable import portable
 from . import config_search, file_causes, loading, values
 from .adapter import AdapterLoad
@@ -18,6 +20,17 @@ from .faults import Fault, Symptom
 from .full_size import Expected, FullSize, Load
 from .spelling import Reading
 from .tensor_causes import DERIVED
+
+
+@dataclass(frozen=True)
+class OnCard:
+    """What a reproduction needs to load a quantized model for a described card."""
+
+    card: NamedCard
+    options: dict[str, Any]
+    config: dict[str, Any]
+    weights: Weights | None
+    pins: tuple[str, ...]
 
 
 @dataclass
@@ -41,6 +54,11 @@ class Inspection:
     adapter: Weights | None = None
     unfilled: list[str] = field(default_factory=list)
     stand_in: Expected | None = None
+    # The `quantization` package fills these in. Every cell of the model has the notes.
+    on_card: OnCard | None = None
+    card_notes: list[str] = field(default_factory=list)
+    refusal: Unsupported | None = None
+    unjudged: str | None = None
 
     @property
     def errors(self) -> list[Fault]:
@@ -50,6 +68,11 @@ class Inspection:
 def inspection_of(workspace: Workspace, model: Model) -> Inspection:
     """The inspection that a model's cells share."""
     return workspace.latest("inspection", model.fingerprint, lambda: _inspect(workspace, model))
+
+
+def has_quantized_files(model: Model) -> bool:
+    """Whether it was saved quantized, rather than being quantized as it loads."""
+    return dataclasses.replace(model, options={}).is_quantized
 
 
 def _inspect(workspace: Workspace, model: Model) -> Inspection:
@@ -67,8 +90,8 @@ def _inspect(workspace: Workspace, model: Model) -> Inspection:
         # What stops these stops the miniature too, which says why.
         contextlib.suppress(Crash, Untested, Unsupported),
     ):
-        if not model.is_quantized:
-            _run_loaders(FullSize(worker, model, gpu, settings, Path(scratch)), inspection, loads)
+        full = FullSize(worker, model.unquantized, gpu, settings, Path(scratch))
+        _run_loaders(full, inspection, loads)
     for own in filter(None, (inspection.weights, inspection.adapter)):
         _read_files(inspection, own, loads.get(own.model.is_adapter))
     if model.folder and not inspection.weights:
@@ -84,7 +107,8 @@ def _run_loaders(full: FullSize, inspection: Inspection, loads: dict[bool, Load]
         reading = Reading(full)
         inspection.faults += reading.faults(inspection.notes)
         inspection.doubt, inspection.respelling = reading.doubt, reading.respelling
-    if weights := inspection.weights:
+    # Quantized tensors are loaded for a card, and an adapter here meets a stand-in for them.
+    if weights := None if has_quantized_files(inspection.model) else inspection.weights:
         folder = full.stage(weights)
         load = full.load(folder)
         if load.crash:

@@ -11,9 +11,10 @@ from vllm_compat.core.errors import HarnessError, NoVerdict
 from vllm_compat.inputs.models import Model
 from vllm_compat_worker import protocol
 from .. import load, pooling
-from ..checkpoint.inspection import Inspection, inspection_of
+from ..checkpoint.inspection import Inspection
 from ..engine.crash_rules import rule_out_others
 from ..engine.trial import Trial, run_trial, trial_of
+from ..quantization.inspection import whole_inspection
 from ..scripts import checkpoint_scripts
 from . import engine
 
@@ -32,15 +33,15 @@ def search(broken: Inspection, workspace: Workspace) -> Fix | None:
         if cause.change is None or len(steps) == MAX_CHANGES:
             return None
         steps.append(cause.change.summary)
-        mended = inspection_of(workspace, cause.change.applied_to(mended.model))
-    if mended.crash or mended.doubt:
+        mended = whole_inspection(workspace, cause.change.applied_to(mended.model))
+    if mended.crash or mended.doubt or mended.refusal:
         return None
     model, script = mended.model, None
     try:
         trial = trial_of(workspace, model)
         if fix := engine.as_it_is(trial, model):
             steps.append(fix.summary)
-        elif fix := engine.search(trial, workspace):
+        elif fix := engine.search(trial, workspace, model):
             steps.append(fix.summary)
             model, script = fix.model or model, fix.script
         else:
@@ -50,9 +51,11 @@ def search(broken: Inspection, workspace: Workspace) -> Fix | None:
         raise
     except NoVerdict as stop:
         steps.append(f"It then loads at full size; its results were not compared. {stop}")
+    if mended.on_card:
+        steps.append(f"It loads for the {mended.on_card.card.name}; no quantized kernel ran.")
     adapter = model.own_adapter
     if model.repair or (adapter and adapter.repair):
-        steps.insert(-1, COPY)
+        steps.insert(-2 if mended.on_card else -1, COPY)
         script = None
     script = script or checkpoint_scripts.for_fix(workspace.environment, mended, broken.errors[0])
     python, serve = engine.usage(model)
@@ -61,8 +64,8 @@ def search(broken: Inspection, workspace: Workspace) -> Fix | None:
 
 def merge(model: Model, workspace: Workspace) -> Fix | None:
     """Try merging the adapter, on miniatures. The fix's script merges the real ones."""
-    inspection = inspection_of(workspace, model)
-    if inspection.weights is None or model.overrides:
+    inspection = whole_inspection(workspace, model)
+    if inspection.weights is None or model.overrides or model.is_quantized:
         return None
     options = {name: value for name, value in model.options.items() if "lora" not in name}
     with tempfile.TemporaryDirectory(dir=workspace.worker.scratch) as folder:

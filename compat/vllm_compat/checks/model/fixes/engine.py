@@ -16,6 +16,7 @@ from vllm_compat.inputs.models import Model
 from .. import load, pooling, pooling_requests
 from ..checkpoint.inspection import inspection_of
 from ..engine.trial import Trial, run_trial
+from ..quantization.inspection import whole_inspection
 
 MAX_TRIES = 12
 # What a fix calls the folder that its script writes.
@@ -24,18 +25,19 @@ REPAIRED, MERGED = "repaired", "merged"
 ACTIVATIONS = ("use_activation", "activation", "softmax")
 
 
-def search(trial: Trial, workspace: Workspace) -> Fix | None:
-    """Return the first change of options or config with which the results are right."""
+def search(trial: Trial, workspace: Workspace, original: Model) -> Fix | None:
+    """Return the first change to the user's `original` with which the results are right."""
     if trial.subject.no_reference or not trial.options or workspace.broken_by:
         return None
-    respelling = inspection_of(workspace, trial.subject.model).respelling
+    respelling = inspection_of(workspace, original).respelling
     for model in itertools.islice(_candidates(trial, respelling), MAX_TRIES):
         try:
             attempt = run_trial(workspace.worker, model, workspace.gpu, workspace.settings)
         except NoVerdict:
             continue
         try:
-            if fix := as_it_is(attempt, trial.subject.model):
+            fix = as_it_is(attempt, original)
+            if fix and fix.model and _keeps_quantization_sound(fix.model, workspace):
                 return fix
         finally:
             shutil.rmtree(attempt.subject.folder)
@@ -55,8 +57,30 @@ def as_it_is(trial: Trial, original: Model) -> Fix | None:
         return None
     if outcome.status != "pass":
         return None
+    model = _quantized_as(original, model)
     summary = f"{_describe(original, model)} {outcome.reason}".strip()
     return Fix(summary, *usage(model), script, model=model)
+
+
+def _quantized_as(original: Model, model: Model) -> Model:
+    """Give a model that was tried without its quantization the user's own back."""
+    if original.is_unquantized or not model.is_unquantized:
+        return model
+    own = {k: v for k, v in original.options.items() if k not in original.unquantized.options}
+    return dataclasses.replace(
+        model,
+        options={**own, **model.options},
+        real_weights=original.real_weights,
+        is_unquantized=False,
+    )
+
+
+def _keeps_quantization_sound(model: Model, workspace: Workspace) -> bool:
+    """Another backend, say, may not take what the miniature was tried without."""
+    if not model.is_quantized:
+        return True
+    inspection = whole_inspection(workspace, model)
+    return not (inspection.errors or inspection.refusal)
 
 
 def usage(model: Model) -> tuple[str, str]:

@@ -11,8 +11,8 @@ from vllm_compat.core.errors import HarnessError, NoVerdict
 from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.matrix.cells import Cell
 from .. import client
-from ..checkpoint.inspection import inspection_of
 from ..engine.trial import trial_of
+from ..quantization.inspection import whole_inspection
 from ..self_test import engine_request, engine_workspace
 from . import adapter, checkpoint, engine, releases
 
@@ -49,7 +49,8 @@ class Search:
         if cell.model.is_bare_adapter:
             return adapter.search(cell, self.context)
         workspace = engine_workspace(self.context, cell.environment)
-        if not workspace.broken_by and (inspection := inspection_of(workspace, cell.model)).errors:
+        inspection = None if workspace.broken_by else whole_inspection(workspace, cell.model)
+        if inspection and inspection.errors:
             # No other release can make up for values, or for files, that are not there.
             may_differ = inspection.errors[0].crash or inspection.errors[0].cause.change
             fix = checkpoint.search(inspection, workspace)
@@ -59,15 +60,15 @@ class Search:
         workspace = engine_workspace(self.context, cell.environment)
         trial = trial_of(workspace, cell.model)
         if cell.runnable is None:
-            fix = None if trial.stray and trial.stray.is_needed else engine.search(trial, workspace)
+            is_stray = trial.stray and trial.stray.is_needed
+            fix = None if is_stray else engine.search(trial, workspace, cell.model)
             if fix is None and cell.model.own_adapter and not workspace.broken_by:
                 fix = checkpoint.merge(cell.model, workspace)
             return fix or self._in_other_environments(cell, outcome)
-        without_client = engine.as_it_is(trial, trial.subject.model) or engine.search(
-            trial, workspace
-        )
+        unchanged = engine.as_it_is(trial, cell.model)
+        without_client = unchanged or engine.search(trial, workspace, cell.model)
         is_clients = any(finding.layer == "client" for finding in outcome.findings)
-        if without_client and without_client.model is not trial.subject.model and not is_clients:
+        if without_client and not unchanged and not is_clients:
             if script := self._passes(dataclasses.replace(cell, model=without_client.model)):
                 return dataclasses.replace(without_client, script=script)
         if fix := self._in_other_environments(cell, outcome):
@@ -128,7 +129,8 @@ class Search:
         try:
             # A pass proves its environment too, so this skips the self-test.
             workspace = self.context.workspace(engine_request(self.context, cell.environment))
-            if inspection_of(workspace, cell.model).errors:
+            inspection = whole_inspection(workspace, cell.model)
+            if inspection.errors or inspection.refusal or inspection.unjudged:
                 return None
             if cell.runnable:
                 outcome, script = client.attempt(

@@ -43,7 +43,7 @@ def rule_out_others(rehearser: Rehearser, attempt: Attempt) -> None:
     blame.apply(NO_VERDICT, failure)
 
 
-def needs_the_card(failure: RehearsalFailure) -> NoVerdict | None:
+def needs_the_card(failure: blame.Failure) -> NoVerdict | None:
     """It comes from a GPU library, a missing package, or a test of where a tensor lies."""
     crash = failure.crash
     last = crash.frames[-1] if crash.frames else None
@@ -51,14 +51,14 @@ def needs_the_card(failure: RehearsalFailure) -> NoVerdict | None:
         last is None
         or crash.type.endswith(("NeedsValues", "ImportError", "ModuleNotFoundError"))
         or re.search(r"\bmeta\b|CUDA (error|driver)", crash.message, re.IGNORECASE)
-        or last.module.startswith((*blame.GPU_LIBRARIES, "flashinfer"))
+        or last.module.startswith((*blame.GPU_LIBRARIES, "flashinfer", "humming", "bitsandbytes"))
         or ABOUT_THE_MACHINE.search(" ".join([last.code, *last.conditions]))
     ):
         return Untested(f"The rehearsal cannot go on without the card ({crash}).")
     return None
 
 
-def rehearsal_bug(failure: RehearsalFailure) -> NoVerdict | None:
+def rehearsal_bug(failure: blame.Failure) -> NoVerdict | None:
     """It was raised in the code that describes the card."""
     last = failure.crash.frames[-1]
     if last.module.startswith("vllm_compat_worker.rehearsal") and "func(" not in last.code:

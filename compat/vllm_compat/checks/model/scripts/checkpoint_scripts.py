@@ -1,5 +1,6 @@
 """Reproductions and fixes that work on the user's own files, at full size."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,12 @@ from vllm_compat.core import cache
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.files import digest, write_atomically
 from vllm_compat.inputs.hub import SMALL_FILES
-from vllm_compat.inputs.models import Model
+from vllm_compat.inputs.models import QUANTIZATION_FILES, WEIGHT_SUFFIXES, Model
 from vllm_compat.inputs.weights import Weights
 from vllm_compat.runtime.environments.environment import Environment
 from vllm_compat.runtime.environments.overlay import Overlay
 from ..checkpoint.faults import Fault, Symptom
-from ..checkpoint.inspection import Inspection
+from ..checkpoint.inspection import Inspection, OnCard, has_quantized_files
 from .engine_scripts import overlay_line
 
 DESTINATION = """\
@@ -35,6 +36,7 @@ CONDITIONS = {
     Symptom.CUT: "{place!r} not in [name for _, name in load.used_in_part()]",
     Symptom.OVERWRITTEN: "{place!r} not in [lost[1] for lost, _ in load.tracker.overwritten]",
     Symptom.SHADOWED: "{place!r} in load.reads.opened",
+    Symptom.CAST: "{place!r} not in load.casts()",
     Symptom.EMPTY: "lora_pairs(name for _, name in load.tracker.placed)",
     Symptom.MISFIT: "load.tracker.shape_of({place!r}) == {evidence!r}",
     Symptom.HOLLOW: "load.tracker.has_values({place!r})",
@@ -50,7 +52,8 @@ def error_of(fault: Fault) -> str:
 
 
 def for_fault(environment: Environment, inspection: Inspection, fault: Fault) -> Script:
-    builder = _Builder(inspection)
+    reads_files = fault.stored or fault.symptom is Symptom.DAMAGED
+    builder = _Builder(inspection) if reads_files else _builder_for(inspection, fault.is_on_card)
     return builder.script(environment, builder.lay_out() + builder.check(fault), fault.crash)
 
 
@@ -62,14 +65,16 @@ def laying_out(environment: Environment, inspection: Inspection) -> Script:
 
 def for_fix(environment: Environment, mended: Inspection, fault: Fault) -> Script:
     """Make the changes that `mended` has, and check for the `fault` again."""
-    builder = _Builder(mended)
+    builder = _builder_for(mended, not (fault.in_adapter or fault.symptom is Symptom.MISREAD))
     code = builder.lay_out()
     if mended.weights and mended.weights.model.repair:
         code += 'print("Now: vllm serve", folder)\n'
     if fault.symptom is Symptom.MISREAD:
         return builder.script(environment, code + builder.compare_settings(mended.config))
     code += builder.load(fault.in_adapter)
-    if fault.symptom in (Symptom.UNUSED, Symptom.OVERWRITTEN):
+    if fault.symptom in (Symptom.UNUSED, Symptom.OVERWRITTEN) or (
+        fault.symptom is Symptom.CAST and builder.on_card
+    ):
         code += builder.assertion(fault)
     if fault.in_adapter:
         return builder.script(environment, f"{code}assert load.tracker.placed\n")
@@ -94,13 +99,34 @@ def for_merge(
     return _Builder(inspection).script(environment, code)
 
 
+def _builder_for(inspection: Inspection, is_on_card: bool) -> "_Builder":
+    """A quantized model is loaded as it is for a card, and without its quantization on the CPU."""
+    if is_on_card and (terms := inspection.on_card):
+        files = Inspection(
+            inspection.model, options=terms.options, config=terms.config, weights=terms.weights
+        )
+        return _Builder(files, terms)
+    if has_quantized_files(inspection.model):
+        plain = inspection.model.unquantized
+        return _Builder(dataclasses.replace(inspection, model=plain, weights=None))
+    return _Builder(inspection)
+
+
 class _Builder:
-    def __init__(self, inspection: Inspection) -> None:
-        self.inspection, self.copies = inspection, dict[str, Path]()
+    def __init__(self, inspection: Inspection, on_card: OnCard | None = None) -> None:
+        self.inspection, self.on_card, self.copies = inspection, on_card, dict[str, Path]()
 
     def script(self, environment: Environment, code: str, ending_in: Crash | None = None) -> Script:
+        if self.on_card:
+            added = dict(pin.split("==") for pin in self.on_card.pins)
+            environment = dataclasses.replace(
+                environment,
+                packages={**environment.packages, **added},
+                later=[*environment.later, *added],
+            )
         script = Script.in_environment(environment).add(code.rstrip(), ending_in=ending_in)
         script.copies = self.copies
+        script.card = self.on_card.card.description() if self.on_card else None
         return script
 
     def lay_out(self) -> str:
@@ -130,6 +156,11 @@ class _Builder:
 
     def load(self, with_adapter: bool) -> str:
         options = as_arguments(self.inspection.options)
+        if self.on_card:
+            return (
+                f"# vLLM's own loader, for the {self.on_card.card.name}. No kernel runs.\n"
+                f"load = CardLoad(folder, {options}).run()\n"
+            )
         return (
             "# vLLM's own loader, on the meta device, which needs no memory for the values.\n"
             f"load = FullSizeLoad(folder, {options}).run({'adapter' * with_adapter})\n"
@@ -177,9 +208,14 @@ assert {condition}, {symptom.value!r}
         code = "folder = new_folder()\n"
         code += f'(folder / "config.json").write_text(json.dumps({literal(inspection.config)}))\n'
         if model.has_tokenizer:
-            code += f"link_files({_source(model, whole=False)}, folder, {{}})\n"
+            quantized = (*QUANTIZATION_FILES, *WEIGHT_SUFFIXES, ".index.json")
+            without = f", without={quantized!r}" if model.is_unquantized else ""
+            code += f"link_files({_source(model, whole=False)}, folder, {{}}{without})\n"
         else:
             code += "generate_tokenizer(folder, with_template=False)\n"
+            for name in sorted(model.small_files.keys() & set(QUANTIZATION_FILES)):
+                content = literal(model.optional_json(name))
+                code += f"(folder / {name!r}).write_text(json.dumps({content}))\n"
         if inspection.stand_in:
             tensors = {name: ("F32", shape) for name, shape in inspection.stand_in.shapes.items()}
             kept = cache.section("index") / f"tensors-{digest(tensors)}.json"
