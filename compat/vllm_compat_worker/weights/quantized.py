@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import vllm
+import vllm.config
 
 from ..releases import engine_api
 from .empty_reads import EmptyReads
@@ -80,6 +81,10 @@ class QuantizedLoad(FullSizeLoad):
     def _watch(self, wrap: Wrap) -> None:
         super()._watch(wrap)
         wrap(vllm.EngineArgs, "create_engine_config", self._configure)
+        # For some models a release opens the processor's files just to learn that it needs none.
+        settings, asking = vllm.config.ModelConfig, "_supports_multimodal_inputs"
+        if self.options.get("language_model_only") and hasattr(settings, asking):
+            wrap(settings, asking, lambda *given: False)
 
     def _configure(self, create: Callable[..., Any], *given: Any, **named: Any) -> Any:
         config = create(*given, **named)

@@ -26,6 +26,7 @@ class Symptom(enum.Enum):
     ZEROS = "a tensor holds only zeros"
     NOT_FLOAT = "a weight is quantized, and nothing says how"
     CAST = "vLLM copies a tensor into another type, without a scale"
+    UNSEEN = "vLLM builds the model without its quantization"
     MISFIT = "a tensor of the adapter does not fit"
     HOLLOW = "a tensor of the adapter is missing, or has no values"
     EMPTY = "the adapter has no LoRA tensors"

@@ -1,6 +1,5 @@
 """Decide what a crash in a quantized model's load means."""
 
-import dataclasses
 from collections.abc import Iterator
 
 from vllm_compat.checks import blame
@@ -14,6 +13,7 @@ from ..rehearsal import rules
 from . import causes
 from .attempts import Attempt
 from .modules import as_unquantized, module_of, modules_in
+from .unseen import unseen_quantization
 
 # Where a release reads the config, before it asks about the card.
 READING = ("_verify_quantization", "from_config")
@@ -51,6 +51,8 @@ def may_be_the_cards(attempt: Attempt) -> bool:
 
 def of_the_files(attempt: Attempt, plain: FullSize) -> Fault | None:
     """A disagreement within the checkpoint, without which the release gets further."""
+    if attempt.load.stage == "weights" and (unseen := unseen_quantization(attempt)):
+        return _fault(attempt, unseen)
     for cause in _disagreements(attempt, plain):
         if cause.change is None or _helps(attempt, cause.change):
             return _fault(attempt, cause)
@@ -120,11 +122,6 @@ def _wrong_options(attempt: Attempt, crash: Crash) -> Iterator[Cause]:
         )
         change = Change("Leave out quantization.", left_out=("quantization",))
         yield Cause("quantization", sentence, change)
-    if settings and attempt.load.stage == "weights" and attempt.load.method is None:
-        sentence = f"This release does not read {settings.name} by itself."
-        method = {"quantization": settings.method}
-        change = Change(f"Pass quantization={settings.method!r}.", options=method)
-        yield Cause(settings.name, sentence, change, layer="vllm")
     if "dtype" in crash.message:
         for dtype in ("float16", "bfloat16"):
             sentence = "This release does not run the quantization in the model's dtype."
@@ -153,5 +150,4 @@ def _unexplained(attempt: Attempt, plain: FullSize) -> Cause:
         return cause
     name = current or attempt.model.source
     advice = "Use the config that was saved with these weights, or quantize the model again."
-    cause = Cause(name, f"The loader stops at {name} ({attempt.load.crash}).", advice=advice)
-    return dataclasses.replace(cause, tensors=frozenset([name]))
+    return Cause(name, f"The loader stops at {name}.", advice=advice)

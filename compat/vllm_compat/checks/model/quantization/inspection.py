@@ -8,11 +8,13 @@ from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Unsupported, Untested
 from vllm_compat.inputs.models import Model
+from ..checkpoint.faults import Fault, Symptom
 from ..checkpoint.full_size import FullSize
 from ..checkpoint.inspection import Inspection, inspection_of
 from . import crashes, silent
 from .attempts import Attempt
 from .cards import cards_to_try, named_card
+from .unseen import unseen_quantization
 
 COVERED = "quantization-without-kernels"
 
@@ -52,6 +54,10 @@ def _judge(workspace: Workspace, inspection: Inspection, scratch: Path) -> None:
         attempt = Attempt(workspace, model, card, scratch)
         inspection.on_card = attempt.on_card
         if not attempt.load.crash:
+            if cause := unseen_quantization(attempt):
+                consequence = "vLLM builds every layer for unquantized weights."
+                inspection.faults.append(Fault(Symptom.UNSEEN, cause, consequence, is_on_card=True))
+                return
             if attempt.weights:
                 inspection.faults += silent.faults(attempt, plain(), inspection.notes)
                 inspection.unfilled = attempt.load.unfilled
@@ -86,13 +92,8 @@ def _is_real(attempt: Attempt) -> bool:
 
 def _record(inspection: Inspection, attempt: Attempt, stopped: list[Attempt]) -> None:
     """Say what was covered, or raise if the load showed nothing about the quantization."""
-    load, settings = attempt.load, attempt.settings
+    load = attempt.load
     if not (attempt.weights or load.quantized_layers):
-        if settings and load.method is None:
-            raise Untested(
-                f"This release does not read {settings.name} by itself; "
-                f"pass --option quantization={settings.method or 'METHOD'}."
-            )
         raise Untested("vLLM quantizes no layer by its config alone; name a folder with weights.")
     if attempt.weights:
         inspection.covered.insert(0, "full-size-load")

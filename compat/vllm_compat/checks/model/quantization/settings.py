@@ -94,6 +94,14 @@ class Settings:
     def with_values(self, values: dict[str, Any], words: str = "") -> Change:
         return self._change(values, words or f"set {json.dumps(values)[1:-1]}")
 
+    def with_method(self) -> Change:
+        """Name the method in the place where every release looks."""
+        named = {"quant_method": self.method}
+        if self.is_nested:
+            named = {"producer": {"name": self.method}, **named}
+        words = f"set {json.dumps(named)[1:-1]}"
+        return self._placed(named, words)
+
     def removal(self) -> Change | None:
         if not self.path:
             return None
@@ -107,6 +115,9 @@ class Settings:
 
     def _change(self, values: dict[str, Any], words: str) -> Change:
         whole = {"quantization": {**self.table, **values}} if self.is_nested else values
+        return self._placed(whole, words)
+
+    def _placed(self, whole: dict[str, Any], words: str) -> Change:
         if self.path:
             return Change(f"In config.json's {self.name}, {words}.", _nested(self.path, whole))
         summary = f"Copy {self.file} into config.json as {TABLES[0]}, and there {words}."

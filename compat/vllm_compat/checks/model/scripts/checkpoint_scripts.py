@@ -37,6 +37,7 @@ CONDITIONS = {
     Symptom.OVERWRITTEN: "{place!r} not in [lost[1] for lost, _ in load.tracker.overwritten]",
     Symptom.SHADOWED: "{place!r} in load.reads.opened",
     Symptom.CAST: "{place!r} not in load.casts()",
+    Symptom.UNSEEN: "load.method",
     Symptom.EMPTY: "lora_pairs(name for _, name in load.tracker.placed)",
     Symptom.MISFIT: "load.tracker.shape_of({place!r}) == {evidence!r}",
     Symptom.HOLLOW: "load.tracker.has_values({place!r})",
@@ -73,7 +74,7 @@ def for_fix(environment: Environment, mended: Inspection, fault: Fault) -> Scrip
         return builder.script(environment, code + builder.compare_settings(mended.config))
     code += builder.load(fault.in_adapter)
     if fault.symptom in (Symptom.UNUSED, Symptom.OVERWRITTEN) or (
-        fault.symptom is Symptom.CAST and builder.on_card
+        fault.symptom in (Symptom.CAST, Symptom.UNSEEN) and builder.on_card
     ):
         code += builder.assertion(fault)
     if fault.in_adapter:
