@@ -39,7 +39,7 @@ BROKEN = {
 def judge(compat, samples):
     def run(release, names, *more):
         models = [f"--model={name}" for name in names]
-        arguments = "--vllm", release, "--check", "load", "--device", "cpu", "--try-releases=0"
+        arguments = "--vllm", release, "--check", "load", "--device", "cpu"
         return compat("run", *models, *arguments, *more, cwd=samples("quantized"))
 
     return run

@@ -44,7 +44,7 @@ class QuantizedLoad(FullSizeLoad):
         self._needed: dict[str, bool | None] = {}
 
     def report(self) -> dict[str, Any]:
-        found = {"method": self.method, "has_guessed": self.tracker.has_guessed}
+        found: dict[str, Any] = {"method": self.method, "has_guessed": self.tracker.has_guessed}
         if self.stage != "done":
             return {**super().report(), **found}
         layers = [name for name, layer in self.model.named_modules() if _is_quantized(layer)]
@@ -112,12 +112,19 @@ class QuantizedLoad(FullSizeLoad):
             leaf = name.rpartition(".")[2]
             stem = name.removesuffix(PROJECTION.sub("", leaf, count=1))
             main = next((stem + end for end in MAIN if stem + end in self._parameters), name)
-            own, tensor = self._feeders(name), self._parameters[name]
+            own = self._feeders(name)
             if name != main:
                 if not own or own < self._feeders(main):
                     yield name, self._feeders(main) - own
-            elif not own or tensor.ndim < 3 or (len(own) > 2 and len(own) % len(tensor)):
+            elif not own or self._lacks_a_part(name, len(own)):
                 yield name, set()
+
+    def _lacks_a_part(self, name: str, count: int) -> bool:
+        """Experts come one module each, or all in one or two."""
+        weight = self._parameters[name]
+        if weight.ndim > 2:
+            return count > 2 and count % len(weight) > 0
+        return count < len(getattr(self._layer_of(name), "output_sizes", ()))
 
     def _stateless(self) -> Iterator[tuple[str, set[str]]]:
         """bitsandbytes keeps the scales of each part in an attribute of the weight."""

@@ -78,7 +78,7 @@ def wrong_list(settings: Settings, modules: Modules, seen: list[str]) -> Cause |
     key, change = settings.ignore_key, settings.with_ignored(lacking, list(wrong))
     if wrong:
         entry, module = next(iter(wrong.items()))
-        sentence = f"{key} has {entry}, and the checkpoint has {module} quantized"
+        sentence = f"{key} has {entry}, and the checkpoint has {'that' if module == entry else module} quantized"
         if not all(map(settings.ignores, fused_with(module))):
             sentence += f". That splits {_leaves(module)}; {SPLIT}"
     elif lacking:

@@ -96,7 +96,7 @@ class Settings:
 
     def with_method(self) -> Change:
         """Name the method in the place where every release looks."""
-        named = {"quant_method": self.method}
+        named: dict[str, Any] = {"quant_method": self.method}
         if self.is_nested:
             named = {"producer": {"name": self.method}, **named}
         words = f"set {json.dumps(named)[1:-1]}"
