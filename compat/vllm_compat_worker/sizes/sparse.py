@@ -14,7 +14,7 @@ MAX_RANK = 128
 
 
 def fit(full: Config, small: Config) -> Config:
-    if not sizes_of(full, ("index_topk",)):
+    if not sizes_of(full, ("index_topk",)) or sizes_of(full, ("index_kpool",)):
         return {}
     is_narrow = first_size(small, WIDTH) < first_size(full, WIDTH)
     # A GPU's kernels take few sizes, and score in FP8, which changes a close choice.

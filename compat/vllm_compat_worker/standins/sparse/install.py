@@ -71,25 +71,19 @@ def offer_backend(module: Any) -> None:
     platform.check_and_update_config = classmethod(schedule_as_on_gpu)
 
 
-def register_kernels(ops: Any) -> None:
-    for kernel in (
+def supply_cpu_kernels(ops: Any) -> None:
+    replacing(
         compressed.compress_norm_rope_store_cpu,
-        compressed.flash_mla_with_kvcache_cpu,
         compressed.fused_qnorm_rope_kv_insert_cpu,
         compressed.save_partial_states_cpu,
-        indexer.top_k_per_row_decode,
-        indexer.top_k_per_row_prefill,
         streams.biased_topk_cpu,
         streams.hash_topk_cpu,
         streams.hc_head_fused_cpu,
         streams.hc_post_fused_cpu,
         streams.hc_pre_fused_cpu,
-    ):
-        setattr(torch.ops._C, kernel.__name__, kernel)
+    )(ops)
     # The two differ only in how they round.
-    torch.ops._C.compress_norm_rope_store_indexer_cpu = compressed.compress_norm_rope_store_cpu
-    for kernel in (indexer.cp_gather_indexer_k_quant_cache, indexer.indexer_k_quant_and_cache):
-        setattr(torch.ops._C_cache_ops, kernel.__name__, kernel)
+    ops.compress_norm_rope_store_indexer_cpu = compressed.compress_norm_rope_store_cpu
 
 
 def index_as_on_gpu(module: Any) -> None:
@@ -112,6 +106,11 @@ def allow_small_blocks(module: Any) -> None:
     backend.get_supported_kernel_block_sizes = staticmethod(lambda *args, **kwargs: sizes)
 
 
+def share_picks_without_streams(module: Any) -> None:
+    """Of the CPU's two dummy streams, only the one in torch's place can wait for an event."""
+    module.current_stream = lambda: torch.Stream()
+
+
 def choose_gpu_model(package: Any) -> None:
     """The package gives the CPU a generic model, which no GPU runs."""
     model = importlib.import_module(f"{package.__name__}.nvidia.model").DeepseekV32ForCausalLM
@@ -129,6 +128,7 @@ def keep_full_precision(module: Any) -> None:
     def keep_weight(layer: Any) -> None:
         layer.wo_a._cpu_skip_gemm_dispatch = True
 
+    torch.ops._C.flash_mla_with_kvcache_cpu = compressed.flash_mla_with_kvcache_cpu
     module._fused_indexer_q_rope_quant_cpu = compressed.fused_indexer_q_rope_quant
     module.DeepseekV4CPUAttention._o_proj = project
     module.DeepseekV4CPUAttention._wrap_wo_a_process_weights_after_loading = keep_weight
@@ -139,8 +139,13 @@ exact_queries = replacing(indexer.per_token_group_quant_fp8)
 HOOKS: dict[str, Hook] = {
     name: if_portable(hook)
     for name, hook in {
-        "vllm._cpu_ops": register_kernels,
-        "vllm._custom_ops": register_kernels,
+        "vllm._cpu_ops": supply_cpu_kernels,
+        "vllm._custom_ops": replacing(
+            indexer.cp_gather_indexer_k_quant_cache,
+            indexer.indexer_k_quant_and_cache,
+            indexer.top_k_per_row_decode,
+            indexer.top_k_per_row_prefill,
+        ),
         "vllm.model_executor.layers.sparse_attn_indexer": index_as_on_gpu,
         "vllm.model_executor.models.deepseek_v2": exact_queries,
         "vllm.models.deepseek_v32": choose_gpu_model,
@@ -150,6 +155,7 @@ HOOKS: dict[str, Hook] = {
         "vllm.models.deepseek_v4.cpu.cpu_sparse": keep_full_precision,
         "vllm.models.hy_v4.nvidia.attention": exact_queries,
         "vllm.platforms.cpu": offer_backend,
+        "vllm.v1.attention.backends.mla.index_group": share_picks_without_streams,
         "vllm.v1.attention.backends.mla.indexer": allow_small_blocks,
         "vllm.v1.attention.backends.mla.sparse_utils": replacing(
             latent.triton_convert_req_index_to_global_index
