@@ -63,7 +63,7 @@ def fp8_fp4_mqa_logits(
     max_seqlen_k: int,
 ) -> Tensor:
     """Each row begins with the first key of its own sequence."""
-    queries = _unscaled(*q)
+    queries = _exact(*q)
     keys = unrounded.read(kv[0], queries.shape[-1])
     logits = torch.full((len(queries), max_seqlen_k), torch.nan)
     for row, (start, end) in enumerate(zip(cu_seqlen_ks.tolist(), cu_seqlen_ke.tolist())):
@@ -82,7 +82,7 @@ def fp8_fp4_paged_mqa_logits(
     max_model_len: int,
 ) -> Tensor:
     """The queries are [sequences, tokens, heads, size]."""
-    queries, cache = _unscaled(*q), kv_cache[:, :, 0]
+    queries, cache = _exact(*q), kv_cache[:, :, 0]
     steps = queries.shape[1]
     logits = torch.full((len(queries) * steps, max_model_len), torch.nan)
     for row, length in enumerate(_lengths_by_token(context_lens, steps)):
@@ -104,9 +104,9 @@ def top_k_per_row_decode(logits: Tensor, steps: int, lengths: Tensor, out: Tenso
         pick(logits[row, :length], out[row])
 
 
-def _unscaled(queries: Tensor, scales: Tensor | None) -> Tensor:
-    if scales is not None:
-        raise NotImplementedError("the stand-ins have no indexer with FP4 queries")
+def _exact(queries: Tensor, scales: Tensor | None) -> Tensor:
+    if scales is not None or queries.element_size() == 1:
+        raise NotImplementedError("the stand-ins cannot keep this indexer's queries from rounding")
     return queries
 
 

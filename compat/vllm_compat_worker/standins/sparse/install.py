@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...sizes.sparse import BLOCK_DIVISOR
 from ..hooks import Hook
-from . import compressed, indexer, latent, streams
+from . import blocks, compressed, experts, indexer, latent, streams
 
 # The CPU platform's own for latent attention. Short prompts span several.
 BLOCK_SIZE = 16
+OFFSET_SWIGLU = "swigluoai_uninterleave"
 
 
 def replacing(*kernels: Callable[..., Any]) -> Hook:
@@ -76,8 +80,8 @@ def supply_cpu_kernels(ops: Any) -> None:
         compressed.compress_norm_rope_store_cpu,
         compressed.fused_qnorm_rope_kv_insert_cpu,
         compressed.save_partial_states_cpu,
-        streams.biased_topk_cpu,
-        streams.hash_topk_cpu,
+        experts.biased_topk_cpu,
+        experts.hash_topk_cpu,
         streams.hc_head_fused_cpu,
         streams.hc_post_fused_cpu,
         streams.hc_pre_fused_cpu,
@@ -117,6 +121,13 @@ def choose_gpu_model(package: Any) -> None:
     package.DeepseekV32ForCausalLM = package.GlmMoeDsaForCausalLM = model
 
 
+def refuse_pooled_keys(module: Any) -> None:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("the stand-ins have no indexer that pools its keys")
+
+    module.SparseAttnIndexerKpool.__init__ = refuse
+
+
 def keep_full_precision(module: Any) -> None:
     """Around these kernels, the CPU's DeepSeek-V4 rounds to FP8 and bfloat16 in any dtype."""
 
@@ -134,6 +145,56 @@ def keep_full_precision(module: Any) -> None:
     module.DeepseekV4CPUAttention._wrap_wo_a_process_weights_after_loading = keep_weight
 
 
+def clamp_experts(module: Any) -> None:
+    """Unlike a GPU's, the CPU's experts drop the limit on their activation."""
+    kind = module.CPUUnquantizedExperts
+    apply, supports = kind.apply, kind._supports_activation
+
+    def apply_with_limit(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(apply).bind(self, *args, **kwargs).arguments
+        terms, activation = self.activation_config, given["activation"].value
+        if terms.clamp_limit is None or activation not in ("silu", OFFSET_SWIGLU):
+            return apply(self, *args, **kwargs)  # type: ignore[no-any-return]
+        if self.w1_bias is not None or given["apply_router_weight_on_input"]:
+            raise NotImplementedError("the stand-ins have no such experts with a limit")
+        tensors = (given[n] for n in ("hidden_states", "w1", "w2", "topk_weights", "topk_ids"))
+        shape = (1, 0) if activation == "silu" else (terms.alpha, terms.beta)
+        given["output"].copy_(experts.clamped_experts(*tensors, terms.clamp_limit, *shape))
+
+    kind.apply = apply_with_limit
+    kind._supports_activation = staticmethod(lambda a: a.value == OFFSET_SWIGLU or supports(a))
+
+
+def supply_block_kernels(package: Any) -> None:
+    indexing = importlib.import_module(f"{package.__name__}.common.indexer")
+    attending = importlib.import_module(f"{package.__name__}.common.sparse_attention")
+    start = indexing.MiniMaxM3Indexer.__init__
+
+    def start_exact(self: Any, **given: Any) -> None:
+        start(self, **given)
+        cache = self.index_cache
+        if cache.dtype == torch.bfloat16:  # Whatever the model's dtype is.
+            cache.dtype = cache.query_dtype = torch.get_default_dtype()
+        # vLLM's kernels have one size built in, which shrinks as a miniature's config does.
+        size = attending.SPARSE_BLOCK_SIZE
+        size //= BLOCK_DIVISOR if given["sparse_block_size"] <= BLOCK_DIVISOR else 1
+        for module, kernel in (
+            (indexing, blocks.minimax_m3_index_decode),
+            (indexing, blocks.minimax_m3_index_score),
+            (indexing, blocks.minimax_m3_index_topk),
+            (attending, blocks.minimax_m3_sparse_attn),
+            (attending, blocks.minimax_m3_sparse_attn_decode),
+        ):
+            setattr(module, kernel.__name__, functools.partial(kernel, size))
+
+    indexing.MiniMaxM3Indexer.__init__ = start_exact
+
+
+def forgo_fused_projection(ops: Any) -> None:
+    """The module needs a GPU's libraries, and serves only quantized weights."""
+    ops.dense_gemm1_mxfp8 = SimpleNamespace(can_fuse_gemm1=lambda *layers: False)
+
+
 exact_queries = replacing(indexer.per_token_group_quant_fp8)
 
 HOOKS: dict[str, Hook] = {
@@ -141,11 +202,13 @@ HOOKS: dict[str, Hook] = {
     for name, hook in {
         "vllm._cpu_ops": supply_cpu_kernels,
         "vllm._custom_ops": replacing(
+            blocks.fused_minimax_m3_qknorm_rope_kv_insert,
             indexer.cp_gather_indexer_k_quant_cache,
             indexer.indexer_k_quant_and_cache,
             indexer.top_k_per_row_decode,
             indexer.top_k_per_row_prefill,
         ),
+        "vllm.model_executor.layers.fused_moe.experts.cpu_moe": clamp_experts,
         "vllm.model_executor.layers.sparse_attn_indexer": index_as_on_gpu,
         "vllm.model_executor.models.deepseek_v2": exact_queries,
         "vllm.models.deepseek_v32": choose_gpu_model,
@@ -153,7 +216,11 @@ HOOKS: dict[str, Hook] = {
             latent.fused_norm_rope, latent.fused_q
         ),
         "vllm.models.deepseek_v4.cpu.cpu_sparse": keep_full_precision,
+        "vllm.models.glm5next.sparse_indexer": refuse_pooled_keys,
         "vllm.models.hy_v4.nvidia.attention": exact_queries,
+        "vllm.models.minimax_m3": supply_block_kernels,
+        "vllm.models.minimax_m3.nvidia.ops": forgo_fused_projection,
+        "vllm.models.minimax_m3.nvidia.ops.norm_mxfp8": replacing(blocks.gemma_rmsnorm_mxfp8),
         "vllm.platforms.cpu": offer_backend,
         "vllm.v1.attention.backends.mla.index_group": share_picks_without_streams,
         "vllm.v1.attention.backends.mla.indexer": allow_small_blocks,

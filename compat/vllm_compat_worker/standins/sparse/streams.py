@@ -1,4 +1,4 @@
-"""The rest of DeepSeek-V4: several residual streams that each layer mixes, and its routers."""
+"""Several residual streams that each layer mixes, as in DeepSeek-V4."""
 
 from __future__ import annotations
 
@@ -51,44 +51,3 @@ def hc_head_fused_cpu(
     streams: Tensor, weight: Tensor, scale: Tensor, bias: Tensor, floor: float, epsilon: float
 ) -> Tensor:
     return _merged(streams, _mixes(streams, weight, epsilon) * scale + bias, floor)
-
-
-def _affinities(logits: Tensor, scoring: str, shared_experts: int) -> Tensor:
-    if scoring != "sqrtsoftplus" or shared_experts:
-        raise NotImplementedError(f"the stand-ins have no such router with {scoring}")
-    return F.softplus(logits.float()).sqrt()
-
-
-@stand_in()
-def biased_topk_cpu(
-    states: Tensor,
-    logits: Tensor,
-    bias: Tensor,
-    count: int,
-    renormalize: bool,
-    scoring: str,
-    shared_experts: int,
-    factor: float,
-    applies_factor: bool,
-) -> tuple[Tensor, Tensor]:
-    """The bias only steers the choice."""
-    scores = _affinities(logits, scoring, shared_experts)
-    experts = (scores + bias).topk(count).indices
-    weights = scores.gather(1, experts)
-    weights = weights / weights.sum(-1, keepdim=True) if renormalize else weights
-    return weights * (factor if applies_factor else 1), experts.int()
-
-
-@stand_in()
-def hash_topk_cpu(
-    logits: Tensor,
-    experts: Tensor,
-    count: int,
-    scoring: str,
-    shared_experts: int,
-    all_experts: int,
-    factor: float,
-) -> tuple[Tensor, Tensor]:
-    """The token's id has chosen the experts."""
-    weights = _affinities(logits, scoring, shared_experts).gather(1, experts.long())
-    return weights / weights.sum(-1, keepdim=True) * factor, experts.int()

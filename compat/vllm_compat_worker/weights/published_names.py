@@ -1,0 +1,34 @@
+"""The tensor names of published checkpoints, where transformers reads them and saves others."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+
+from safetensors.torch import load, save_file
+
+# By model type: a regular expression for a saved name, and what to put in its place.
+MISSAVED = {
+    "deepseek_v4": [
+        (r"^model\.", ""),
+        (r"^embed_tokens\.", "embed."),
+        (r"^hc_head\.hc_", "hc_head_"),
+        (r"\.attn\.norm\.", ".attn.kv_norm."),
+    ],
+    "hy_v4": [
+        (r"\.(mlp|shared_experts)\.linear_gate\.", r".\1.gate_proj."),
+        (r"^model\.(hc_pre\.)?hc_head\.(hc_pre\.)?hc_(head_)?", "model.hc_head.hc_head_"),
+        (r"(\.hc_pre)?\.hc_(attn|mlp)_layer(\.hc_pre)?\.", r".hc_\2_layer.hc_pre."),
+    ],
+}
+
+
+def use_published_names(folder: Path) -> None:
+    """Rename the tensors of a miniature that transformers has just saved."""
+    rules = MISSAVED.get(json.loads((folder / "config.json").read_text()).get("model_type"), [])
+    if rules:
+        tensors = load((folder / "model.safetensors").read_bytes())
+        for saved, published in rules:
+            tensors = {re.sub(saved, published, name): value for name, value in tensors.items()}
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
