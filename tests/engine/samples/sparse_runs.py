@@ -3,6 +3,7 @@
 The arguments are the worker's folder, a folder to work in, and the cases as JSON.
 """
 
+import functools
 import json
 import multiprocessing
 import random
@@ -18,7 +19,7 @@ import vllm.v1.worker.cpu_worker  # noqa: F401  Once, for all the engines.
 
 from vllm_compat_worker.comparing import generation_gap
 from vllm_compat_worker.probes import engine, miniature, reference
-from vllm_compat_worker.standins.sparse import indexer
+from vllm_compat_worker.standins.sparse import blocks, indexer
 from vllm_compat_worker.weights.published_names import use_published_names
 
 OPTIONS = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True}
@@ -43,8 +44,11 @@ def build(folder, case):
 
 def generate(folder, case, prompts):
     if case.get("pick_worst"):
-        pick = indexer.pick
+        pick, pick_blocks = indexer.pick, blocks.minimax_m3_index_topk
         indexer.pick = lambda scores, out: pick(-scores, out)
+        blocks.minimax_m3_index_topk = functools.wraps(pick_blocks)(
+            lambda size, scores, *rest, **named: pick_blocks(size, -scores, *rest, **named)
+        )
     llm = engine.start_engine(folder, case["architecture"], OPTIONS | case.get("options", {}))
     return engine.generate(llm, prompts, SAMPLING)
 

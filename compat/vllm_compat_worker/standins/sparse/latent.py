@@ -114,7 +114,9 @@ def fused_norm_rope(
         picked[: len(positions)] = -1
     if has_indexer and indexer_k_cache is not None and indexer_slot_mapping is not None:
         key = F.layer_norm(index_key.float(), index_key.shape[1:], eps=index_epsilon)
-        key = rotated(key * index_weight + index_bias, index_table[positions], index_rope_interleave)
+        key = rotated(
+            key * index_weight + index_bias, index_table[positions], index_rope_interleave
+        )
         unrounded.write(indexer_k_cache, key, indexer_slot_mapping)
     return (normalized(query, query_epsilon) * query_weight).to(query.dtype)
 
