@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from typing import Any
 
 from ..releases.config_classes import is_registered
 from ..sizes.keys import Config
+from ..sizes.vocabulary import with_small_vocabulary
 from .classes import class_name, config_class_of
-from .published_keys import BUILT_IN, DERIVED, OPEN, OTHER_NAMES, PARTS, ROTATIONS, UNSET
+from .published_keys import BUILT_IN, DERIVED, OPEN, OTHER_NAMES, PARTS, ROTATIONS, SECTIONS, UNSET
 
 
 def default_for(architecture: str) -> Config | None:
@@ -16,14 +16,10 @@ def default_for(architecture: str) -> Config | None:
     reader = config_class_of(name)
     if reader is None or (name != architecture and not is_registered(architecture)):
         return None
-    config = complete(_defaults(reader))
+    default = reader(**{part: {} for part in PARTS.get(reader.model_type, ())})
+    config = complete(json.loads(default.to_json_string()))
     _name_language_model(config.get("text_config") or {})
-    return config
-
-
-def _defaults(reader: Any) -> Config:
-    parts = {name: {} for name in PARTS.get(reader.model_type, ())}  # type: ignore[var-annotated]
-    return dict(json.loads(reader(**parts).to_json_string()))
+    return with_small_vocabulary(config, json.loads(default.to_json_string(use_diff=False)))
 
 
 def complete(config: Config) -> Config:
@@ -40,6 +36,8 @@ def complete(config: Config) -> Config:
         nested["rope_parameters"] = {**ROTATIONS[kind], **config["rope_parameters"]}
     copies = {key: config[own] for key, own in OTHER_NAMES.get(kind, {}).items() if own in config}
     config = {**BUILT_IN.get(kind, {}), **copies, **config, **nested, **unset}
+    if kind in SECTIONS and "rope_scaling" in config:
+        config["rope_scaling"] = config["rope_scaling"] or {"type": "mrope", **SECTIONS[kind]}
     try:
         return {**config, **DERIVED[kind](config)}
     except KeyError:  # Nothing to derive, or another transformers has other keys.

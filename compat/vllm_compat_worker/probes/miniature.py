@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -18,41 +17,19 @@ from ..crashes import describe
 from ..protocol import implements
 from ..sizes.keys import Config
 from ..sizes.shrinking import shrink
+from ..sizes.vocabulary import pads_past_its_end, with_small_vocabulary
 from ..sizes.windows import with_short_windows
 from .classes import load_config, reference_class
 from .default_configs import default_for
 from .reference import trust_options, untie
-
-SMALL_VOCABULARY = 512
-TOKEN_KEY = re.compile(r"_token_(id|ids|index)$")
+from .saving import in_published_layout
 
 
 @implements(protocol.default_config)
 def default_config(architecture: str, overrides: Config) -> Config | None:
     """transformers' own config for the class, or None if it has no such class."""
-    if (config := default_for(architecture)) is None:
-        return None
-    _cut_vocabulary(config, {})
-    return {**config, "architectures": [architecture], **overrides}
-
-
-def _cut_vocabulary(config: Config, moved: dict[int, int]) -> None:
-    """Ids beyond the smaller vocabulary move to its end, and stay apart from each other."""
-
-    def fitted(token: Any) -> Any:
-        if isinstance(token, list):
-            return [fitted(one) for one in token]
-        if type(token) is not int or token < 4:
-            return token
-        return moved.setdefault(token, SMALL_VOCABULARY - 1 - len(moved))
-
-    for key, value in config.items():
-        if isinstance(value, dict) and key.endswith("_config"):
-            _cut_vocabulary(value, moved)
-        elif TOKEN_KEY.search(key):
-            config[key] = fitted(value)
-        elif "vocab_size" in key and type(value) is int and value > SMALL_VOCABULARY:
-            config[key] = SMALL_VOCABULARY
+    config = default_for(architecture)
+    return config and {**config, "architectures": [architecture], **overrides}
 
 
 @implements(protocol.write_config)
@@ -71,9 +48,8 @@ def write_config(
     if size != "full":
         config = shrink(config, defaults, size != "wide", size != "deep", keep_head_size)
         config = with_short_windows(config, defaults)
-        if size == "tiny":
-            config = {**{k: v for k, v in defaults.items() if TOKEN_KEY.search(k) and v}, **config}
-            _cut_vocabulary(config, {})
+        if size == "tiny" and not pads_past_its_end(config):
+            config = with_small_vocabulary(config, defaults)
         path.write_text(json.dumps(config, indent=1))
     return {"config": config, "defaults": defaults, "unreadable": unreadable}
 
@@ -135,4 +111,5 @@ def _build(
     build = getattr(loader, "from_config", None) or loader._from_config
     torch.manual_seed(0)
     with device or contextlib.nullcontext():
-        return build(untie(config) if untied else config, **trust_options(model_class, trust))
+        model = build(untie(config) if untied else config, **trust_options(model_class, trust))
+    return in_published_layout(model)

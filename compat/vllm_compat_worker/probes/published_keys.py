@@ -19,7 +19,11 @@ BUILT_IN: dict[str, Config] = {
     "glm4v_moe_text": {"use_qk_norm": False},
     "glm4v_text": {"attention_bias": True},
     "hy_v3": {"route_norm": True, "qk_norm": True},
-    "lighton_ocr": {"vision_feature_layer": -1, "multimodal_projector_bias": False},
+    "lighton_ocr": {
+        "vision_feature_layer": -1,
+        "multimodal_projector_bias": False,
+        "projector_hidden_act": "gelu",
+    },
     "longcat_flash": {
         "mla_scale_q_lora": True,
         "mla_scale_kv_lora": True,
@@ -47,16 +51,26 @@ BUILT_IN: dict[str, Config] = {
 
 # In place of None, with which the model cannot run.
 UNSET = {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+QWEN_MEDIA_TOKENS = {
+    "vision_start_token_id": 151652,
+    "vision_end_token_id": 151653,
+    "image_token_id": 151655,
+    "video_token_id": 151656,
+}
 # Where the default has no value, or None. Checkpoints differ in these.
 OPEN: dict[str, Config] = {
+    "chameleon": {"vocabulary_map": {"<image>": 3, "IMGIMGAZ": 4}},
     "glm4_moe": {"head_dim": 128},
     "glm4_moe_lite": {"first_k_dense_replace": 1},
     "glm4v_moe_text": {"head_dim": 128},
+    "granite4_vision": {"downsample_rate": "4/8", "deepstack_layer_map": [[-1, 0]]},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
     "hy_v3": {"first_k_dense_replace": 1},
     "modernbert": {"layer_norm_eps": 1e-5},
     "nemotron": {"num_key_value_heads": 8},
+    "qwen2_5_vl": QWEN_MEDIA_TOKENS,
+    "qwen2_vl": QWEN_MEDIA_TOKENS,
     "qwen3_asr_encoder": {"conv_chunksize": 500},
     "qwen4_exp_text": {
         "output_gate_type": "sigmoid",
@@ -70,6 +84,12 @@ OPEN: dict[str, Config] = {
 # The parts that a default config may leave out, and without which it is another architecture.
 PARTS = {"gemma4": ("vision_config",), "gemma4_unified": ("vision_config",)}
 
+COMPASS_ROTATION = {
+    "rope_type": "default",
+    "rope_theta": 10000.0,
+    "mrope_section": [24, 20, 20],
+    "mrope_interleaved": True,
+}
 GLM_SECTIONS = {"mrope_section": [8, 12, 12]}
 ROTATIONS: dict[str, Config] = {
     "glm4v_moe_text": GLM_SECTIONS,
@@ -77,6 +97,9 @@ ROTATIONS: dict[str, Config] = {
     "glm_ocr_text": {**GLM_SECTIONS, "partial_rotary_factor": 1.0},
     "qwen4_exp_text": {"partial_rotary_factor": 0.25},
 }
+
+# Before transformers 5, only `rope_scaling` says that positions have three axes.
+SECTIONS = {kind: {"mrope_section": [16, 24, 24]} for kind in ("qwen2_vl", "qwen2_5_vl")}
 
 # The checkpoints' name for a value, and transformers'.
 OTHER_NAMES = {
@@ -121,8 +144,12 @@ def _mimo_v2(config: Config) -> Config:
 
 # What follows from the other values. It replaces the default's.
 DERIVED: dict[str, Callable[[Config], Config]] = {
+    "cohere_compass": lambda _: {"tie_word_embeddings": True},
+    "cohere_compass_text": lambda _: {"rope_parameters": {"full_attention": COMPASS_ROTATION}},
+    "dbrx": lambda config: {"attn_config": {**config["attn_config"], "clip_qkv": 8.0}},
     "hunyuan_v1_moe": lambda _: {"num_experts": 8, "moe_topk": 2},
     "lfm2": _lfm2,
     "lfm2_moe": _lfm2,
     "mimo_v2_flash": _mimo_v2,
+    "phimoe": lambda _: {"attention_bias": True, "lm_head_bias": True},
 }

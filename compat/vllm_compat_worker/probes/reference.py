@@ -28,15 +28,19 @@ def untie(config: Any) -> Any:
     return config
 
 
-def forward(model: Any, tokens: Tokens, output: str) -> Any:
+def forward(model: Any, tokens: Tokens, output: str, answered: int = 0) -> Any:
+    """The last `answered` of the tokens are the model's answer to the others."""
     image = inspect.signature(model.forward).parameters.get("pixel_values")
     if image and image.default is image.empty and hasattr(model, "language_model"):
         model = model.language_model  # The whole takes no text without an image.
+    batch = {"input_ids": torch.tensor([tokens])}
+    if getattr(model.config, "prefix_lm", False):  # Within its prompt, attention goes both ways.
+        batch["token_type_ids"] = torch.tensor([[1] * (len(tokens) - answered) + [0] * answered])
     with torch.no_grad():
         try:
-            result = model(input_ids=torch.tensor([tokens]))
+            result = model(**batch)
         except RuntimeError:  # Some caches have a dtype of their own, and one pass needs none.
-            result = model(input_ids=torch.tensor([tokens]), use_cache=False)
+            result = model(**batch, use_cache=False)
     return getattr(result, output)[0].float()
 
 
@@ -76,7 +80,8 @@ def log_probabilities(
     model, _ = load_reference(**reference)
     results: list[Any] = []
     for prompt, answer in zip(prompts, answers):
-        steps = forward(model, prompt + answer["tokens"][:-1], "logits")[len(prompt) - 1 :]
+        said = answer["tokens"][:-1]
+        steps = forward(model, prompt + said, "logits", len(said))[len(prompt) - 1 :]
         if not results and reference["dtype"] == "float32":
             if (forward(model, prompt, "logits")[-1] - steps[0]).abs().max() > MAX_LEAK:
                 raise ValueError("its prompt sees later tokens, so one pass cannot score them")

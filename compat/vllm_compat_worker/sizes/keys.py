@@ -36,6 +36,7 @@ INNER_WIDTHS = (
     "dense_intermediate_size",
     "first_dense_intermediate_size",
     "moe_shared_expert_intermediate_size",
+    "moe_hidden_size",
     "expert_hidden_dim",
     "expert_ffn_hidden_size",
     "routed_expert_hidden_size",

@@ -47,10 +47,14 @@ LAYER_NUMBERS = (
 )
 # Maps the numbers of some layers to the settings in which they differ.
 PER_LAYER = "per_layer_config"
+HEADS_BY_LAYER = "num_attention_heads_per_layer"
+# Where one stack of layers runs several times, each run counts towards the number of layers.
+STACK = "num_layers_per_stack"
 # The CPU's attention backends take these.
 COMMON_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
 MAX_INNER_WIDTH = 256
 MAX_EXPERTS = 8
+MAX_POSITIONS = 2**20
 GROUPS = ("n_group", "num_expert_group")
 
 
@@ -64,9 +68,11 @@ def shrink(
     """Return `config` with smaller sizes. `defaults` has the values that the file leaves out."""
     full = {**defaults, **config}
     changes = {**(_fewer_layers(full) if shallow else {}), **_fewer_experts(full)}
+    changes.update(_fewer_positions(full))
     if narrow:
         changes.update(_narrower(full, keep_head_size))
-        changes.update(_narrower_by_layer({**full, **changes}))
+        changes.update(_narrower_by_layer(full, {**full, **changes}))
+        changes.update(_without_square_experts(full, {**full, **changes}))
     for key, value in full.items():
         if key == PER_LAYER and isinstance(value, dict):
             changes[key] = _fit_exceptions(value, {**full, **changes})
@@ -80,6 +86,8 @@ def shrink(
 
 def _fewer_layers(config: Config) -> Config:
     layers = first_size(config, LAYERS)
+    if (stack := first_size(config, (STACK,))) and layers % stack == 0:
+        return {STACK: 1, "num_hidden_layers": layers // stack}
     per_layer = {
         key: value
         for key, value in config.items()
@@ -151,12 +159,40 @@ def _narrower(config: Config, keep_head_size: bool) -> Config:
     return changes
 
 
-def _narrower_by_layer(config: Config) -> Config:
-    return {
-        key: [min(size, MAX_INNER_WIDTH) for size in config[key]]
+def _narrower_by_layer(full: Config, small: Config) -> Config:
+    changes = {
+        key: [min(size, MAX_INNER_WIDTH) for size in small[key]]
         for key in INNER_WIDTHS
-        if isinstance(config.get(key), list) and all(type(size) is int for size in config[key])
+        if isinstance(small.get(key), list) and all(type(size) is int for size in small[key])
     }
+    if (heads := first_size(full, HEADS)) and isinstance(small.get(HEADS_BY_LAYER), list):
+        multiples = [math.ceil(count / heads) for count in small[HEADS_BY_LAYER]]
+        changes[HEADS_BY_LAYER] = [first_size(small, HEADS) * multiple for multiple in multiples]
+    return changes
+
+
+def _without_square_experts(full: Config, small: Config) -> Config:
+    """Loaders tell by its shape whether a stack of experts is transposed."""
+    other = {MAX_INNER_WIDTH: 384, 2 * MAX_INNER_WIDTH: 128}.get(first_size(small, WIDTH))
+    if not (other and first_size(small, EXPERTS)):
+        return {}
+    return {
+        key: other
+        for key, size in sizes_of(small, INNER_WIDTHS).items()
+        if size == MAX_INNER_WIDTH < full[key]
+    }
+
+
+def _fewer_positions(config: Config) -> Config:
+    """vLLM tabulates the rotation of every position, which for millions takes gigabytes."""
+    positions = first_size(config, ("max_position_embeddings",))
+    rope = config.get("rope_parameters") or config.get("rope_scaling")
+    if positions <= MAX_POSITIONS or not isinstance(rope, dict):
+        return {}
+    if rope.get("rope_type") not in ("default", "llama3"):  # Others may depend on their number.
+        return {}
+    # With the second key, a release still accepts every `max_model_len` that the model has.
+    return {"max_position_embeddings": MAX_POSITIONS // 4, "model_max_length": positions}
 
 
 def _fit_exceptions(by_layer: Config, small: Config) -> Config:
