@@ -23,7 +23,7 @@ def class_name(architecture: str) -> str | None:
     if hasattr(transformers, architecture):
         return architecture
     plain = plainly_spelt(architecture)
-    return next((name for name in dir(transformers) if plainly_spelt(name) == plain), None)
+    return next((name for name in transformers.__all__ if plainly_spelt(name) == plain), None)
 
 
 def config_class_of(name: str | None) -> Any:

@@ -15,6 +15,7 @@ from safetensors.torch import load, save_file
 from .. import protocol
 from ..crashes import describe
 from ..protocol import implements
+from ..releases.config_classes import as_release_reads
 from ..sizes.keys import Config
 from ..sizes.shrinking import shrink
 from ..sizes.vocabulary import pads_past_its_end, with_small_vocabulary
@@ -44,7 +45,7 @@ def write_config(
         loaded = load_config(folder, trust)
         defaults = json.loads(loaded.to_json_string(use_diff=False))
     except Exception as error:
-        unreadable = describe(error)
+        defaults, unreadable = as_release_reads(config), describe(error)
     if size != "full":
         config = shrink(config, defaults, size != "wide", size != "deep", keep_head_size)
         config = with_short_windows(config, defaults)

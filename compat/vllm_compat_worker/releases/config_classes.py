@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import json
 from typing import Any
 
 
@@ -13,13 +15,18 @@ def _registry() -> Any:
     return getattr(config, "_CONFIG_REGISTRY", {})
 
 
-def own_model_types() -> list[str]:
-    return list(_registry())
-
-
 def own_config_class(model_type: Any) -> Any:
     """None if the release leaves the type to transformers."""
-    return _registry()[model_type] if model_type in own_model_types() else None
+    return _registry()[model_type] if model_type in list(_registry()) else None
+
+
+def as_release_reads(config: dict[str, Any]) -> dict[str, Any]:
+    """With the defaults of the release's own class. Empty if it has none that reads the config."""
+    try:
+        loaded = own_config_class(config.get("model_type")).from_dict(copy.deepcopy(config))
+        return dict(json.loads(loaded.to_json_string(use_diff=False)))
+    except Exception:
+        return {}
 
 
 def is_registered(architecture: str) -> bool:
