@@ -51,6 +51,13 @@ BUILT_IN: dict[str, Config] = {
 
 # In place of None, with which the model cannot run.
 UNSET = {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+LLAMA3_ROTATION = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
 QWEN_MEDIA_TOKENS = {
     "vision_start_token_id": 151652,
     "vision_end_token_id": 151653,
@@ -67,6 +74,7 @@ OPEN: dict[str, Config] = {
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
     "hy_v3": {"first_k_dense_replace": 1},
+    "mllama_text_model": {"rope_scaling": LLAMA3_ROTATION},
     "modernbert": {"layer_norm_eps": 1e-5},
     "nemotron": {"num_key_value_heads": 8},
     "qwen2_5_vl": QWEN_MEDIA_TOKENS,
