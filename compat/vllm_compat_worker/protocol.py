@@ -157,6 +157,40 @@ class Prompt(TypedDict):
     first_ids: Tokens
 
 
+class MediaRequest(TypedDict):
+    """A prompt with generated images or sounds."""
+
+    kind: str  # "image" or "audio".
+    count: int
+    rate: int  # Samples a second.
+    text: str
+    decoder_prompt: Tokens  # Only for an encoder-decoder model.
+    length: int  # In tokens, with the placeholders.
+    is_templated: bool  # Whether the model's own template gave the text.
+    is_chat: bool  # Then vLLM's chat route renders the prompt.
+
+
+class MediaAnswer(TypedDict):
+    prompt: Tokens
+    generation: Generation
+
+
+class MediaExpectation(TypedDict):
+    prompt: Tokens
+    placeholders: list[int]  # How many transformers has, and how many vLLM has.
+    sees_ahead: bool  # Whether an item's tokens may attend to later ones.
+    values: list[list[float]]  # For as many steps as can be scored.
+
+
+class Misfit(TypedDict):
+    """A setting in one of a model's files, and the value that would fit the other files."""
+
+    file: str
+    keys: list[str]
+    found: Any
+    wanted: Any
+
+
 # fmt: off
 @probe("engine")
 def describe_release() -> Release: ...
@@ -223,6 +257,27 @@ def log_probabilities(reference: Reference, prompts: list[Tokens], answers: list
 def model_outputs(reference: Reference, folder: Path, inputs: list[Json], states: bool) -> list[Any]: ...
 @probe("reference")
 def joins_pairs(folder: Path, trust: bool) -> bool: ...
+
+@probe("processors")
+def generate_processor(folder: Path, trust: bool, with_tokenizer: bool) -> None: ...
+@probe("processors")
+def open_processor(folder: Path, trust: bool) -> None: ...
+@probe("processors")
+def find_misfits(folder: Path, trust: bool) -> list[Misfit]: ...
+@probe("processors")
+def mend_misfits(folder: Path, misfits: list[Misfit]) -> None: ...
+@probe("media")
+def send_media(llm: Any, requests: list[MediaRequest], sampling: Json) -> list[MediaAnswer]: ...
+@probe("media_reference")
+def media_taken(model_class: str, kinds: list[str]) -> list[str]: ...
+@probe("media_reference")
+def media_requests(folder: Path, trust: bool, most: dict[str, int], with_template: bool) -> list[MediaRequest]: ...
+@probe("media_reference")
+def placeholder_ids(folder: Path, trust: bool, requests: list[MediaRequest]) -> dict[str, int]: ...
+@probe("media_reference")
+def media_log_probabilities(
+    reference: Reference, folder: Path, requests: list[MediaRequest], answers: list[MediaAnswer], is_causal: bool
+) -> list[MediaExpectation]: ...
 
 @probe("full_size")
 def load_at_full_size(folder: Path, options: Json, adapter: Path | None) -> Json: ...

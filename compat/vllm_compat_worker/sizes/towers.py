@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 
 from .keys import HEADS, LAYERS, WIDTH, Config, first_size, sizes_of
@@ -38,6 +39,27 @@ def fit(full: Config, small: Config) -> Config:
             if key.startswith("vis"):
                 changes.update(_feature_layers(full, first_size(fitted, LAYERS)))
     return changes
+
+
+def joined(config: Config) -> Config:
+    """A default config, whose tower and language model transformers makes apart, as one model."""
+    tower = config.get("vision_config")
+    if not isinstance(tower, dict):
+        return config
+    tower, width = dict(tower), first_size(config.get("text_config") or config, WIDTH)
+    if width and "out_hidden_size" in tower:
+        tower["out_hidden_size"] = width
+    elif width and tower.keys() >= {"embed_dim", "hidden_size"}:
+        tower["hidden_size"] = width
+    if ratio := tower.get("pixel_shuffle_ratio"):
+        tower["intermediate_size"] = int(tower["hidden_size"] / ratio**2)
+        tower["vision_output_dim"] = tower["projector_output_dim"]
+    # Patches are pooled in squares, so a side must have a whole number of those.
+    group = config.get("scale_factor") or 2 * math.isqrt(config.get("mm_tokens_per_image") or 0)
+    if group and len(sizes_of(tower, ("image_size", "patch_size"))) == 2:
+        step = group * tower["patch_size"]
+        tower["image_size"] = math.ceil(tower["image_size"] / step) * step
+    return {**config, "vision_config": tower}
 
 
 def _following(config: Config, names: tuple[str, ...], old: int, new: int) -> Config:

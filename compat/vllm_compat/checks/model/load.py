@@ -19,6 +19,8 @@ from .engine.crash_rules import find_layer, rule_out_others
 from .engine.stray_tokens import StrayTokens
 from .engine.tolerances import tolerance
 from .engine.trial import MissingTensor, Trial, trial_of
+from .media import causes as media_causes
+from .media import judging as media
 from .scripts import engine_scripts
 
 
@@ -29,6 +31,8 @@ def run(cell: Cell, workspace: Workspace) -> Outcome:
     if trial.stray and outcome.status == "pass":
         _judge_stray_token(trial.stray, trial, outcome)
     if outcome.status == "pass":
+        media.judge(trial, outcome)
+    if outcome.status == "pass" and not trial.subject.settings.get("is_encoder_decoder"):
         long_context.judge(trial, workspace, outcome)
     outcome.details["notes"] = list(trial.subject.notes)
     return outcome
@@ -42,7 +46,12 @@ def _judge(trial: Trial, workspace: Workspace) -> Outcome:
     if trial.subject.model.kind != "generate":
         return Outcome("pass", "The engine starts.")
     if trial.subject.settings.get("is_encoder_decoder"):
-        raise Untested("The engine starts, but no reference covers encoder-decoder generation.")
+        if "audio" in trial.subject.media:
+            return Outcome("pass", "The engine starts.")  # Its only input is yet to be sent.
+        raise Untested(
+            "The engine starts, but its results are compared only where the encoder takes audio; "
+            "compare them with transformers' yourself."
+        )
     if trial.request_crash:
         return crashed(
             "load.crash",
@@ -101,6 +110,8 @@ def crashed(code: str, what: str, crash: Crash, trial: Trial, workspace: Workspa
         blame.rule_out_own_trouble(crash)
     else:
         rule_out_others(trial, crash)
+        if explained := media_causes.of_crash(trial, crash, what):
+            return explained
     rule, (layer, why) = find_layer(trial, crash, workspace.broken_by)
     finding = crash.as_finding(code, "error", layer, f"{what}{why}.")
     if layer == "checkpoint" and crash.involves_tokenizer and not _is_damaged(trial.subject.model):

@@ -3,6 +3,7 @@
 `NO_VERDICT` says why a crash is no real failure. For one that is, `LAYERS` says whose it is.
 """
 
+import re
 from dataclasses import dataclass
 
 from vllm_compat.checks import blame
@@ -13,6 +14,9 @@ from .model_folder import untrusted_code
 from .trial import MODEL_PACKAGES, Trial
 
 Layer = tuple[str, str]  # Whose change fixes it, and the end of the finding's sentence.
+MEDIA_CODE = re.compile(
+    r"processing_|feature_extraction|multimodal|transformers_utils\.processor|image|vision|audio"
+)
 
 
 @dataclass
@@ -66,7 +70,9 @@ def default_config_rejected(failure: TrialFailure) -> NoVerdict | None:
         for frame in failure.crash.frames[-1:]
     )
     if is_turned_down and model.folder is None and not (model.overrides or model.options):
-        return Untested(f"This needs a checkpoint's own config ({failure.crash}).")
+        return Untested(
+            f"This needs a checkpoint's own config ({failure.crash}); name a checkpoint."
+        )
     return None
 
 
@@ -91,17 +97,34 @@ def missing_processor(failure: TrialFailure) -> NoVerdict | None:
     lacks_key = crash.type == "AttributeError" and any(
         frame.module.endswith(".configuration_utils") for frame in crash.frames[-1:]
     )
-    in_processor = any(".processing_" in frame.module for frame in crash.frames)
-    if subject.lacks_processor or (subject.model.folder is None and (lacks_key or in_processor)):
-        return Untested(f"This needs a checkpoint's own config and processor files ({crash}).")
+    is_default = subject.model.folder is None
+    if (subject.lacks_processor or subject.media) and not subject.has_own_processor:
+        # With a config of the user's and a processor that opens, the rest of the model is theirs.
+        is_ours = is_default or bool(subject.no_processor) or not subject.media
+        is_ours = is_ours or is_about_media(crash) or crash.involves_tokenizer
+    else:
+        is_ours = is_default and (lacks_key or any(".processing_" in f.module for f in crash.frames))
+    if is_ours:
+        return Untested(
+            f"This needs a checkpoint's own config and processor files ({crash}); "
+            "name a checkpoint, or a folder that has them."
+        )
     return None
+
+
+def is_about_media(crash: Crash) -> bool:
+    """Whether it passed through a processor, or the code that hands media to a model."""
+    return any(MEDIA_CODE.search(f"{frame.module} {frame.function}") for frame in crash.frames)
 
 
 def generated_tokenizer(failure: TrialFailure) -> NoVerdict | None:
     """The release refuses the tokenizer that we generated."""
     subject, crash = failure.trial.subject, failure.crash
     if subject.has_generated_tokenizer and crash.is_refusal and "tokenizer" in crash.summary:
-        return Untested(f"This needs a checkpoint's own tokenizer ({crash}).")
+        return Untested(
+            f"This needs a checkpoint's own tokenizer ({crash}); "
+            "name a checkpoint, or add its tokenizer's files to the folder."
+        )
     return None
 
 
@@ -110,7 +133,10 @@ def default_tensor_names(failure: TrialFailure) -> NoVerdict | None:
     model = failure.trial.subject.model
     is_default = model.folder is None and not (model.overrides or model.options)
     if is_default and failure.is_registered and failure.passes_through("load_weights"):
-        return Untested(f"This needs a checkpoint's own tensor names ({failure.crash}).")
+        return Untested(
+            f"This needs a checkpoint's own tensor names ({failure.crash}); "
+            "name a checkpoint that has weights."
+        )
     return None
 
 
@@ -136,7 +162,10 @@ def unfaithful_miniature(failure: TrialFailure) -> NoVerdict | None:
     subject = failure.trial.subject
     is_building = failure.passes_through("load_model", "forward")
     if subject.no_reference and not subject.config_error and is_building:
-        return Untested(f"No faithful miniature can be made: {subject.no_reference}.")
+        return Untested(
+            f"No faithful miniature can be made: {subject.no_reference}; "
+            "try --real-weights, or a newer --transformers."
+        )
     return None
 
 

@@ -20,6 +20,7 @@ from vllm_compat.runtime.environments.overlay import Overlay
 from vllm_compat.runtime.workers import Job, Worker
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import Call
+from vllm_compat_worker.sizes import towers
 from . import reference_workers
 from .tensor_names import differences, own_head
 
@@ -37,6 +38,12 @@ POSITION_KEYS = (
     "model_max_length",
 )
 MEDIA_CONFIG = re.compile(r"(vision|audio|thinker|encoder|vlm|vq)\w*_config")
+# The keys by which a config shows that its model takes each kind of media.
+MEDIA_KEYS = {
+    "image": re.compile(r"(vision|visual|vlm|vq)\w*_config|img_processor|image_token_(id|index)"),
+    "audio": re.compile(r"(audio|speech|sound)\w*_config|audio_processor|num_mel_bins"),
+}
+PROCESSOR_FILES = "*processor_config.json"
 
 
 @dataclass
@@ -62,6 +69,8 @@ class ModelFolder:
     # On a GPU a miniature keeps its head size, and the release is asked whether float16 will do.
     is_for_gpu: bool = False
     takes_float16: bool = True
+    # Why a model that came without a processor could not be given one.
+    no_processor: str | None = None
     # The folder of the adapter that requests carry.
     adapter: Path | None = None
     # The libraries that built it and know its answers, where the environment lacks them.
@@ -99,10 +108,33 @@ class ModelFolder:
         return not (self.model.has_tokenizer or self.model.has_weights)
 
     @property
+    def media(self) -> list[str]:
+        """What its config says that it takes besides text: "image", "audio" or both."""
+        config = {**self.settings, **self.config}
+        config.update(config.get("thinker_config") or {})
+        keys = [key for key, value in config.items() if value]
+        if config.get("vision_config", {}) is None:  # Its token is all that is left of a tower.
+            keys = [key for key in keys if not key.startswith("image_token")]
+        kinds = [kind for kind, key in MEDIA_KEYS.items() if any(map(key.fullmatch, keys))]
+        # An encoder that has no more telling name is for what the config has a token for.
+        is_heard = not kinds and any(key.startswith("audio_token_") for key in keys)
+        return ["audio"] if is_heard else kinds
+
+    @property
+    def has_own_processor(self) -> bool:
+        """Whether all that prepares its media is the user's. With weights, what is lacking is too."""
+        model = self.model
+        return model.has_weights or (model.has(PROCESSOR_FILES) and model.has_tokenizer)
+
+    @property
     def lacks_processor(self) -> bool:
-        """Whether it takes images or sound, and nothing says how to prepare them."""
-        has_files = self.model.has_weights or self.model.has("*processor_config.json")
-        return not has_files and any(map(MEDIA_CONFIG.fullmatch, {*self.config, *self.settings}))
+        """Whether it takes images or sound, and its own files do not say how to prepare them.
+
+        Its text is then tried with those switched off, unless it has no other input.
+        """
+        if self.has_own_processor or (self.media and self.settings.get("is_encoder_decoder")):
+            return False
+        return any(map(MEDIA_CONFIG.fullmatch, {*self.config, *self.settings}))
 
 
 def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> ModelFolder:
@@ -122,7 +154,7 @@ def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Mod
         default = job.call(protocol.default_config(model.architecture, config))
         if default is None:
             raise _unknown_architecture(job, model)
-        config = default
+        config = {**towers.joined(default), **config}
     if subject.has_generated_tokenizer:
         if model.folder:
             subject.notes.append("it has no tokenizer, so a generated one was used")
@@ -160,6 +192,8 @@ def write_config(job: Job, subject: ModelFolder, size: str) -> None:
 def build(laid_out: ModelFolder, worker: Worker, size: str, seconds: float) -> ModelFolder:
     """Add the weights and any adapter, with the best libraries that can. Raises `Crash`."""
     model, trouble = laid_out.model, None
+    if laid_out.media and not laid_out.has_own_processor:
+        _add_processor(laid_out, worker, seconds)
     for builder in reference_workers.candidates(worker, model):
         subject = dataclasses.replace(laid_out, notes=list(laid_out.notes), overlay=builder.overlay)
         with builder.job(seconds) as job:
@@ -177,7 +211,31 @@ def build(laid_out: ModelFolder, worker: Worker, size: str, seconds: float) -> M
             _note_libraries(subject, worker)
             return subject
         trouble = subject.no_reference
-    raise Untested(f"The adapter loads, but PEFT cannot make a miniature of it ({trouble}).")
+    raise Untested(
+        f"The adapter loads, but PEFT cannot make a miniature of it ({trouble}); "
+        "try --real-weights."
+    )
+
+
+def _add_processor(subject: ModelFolder, worker: Worker, seconds: float) -> None:
+    """Some releases open it even for text. It is the release's transformers that must read it."""
+    if subject.no_reference:
+        subject.no_processor = subject.no_reference
+        return
+    call = protocol.generate_processor(
+        subject.folder, subject.trust, subject.has_generated_tokenizer
+    )
+    with worker.job(seconds) as job:
+        try:
+            subject.make(job, call)
+        except Crash as crash:
+            subject.no_processor = str(crash)
+            return
+    if not subject.model.has(PROCESSOR_FILES):
+        subject.notes.append(
+            "it has no processor, so one was made from transformers' defaults and fitted to the "
+            "config"
+        )
 
 
 def _note_libraries(subject: ModelFolder, worker: Worker) -> None:
@@ -227,7 +285,10 @@ def add_weights(job: Job, subject: ModelFolder) -> None:
     needed, available = subject.parameters * BYTES_PER_PARAMETER, psutil.virtual_memory().available
     if needed > available:
         sizes = f"{needed / 1e9:.0f} GB of memory, and {available / 1e9:.0f} GB is free"
-        raise Untested(f"Comparing this model in float32 needs {sizes}.")
+        advice = "leave out --real-weights" if model.real_weights else "free some"
+        raise Untested(
+            f"Comparing this model in float32 needs {sizes}; {advice}, or use a larger machine."
+        )
     weights = Weights(model) if model.has_weights else None
     subject.is_untied = bool(weights and subject.ties_embeddings and own_head(weights))
     if not model.real_weights:

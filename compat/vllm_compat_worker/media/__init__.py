@@ -1,0 +1,1 @@
+"""Generated images and sounds, and the processors that prepare them."""
