@@ -33,7 +33,8 @@ MARKERS = {
     "image": [("vision_start", "vision_end"), ("image_start", "image_end")],
     "audio": [("audio_start", "audio_end"), ("audio_bos", "audio_eos")],
 }
-# These mark the tokens that attend to each other in both directions.
+# These mark the tokens that attend to each other in both directions, or else those that have
+# positions on several axes.
 TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
 DECODER_TOKENS = [110, 120, 130]
 
@@ -141,6 +142,16 @@ def _repeated(processor: Any, inputs: Json, request: MediaRequest) -> int | None
     return int(number) if added > 1 else None
 
 
+@implements(protocol.unstated_sections)
+def unstated_sections(reference: Reference) -> list[int] | None:
+    """How transformers splits its rotation among an image's axes, if the config does not say."""
+    if "mrope_section" in (reference["folder"] / "config.json").read_text():
+        return None
+    model, _ = load_reference(**reference)
+    sections = (getattr(module, "mrope_section", None) for module in model.modules())
+    return next((list(found) for found in sections if found), None)
+
+
 @implements(protocol.media_log_probabilities)
 def media_log_probabilities(
     reference: Reference,
@@ -156,6 +167,7 @@ def media_log_probabilities(
     model, _ = load_reference(**reference)
     processor = load_processor(folder, reference["trust"])
     ids = settings.token_ids(settings.flat_config(reference["folder"], reference["trust"]))
+    has_axes = any(hasattr(module, "get_rope_index") for module in model.modules())
     results: list[MediaExpectation] = []
     for index, request in enumerate(requests):
         inputs = _processed(processor, request)
@@ -163,7 +175,8 @@ def media_log_probabilities(
         repeated, named = _repeated(processor, inputs, request), ids.get(f"{request['kind']}_token")
         if repeated is not None and named is not None and named not in own:
             raise ValueError(f"the prompt lacks the config's {request['kind']} token, {named}")
-        sees_ahead = any(inputs[name].any() for name in TYPE_INPUTS if name in inputs)
+        is_marked = any(inputs[name].any() for name in TYPE_INPUTS if name in inputs)
+        sees_ahead = is_marked and not has_axes
         if is_causal:
             inputs.update({name: inputs[name] * 0 for name in TYPE_INPUTS if name in inputs})
         answer = answers[index] if answers else None

@@ -21,7 +21,7 @@ from vllm_compat.runtime.workers import Job, Worker
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import Call
 from vllm_compat_worker.sizes import towers
-from . import reference_workers
+from . import reference_workers, wrappers
 from .tensor_names import differences, own_head
 
 # The weights, and a second copy while they are converted.
@@ -163,7 +163,7 @@ def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Mod
     write_config(job, subject, size)
     if subject.is_for_gpu:
         subject.takes_float16 = job.call(protocol.takes_float16(folder, trust))
-    elif (own := _head_size(subject.settings)) != (
+    elif (own := _head_size(subject.settings)) and own != (
         new := _head_size({**subject.settings, **subject.config})
     ):
         subject.notes.append(
@@ -295,8 +295,22 @@ def add_weights(job: Job, subject: ModelFolder) -> None:
         subject.make(
             job, protocol.add_weights(subject.folder, model_class, subject.trust, subject.is_untied)
         )
+        if subject.media:
+            _adopt_wrappers(job, subject, weights)
         if weights and weights.tensors and not model.is_unquantized:
             _adopt_tensor_names(job, subject, weights)
+
+
+def _adopt_wrappers(job: Job, subject: ModelFolder, weights: Weights | None) -> None:
+    built = shapes_in(subject.folder / "model.safetensors")
+    if weights and weights.tensors and not subject.model.is_unquantized:
+        renamed = wrappers.as_in_checkpoint(built, weights.shapes)
+    else:
+        tower = subject.settings.get("vision_config") or {}
+        renamed = wrappers.as_published(built, tower.get("model_type"))
+    if renamed:
+        changes = {"renamed": renamed, "dropped": [], "added": {}}
+        subject.make(job, protocol.rename_tensors(subject.folder, changes))
 
 
 def _adopt_tensor_names(job: Job, subject: ModelFolder, weights: Weights) -> None:

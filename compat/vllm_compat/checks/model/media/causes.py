@@ -177,6 +177,27 @@ def _wrong_ids(subject: ModelFolder, ids: dict[str, int]) -> Iterator[Misfit]:
                     yield Misfit(file="config.json", keys=[*within, name], found=found, wanted=number)
 
 
+def unstated_sections(trial: Trial, attempt: Attempt, most: dict[str, int]) -> Cause | None:
+    """transformers has a default for the rotation of an image's axes, and vLLM has none."""
+    subject = trial.subject
+    sections = attempt.ask_reference(protocol.unstated_sections(attempt.trial.reference_terms()))
+    if not sections:
+        return None
+    within = ["text_config"] if "text_config" in subject.config else []
+    text = subject.config["text_config"] if within else subject.config
+    key = "rope_parameters" if text.get("rope_parameters") else "rope_scaling"
+    for form in ({"mrope_interleaved": True}, {}):
+        wanted = {"rope_type": "default", **(text.get(key) or {}), "mrope_section": sections, **form}
+        mends = [Misfit(file="config.json", keys=[*within, key], found=text.get(key), wanted=wanted)]
+        if (fix := _try_fix(trial, most, mends)).script:
+            why = (
+                f"config.json has no mrope_section, so transformers takes {sections} and vLLM "
+                "gives an image's tokens the positions of text"
+            )
+            return Cause("checkpoint", "mrope_section", why, fix, mends)
+    return None
+
+
 def _try_fix(trial: Trial, most: dict[str, int], mends: list[Misfit]) -> Fix:
     steps = ", and ".join(map(attempts.as_words, mends))
     summary = f"{steps[0].upper()}{steps[1:]}."

@@ -85,7 +85,7 @@ def _judge_kind(trial: Trial, kind: str, count: int, outcome: Outcome) -> None:
             attempt.trial.hide_folder(crash)
             _judge_refusal(trial, attempt, most, crash, outcome)
         else:
-            _judge_answers(trial, attempt, result, outcome)
+            _judge_answers(trial, attempt, most, result, outcome)
 
 
 def _no_answer(subject: ModelFolder, crash: Crash) -> Untested:
@@ -192,12 +192,29 @@ def _judge_misfit(
     causes.report(finding, script, cause.fix, outcome)
 
 
-def _judge_answers(trial: Trial, attempt: Attempt, result: Comparison, outcome: Outcome) -> None:
+def _judge_answers(
+    trial: Trial, attempt: Attempt, most: dict[str, int], result: Comparison, outcome: Outcome
+) -> None:
     if result.agrees:
         _say_agreed(trial, attempt, result, outcome)
         return
     subject, request = trial.subject, attempt.requests[result.worst]
     name = NAMES[request["kind"]]
+    # With this mended, the same processor gives the right answers, so it is not the processor's.
+    cause = causes.unstated_sections(trial, attempt, most)
+    if cause and subject.model.folder is None:
+        outcome.covered.append(name)
+        outcome.reason += f" With {name} they agree too."
+        subject.notes.append(f"for {name}, the default config was given transformers' {cause.name}")
+        return
+    if cause:
+        texts = {"message": f"With {name}, {result.difference}: {cause.why}.", "error": MISMATCH}
+        identity = subject.model.source, cause.why
+        finding = Finding.of("load.wrong-result", identity, "error", cause.layer, **texts)
+        finding.name = cause.name
+        outcome.covered.append(name)
+        causes.report(finding, scripts.for_comparison(trial, attempt, result), cause.fix, outcome)
+        return
     if not subject.has_own_processor:
         outcome.status = "untested"  # It may be a real fault.
         raise Untested(
