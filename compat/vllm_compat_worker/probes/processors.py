@@ -14,6 +14,7 @@ from .. import protocol
 from ..media import generating, settings
 from ..protocol import Json, Misfit, implements
 
+SCALING = ("image_mean", "image_std", "do_normalize", "do_rescale")
 PART_FILES = {"video_processor": "video_preprocessor_config.json"}
 
 
@@ -72,6 +73,22 @@ def find_misfits(folder: Path, trust: bool) -> list[Misfit]:
         for owner, file, within, wanted in places
         for key, value in wanted.items()
         if (found := settings.setting_of(owner, key)) != value
+    ]
+
+
+@implements(protocol.unstated_scaling)
+def unstated_scaling(folder: Path, trust: bool) -> list[Misfit]:
+    """How pixels are scaled, where the files leave that to transformers' defaults."""
+    part = getattr(load_processor(folder, trust), "image_processor", None)
+    file, within = "processor_config.json", ["image_processor"]
+    stated = _read_settings(folder / file).get("image_processor")
+    if stated is None:
+        file, within = "preprocessor_config.json", []
+        stated = _read_settings(folder / file)
+    return [
+        {"file": file, "keys": [*within, key], "found": None, "wanted": getattr(part, key)}
+        for key in SCALING
+        if key not in stated and getattr(part, key, None) is not None
     ]
 
 

@@ -53,10 +53,12 @@ QWEN = {
         "spatial_merge_size": 2,
     },
 }
+SCALING = {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.3, 0.25, 0.2]}
 QWEN_FILES = {
     "preprocessor_config.json": {
         "image_processor_type": "Qwen2VLImageProcessor",
         "processor_class": "Qwen2_5_VLProcessor",
+        **SCALING,
         "min_pixels": 3136,
         "max_pixels": 50176,
         "patch_size": 14,
@@ -82,6 +84,7 @@ LLAVA_FILES = {
     "preprocessor_config.json": {
         "image_processor_type": "CLIPImageProcessor",
         "processor_class": "LlavaProcessor",
+        **SCALING,
         "size": {"shortest_edge": 56},
         "crop_size": {"height": 56, "width": 56},
     },
@@ -146,6 +149,8 @@ def main(root):
     twin(qwen, "wrong-merge-size", "preprocessor_config.json", merge_size=1)
     twin(qwen, "wrong-patch-size", "preprocessor_config.json", patch_size=16)
     twin(qwen, "outdated-processor", "preprocessor_config.json", image_processor_type="Gone")
+    own = {k: v for k, v in QWEN_FILES["preprocessor_config.json"].items() if k not in SCALING}
+    (twin(qwen, "unstated-scaling") / "preprocessor_config.json").write_text(json.dumps(own))
     path = twin(qwen, "names-of-4.52") / "model.safetensors"
     renamed = {
         name.replace("model.", "model.language_model.").replace("visual.", "model.visual."): tensor

@@ -177,8 +177,26 @@ def _wrong_ids(subject: ModelFolder, ids: dict[str, int]) -> Iterator[Misfit]:
                     yield Misfit(file="config.json", keys=[*within, name], found=found, wanted=number)
 
 
-def unstated_sections(trial: Trial, attempt: Attempt, most: dict[str, int]) -> Cause | None:
-    """transformers has a default for the rotation of an image's axes, and vLLM has none."""
+def unstated_default(trial: Trial, attempt: Attempt, most: dict[str, int]) -> Cause | None:
+    """A setting that the files leave out, and for which vLLM lacks transformers' default."""
+    with contextlib.suppress(Crash):
+        return _unstated_sections(trial, attempt, most) or _unstated_scaling(trial, attempt, most)
+    return None
+
+
+def _unstated_scaling(trial: Trial, attempt: Attempt, most: dict[str, int]) -> Cause | None:
+    subject = trial.subject
+    if not subject.has_own_processor or "image" not in most:
+        return None
+    mends = attempt.ask_reference(protocol.unstated_scaling(subject.folder, subject.trust))
+    if not (mends and (fix := _try_fix(trial, most, mends)).script):
+        return None
+    file, name = mends[0]["file"], mends[0]["keys"][-1]
+    why = f"{file} has no {name}, and vLLM does not take transformers' default"
+    return Cause("vllm", name, why, fix, mends)
+
+
+def _unstated_sections(trial: Trial, attempt: Attempt, most: dict[str, int]) -> Cause | None:
     subject = trial.subject
     sections = attempt.ask_reference(protocol.unstated_sections(attempt.trial.reference_terms()))
     if not sections:

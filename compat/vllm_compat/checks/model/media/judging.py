@@ -201,7 +201,7 @@ def _judge_answers(
     subject, request = trial.subject, attempt.requests[result.worst]
     name = NAMES[request["kind"]]
     # With this mended, the same processor gives the right answers, so it is not the processor's.
-    cause = causes.unstated_sections(trial, attempt, most)
+    cause = causes.unstated_default(trial, attempt, most)
     if cause and subject.model.folder is None:
         outcome.covered.append(name)
         outcome.reason += f" With {name} they agree too."
