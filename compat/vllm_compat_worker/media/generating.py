@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import json
 import re
 from pathlib import Path
@@ -116,16 +117,22 @@ def _spelling(role: str) -> str:
 
 
 def _save(
-    folder: Path, processor_class: Any, roles: dict[str, str], fixed: dict[str, int], more: list[str]
+    folder: Path,
+    processor_class: Any,
+    roles: dict[str, str],
+    fixed: dict[str, int],
+    more: list[str],
 ) -> None:
     """One token a byte, then the special ones. Those in `fixed` get just those ids."""
     special = list(dict.fromkeys([END, *fixed, *roles.values(), *more]))
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    free = [word for word in dict.fromkeys([END, *letters, *LINE_BREAKS, *special]) if word not in fixed]
-    by_id, rest = {number: word for word, number in fixed.items()}, iter(free)
-    size = max(len(free) + len(fixed), max(by_id, default=0) + 1)
-    words = [by_id.get(number) or next(rest, f"#{number}") for number in range(size)]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({w: i for i, w in enumerate(words)}, []))
+    free = [
+        word for word in dict.fromkeys([END, *letters, *LINE_BREAKS, *special]) if word not in fixed
+    ]
+    unused = (number for number in itertools.count() if number not in fixed.values())
+    # The ids in between stay empty: a vocabulary of full size takes seconds at every load.
+    vocabulary = {**dict(zip(free, unused)), **fixed}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(special)
@@ -135,5 +142,7 @@ def _save(
     changes: Json = {"extra_special_tokens": roles}
     for name in _stated_classes(processor_class, "tokenizer")[-1:]:
         with contextlib.suppress(AttributeError):  # Older processors take no other class.
-            changes["tokenizer_class"] = getattr(transformers, f"{name.removesuffix('Fast')}Fast").__name__
+            changes["tokenizer_class"] = getattr(
+                transformers, f"{name.removesuffix('Fast')}Fast"
+            ).__name__
     path.write_text(json.dumps({**json.loads(path.read_bytes()), **changes}))

@@ -43,7 +43,11 @@ def flat_config(folder: Path, trust: bool) -> Json:
     config.update(config.get("thinker_config") or {})
     vision = config.get("vision_config") or {}
     flat: Json = {"tower_type": vision.get("model_type", "")}
-    for part in (*(config.get(f"{n}_config") for n in ("text", "audio", "encoder")), vision, config):
+    for part in (
+        *(config.get(f"{n}_config") for n in ("text", "audio", "encoder")),
+        vision,
+        config,
+    ):
         flat.update({key: value for key, value in (part or {}).items() if value is not None})
     return flat
 

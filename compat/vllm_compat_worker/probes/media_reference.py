@@ -173,8 +173,6 @@ def media_log_probabilities(
         inputs = _processed(processor, request)
         own = request["decoder_prompt"] or inputs["input_ids"][0].tolist()
         repeated, named = _repeated(processor, inputs, request), ids.get(f"{request['kind']}_token")
-        if repeated is not None and named is not None and named not in own:
-            raise ValueError(f"the prompt lacks the config's {request['kind']} token, {named}")
         is_marked = any(inputs[name].any() for name in TYPE_INPUTS if name in inputs)
         sees_ahead = is_marked and not has_axes
         if is_causal:
@@ -187,7 +185,16 @@ def media_log_probabilities(
         else:
             _media_logits(model, inputs, own, own)
             values = []
-        results.append({"prompt": own, "placeholders": list(counts), "sees_ahead": sees_ahead, "values": values})
+        if repeated is not None and named is not None and named not in own:  # It was ignored.
+            raise ValueError(f"the prompt lacks the config's {request['kind']} token, {named}")
+        results.append(
+            {
+                "prompt": own,
+                "placeholders": list(counts),
+                "sees_ahead": sees_ahead,
+                "values": values,
+            }
+        )
     return results
 
 
@@ -210,7 +217,9 @@ def _scores(
 def _media_logits(model: Any, inputs: Json, own: Tokens, tokens: Tokens, last: int = 1) -> Any:
     """Run `tokens` in place of the processor's `own`, with what it says of each such token."""
     given = {
-        name: value.to(model.dtype) if torch.is_tensor(value) and value.is_floating_point() else value
+        name: value.to(model.dtype)
+        if torch.is_tensor(value) and value.is_floating_point()
+        else value
         for name, value in inputs.items()
         if name != "labels"
     }

@@ -29,7 +29,10 @@ def generate_processor(folder: Path, trust: bool, with_tokenizer: bool) -> None:
         for path in folder.iterdir():
             if path.is_file() and path.suffix != ".safetensors":
                 shutil.copyfile(path, draft / path.name)
-        kind, config = generating.processor_class_for(draft, trust), settings.flat_config(draft, trust)
+        kind, config = (
+            generating.processor_class_for(draft, trust),
+            settings.flat_config(draft, trust),
+        )
         parts = generating.default_parts(kind, draft, config)
         if with_tokenizer:
             processor = generating.write_tokenizer(kind, parts, draft, config)
@@ -60,12 +63,16 @@ def find_misfits(folder: Path, trust: bool) -> list[Misfit]:
     """The processor's settings that are not what the config calls for."""
     processor, config = load_processor(folder, trust), settings.flat_config(folder, trust)
     joint = _read_settings(folder / "processor_config.json")
-    places = [(processor, "processor_config.json", [], settings.for_processor(type(processor), config))]
+    places = [
+        (processor, "processor_config.json", [], settings.for_processor(type(processor), config))
+    ]
     for name in settings.part_names(type(processor)):
         if name in generating.AUTO_CLASSES:
             part, file = getattr(processor, name), PART_FILES.get(name, "preprocessor_config.json")
             if name in joint:
-                places.append((part, "processor_config.json", [name], settings.for_part(part, config)))
+                places.append(
+                    (part, "processor_config.json", [name], settings.for_part(part, config))
+                )
             elif (folder / file).exists():
                 places.append((part, file, [], settings.for_part(part, config)))
     return [

@@ -100,14 +100,20 @@ LLAVA_FILES = {
 def write(folder, config, files, placeholder, tokenizer_class):
     folder.mkdir()
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({w: i for i, w in enumerate(letters)}, []))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({w: i for i, w in enumerate(letters)}, [])
+    )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIAL)
     tokenizer.save(str(folder / "tokenizer.json"))
     template = {"chat_template": TEMPLATE.replace("PLACEHOLDER", placeholder)}
     roles = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"), SPECIAL[0])
-    saved = {"tie_word_embeddings": False, "torch_dtype": "float32", "transformers_version": "4.49.0"}
+    saved = {
+        "tie_word_embeddings": False,
+        "torch_dtype": "float32",
+        "transformers_version": "4.49.0",
+    }
     files = {
         **files,
         "config.json": {**config, **saved},
@@ -135,7 +141,9 @@ def published(name, config):
 def twin(sound, name, file=None, **changes):
     folder = shutil.copytree(sound, sound.with_name(name))
     if changes:
-        (folder / file).write_text(json.dumps({**json.loads((folder / file).read_text()), **changes}))
+        (folder / file).write_text(
+            json.dumps({**json.loads((folder / file).read_text()), **changes})
+        )
     elif file:
         (folder / file).unlink()
     return folder
@@ -159,7 +167,9 @@ def main(root):
     save_file(renamed, path, metadata={"format": "pt"})
     llava = write(root / "sound-llava", LLAVA, LLAVA_FILES, "<image>", "PreTrainedTokenizerFast")
     twin(llava, "llava-wrong-image-token", "config.json", image_token_index=SPARE)
-    twin(llava, "llava-miscounting-processor", "processor_config.json", num_additional_image_tokens=0)
+    twin(
+        llava, "llava-miscounting-processor", "processor_config.json", num_additional_image_tokens=0
+    )
 
 
 main(Path(sys.argv[1]))

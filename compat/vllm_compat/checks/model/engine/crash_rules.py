@@ -103,7 +103,9 @@ def missing_processor(failure: TrialFailure) -> NoVerdict | None:
         is_ours = is_default or bool(subject.no_processor) or not subject.media
         is_ours = is_ours or is_about_media(crash) or crash.involves_tokenizer
     else:
-        is_ours = is_default and (lacks_key or any(".processing_" in f.module for f in crash.frames))
+        is_ours = is_default and (
+            lacks_key or any(".processing_" in f.module for f in crash.frames)
+        )
     if is_ours:
         return Untested(
             f"This needs a checkpoint's own config and processor files ({crash}); "

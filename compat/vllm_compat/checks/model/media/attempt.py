@@ -160,7 +160,9 @@ def _options(attempt: Attempt, needed: int, context: int) -> dict[str, Any]:
     subject, own = trial.subject, trial.subject.model.options
     counts = {request["kind"]: request["count"] for request in attempt.requests}
     limits = {**dict.fromkeys(("image", "video", "audio"), 0), **counts}
-    options = {name: value for name, value in trial.options.items() if name != "language_model_only"}
+    options = {
+        name: value for name, value in trial.options.items() if name != "language_model_only"
+    }
     options["limit_mm_per_prompt"] = limits
     if "skip_mm_profiling" in trial.release["options"]:
         options.setdefault("skip_mm_profiling", True)  # It sends the largest items there can be.
@@ -178,7 +180,9 @@ def run(attempt: Attempt, most: dict[str, int]) -> None:
         prepare(attempt, job, most)
         send(attempt, job)
     if attempt.crash and _is_over_the_limit(attempt.crash) and max(most.values()) > 1:
-        attempt.notes = [f"prompts had one item each, since the release takes no more ({attempt.crash})"]
+        attempt.notes = [
+            f"prompts had one item each, since the release takes no more ({attempt.crash})"
+        ]
         attempt.requests, attempt.answers, attempt.failing, attempt.crash = [], [], [], None
         run(attempt, dict.fromkeys(most, 1))
 

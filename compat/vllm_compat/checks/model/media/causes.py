@@ -130,7 +130,10 @@ def misfit(trial: Trial, most: dict[str, int]) -> Cause | None:
     for mends in _candidates(trial, most):
         if _takes_media(trial, most, mends):
             first = mends[0]
-            name, found, wanted = first["keys"][-1], *map(json.dumps, (first["found"], first["wanted"]))
+            name, found, wanted = (
+                first["keys"][-1],
+                *map(json.dumps, (first["found"], first["wanted"])),
+            )
             if first["file"] == "config.json":
                 why = f"config.json has {name} {found}, and the tokenizer's id for it is {wanted}"
             else:
@@ -174,7 +177,9 @@ def _wrong_ids(subject: ModelFolder, ids: dict[str, int]) -> Iterator[Misfit]:
             config = own if own.keys() & names else known
             for name in names:
                 if type(found := config.get(name)) is int and found != number:
-                    yield Misfit(file="config.json", keys=[*within, name], found=found, wanted=number)
+                    yield Misfit(
+                        file="config.json", keys=[*within, name], found=found, wanted=number
+                    )
 
 
 def unstated_default(trial: Trial, attempt: Attempt, most: dict[str, int]) -> Cause | None:
@@ -205,8 +210,15 @@ def _unstated_sections(trial: Trial, attempt: Attempt, most: dict[str, int]) -> 
     text = subject.config["text_config"] if within else subject.config
     key = "rope_parameters" if text.get("rope_parameters") else "rope_scaling"
     for form in ({"mrope_interleaved": True}, {}):
-        wanted = {"rope_type": "default", **(text.get(key) or {}), "mrope_section": sections, **form}
-        mends = [Misfit(file="config.json", keys=[*within, key], found=text.get(key), wanted=wanted)]
+        wanted = {
+            "rope_type": "default",
+            **(text.get(key) or {}),
+            "mrope_section": sections,
+            **form,
+        }
+        mends = [
+            Misfit(file="config.json", keys=[*within, key], found=text.get(key), wanted=wanted)
+        ]
         if (fix := _try_fix(trial, most, mends)).script:
             why = (
                 f"config.json has no mrope_section, so transformers takes {sections} and vLLM "

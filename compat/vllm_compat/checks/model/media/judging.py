@@ -178,7 +178,7 @@ def _judge_misfit(
             raise _no_answer(trial.subject, crash) from None
     name, why = NAMES[attempt.requests[0]["kind"]], cause.why
     if result.agrees:
-        message = f"transformers refuses {name}: {why}. This release does not go by that setting."
+        message = f"transformers refuses {name}: {why}. This release answers all the same."
         script, error = scripts.for_refusal(trial, attempt, refusal), refusal.summary
         _say_agreed(trial, attempt, result, outcome)
     else:
