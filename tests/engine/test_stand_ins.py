@@ -2,18 +2,39 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from vllm_compat.core import cache
 from vllm_compat.runtime.environments import building
 from vllm_compat.runtime.environments.environment import Request
 
+RECURRENT_AND_LATENT = ("convolution", "delta_rule", "latent", "state_space")
 
-def test_every_stand_in_agrees_with_torch_or_its_formula():
-    script = Path(__file__).parent / "samples/stand_in_checks.py"
+
+def printed_by(*scripts):
+    words = set()
     with building.use(Request("0.8.5"), print, "cpu") as environment:
-        command = [environment.python, "-B", script, cache.worker_folder().parent]
-        ran = subprocess.run(command, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    source = "".join(path.read_text() for path in (cache.worker_folder() / "standins").glob("*.py"))
+        for script in scripts:
+            path = Path(__file__).parent / "samples" / script
+            command = [environment.python, "-B", path, cache.worker_folder().parent]
+            ran = subprocess.run(command, capture_output=True, text=True)
+            assert ran.returncode == 0, ran.stderr
+            words.update(ran.stdout.split())
+    return words
+
+
+def kernels_in(*names):
+    folder = cache.worker_folder() / "standins"
+    source = "".join(path.read_text() for name in names for path in folder.glob(f"{name}.py"))
     kernels = set(re.findall(r"(?ms)^@stand_in\(.*?^def (\w+)", source))
     assert len(kernels) > 10
-    assert kernels <= set(ran.stdout.split())
+    return kernels
+
+
+def test_every_stand_in_agrees_with_torch_or_its_formula():
+    assert kernels_in("*") <= printed_by("stand_in_checks.py", "recurrence_checks.py")
+
+
+@pytest.mark.thorough
+def test_an_error_planted_in_a_stand_in_fails_its_check():
+    assert kernels_in(*RECURRENT_AND_LATENT) <= printed_by("planted_errors.py")

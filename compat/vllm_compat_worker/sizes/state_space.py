@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from .keys import WIDTH, Config, first_size, sizes_of
+from .keys import LAYERS, WIDTH, Config, first_size, sizes_of
 
 # State-space layers: the number of heads, their size, and their total as a multiple of the width.
 STATE_HEADS = (
@@ -13,17 +13,117 @@ STATE_HEADS = (
     ("num_heads", "head_dim", "expand"),
 )
 STATE_GROUPS = ("mamba_n_groups", "mamba_ngroups", "n_groups")
+STATE_SIZES = ("mamba_d_state", "ssm_state_size", "state_size")
+CHUNK_SIZES = ("mamba_chunk_size", "chunk_size")
+EXPERT_WIDTHS = ("moe_latent_size", "moe_shared_expert_intermediate_size")
+CONVOLUTION_WIDTHS = ("conv_dim", "conv_dim_out", "block_dim")
+LINEAR_HEAD_SIZES = ("linear_key_head_dim", "linear_value_head_dim")
+HEADS = 4
+INNER_WIDTH = 128
+STATE_SIZE = 16
+# The smallest that the GPU's kernels take. Most prompts then span several chunks.
+CHUNK_SIZE = 16
+LINEAR_HEAD_SIZE = 32
+LARGEST = 1e38
 
 
 def fit(full: Config, small: Config) -> Config:
+    changes = {**_fewer_numbered_layers(full, small), **_fewer_listed_layers(small)}
+    changes.update(_limit_in_float32(full))
+    if full.get("use_mamba_kernels"):  # Or transformers insists on a GPU. vLLM does not read it.
+        changes["use_mamba_kernels"] = False
+    if first_size(small, WIDTH) == first_size(full, WIDTH):
+        return changes
+    changes.update(_delta_net(full))
+    if "conv_L_cache" in full:
+        changes.update(_short_convolution(full, small))
+    if sizes_of(full, STATE_SIZES):
+        changes.update(_state_space(full, small))
+    return changes
+
+
+def _state_space(full: Config, small: Config) -> Config:
+    heads = _heads_of_their_own(full) or _heads_that_fill_the_width(full, small)
+    count = next(iter(heads.values()), 0)
+    # Several groups stay several, and each still serves several heads.
+    groups = {key: math.gcd(n, count, 2) for key, n in sizes_of(full, STATE_GROUPS).items()}
+    return {
+        **heads,
+        **{key: min(size, INNER_WIDTH) for key, size in sizes_of(small, EXPERT_WIDTHS).items()},
+        **(groups if heads else {}),
+        **{key: min(size, STATE_SIZE) for key, size in sizes_of(full, STATE_SIZES).items()},
+        # A size that is no power of two stays, since a release may refuse it.
+        **{k: CHUNK_SIZE for k, n in sizes_of(full, CHUNK_SIZES).items() if n > 16 and n & n - 1 == 0},
+    }
+
+
+def _heads_of_their_own(full: Config) -> Config:
+    if heads := first_size(full, ("mamba_num_heads",)):
+        return {"mamba_num_heads": min(heads, HEADS)}
+    heads, total = first_size(full, ("mamba_n_heads",)), first_size(full, ("mamba_d_ssm",))
+    if heads > HEADS and total and total % heads == 0:
+        return {"mamba_n_heads": HEADS, "mamba_d_ssm": total // heads * HEADS}
+    return {}
+
+
+def _heads_that_fill_the_width(full: Config, small: Config) -> Config:
     for keys in STATE_HEADS:
-        if len(sizes := sizes_of(full, keys)) < len(keys):
+        if len(sizes := sizes_of(full, keys)) < len(keys) or full.get("mamba_d_ssm"):
             continue
         heads, size, multiple = sizes.values()
         total = multiple * first_size(small, WIDTH)
-        if heads * size == multiple * first_size(full, WIDTH) and total % size == 0:
-            groups = {
-                k: math.gcd(n, total // size) for k, n in sizes_of(full, STATE_GROUPS).items()
-            }
-            return {keys[0]: total // size, keys[1]: size, **groups}
+        # Sizes that do not fit each other are the model's own fault, and stay.
+        if heads * size == multiple * first_size(full, WIDTH):
+            size = math.gcd(size, total // HEADS if total % HEADS == 0 else total)
+            return {keys[0]: total // size, keys[1]: size}
     return {}
+
+
+def _short_convolution(full: Config, small: Config) -> Config:
+    same = [k for k, n in sizes_of(full, CONVOLUTION_WIDTHS).items() if n == first_size(full, WIDTH)]
+    inner = {key: min(size, INNER_WIDTH) for key, size in sizes_of(full, ("block_ff_dim",)).items()}
+    return {**dict.fromkeys(same, first_size(small, WIDTH)), **inner}
+
+
+def _delta_net(full: Config) -> Config:
+    """Each key head serves as many value heads as before, and the head sizes keep their ratio."""
+    changes = {}
+    heads = sizes_of(full, ("linear_num_key_heads", "linear_num_value_heads"))
+    if heads and (common := math.gcd(*heads.values())) > 2:
+        changes.update({key: count // common * 2 for key, count in heads.items()})
+    sizes = sizes_of(full, LINEAR_HEAD_SIZES)
+    if sizes and (common := math.gcd(*sizes.values())) > LINEAR_HEAD_SIZE:
+        changes.update({key: size // common * LINEAR_HEAD_SIZE for key, size in sizes.items()})
+    return changes
+
+
+def _limit_in_float32(full: Config) -> Config:
+    """Strict JSON has no infinity, and torch cannot clamp to the double that stands for it."""
+    limits = full.get("time_step_limit")
+    if not isinstance(limits, list):
+        return {}
+    fitted = [LARGEST if type(n) is float and LARGEST < n < math.inf else n for n in limits]
+    return {"time_step_limit": fitted}
+
+
+def _fewer_listed_layers(small: Config) -> Config:
+    """Nemotron's configs may list their layers, and nowhere count them."""
+    kinds = small.get("layers_block_type")
+    if first_size(small, LAYERS) or not (isinstance(kinds, list) and kinds):
+        return {}
+    return {"layers_block_type": kinds[: max(map(kinds.index, kinds)) + 1]}
+
+
+def _fewer_numbered_layers(full: Config, small: Config) -> Config:
+    """Kimi's configs list the layers of each kind, counting from one."""
+    linear = full.get("linear_attn_config")
+    if not isinstance(linear, dict):
+        return {}
+    lists = {k: v for k, v in linear.items() if k.endswith("_layers") and isinstance(v, list)}
+    needed = [first_size(small, LAYERS), *(min(numbers) for numbers in lists.values() if numbers)]
+    kept = max(needed)
+    fitted = {key: [n for n in numbers if n <= kept] for key, numbers in lists.items()}
+    return {
+        **dict.fromkeys(sizes_of(full, LAYERS), kept),
+        "linear_attn_config": {**small["linear_attn_config"], **fitted},
+    }

@@ -31,6 +31,7 @@ def stand_in(**neutral: Any) -> Callable[[Kernel], Kernel]:
                     raise NotImplementedError(f"the stand-in for {function.__name__} has no {name}")
             return function(**given)
 
+        call.accepted = set(signature.parameters)  # type: ignore[attr-defined]
         return call
 
     return decorate

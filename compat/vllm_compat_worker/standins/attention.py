@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +13,17 @@ from .arguments import ANY, stand_in
 
 # The scales count only where the cache is quantized.
 PLAIN_CACHE = {"kv_cache_dtype": "auto", "k_scale": ANY, "v_scale": ANY}
+# What the running layer asks of `attend`, where its backend does not tell the kernels.
+LAYER_OPTIONS: dict[str, Any] = {}
+
+
+@contextlib.contextmanager
+def in_layer(options: dict[str, Any]) -> Iterator[None]:
+    LAYER_OPTIONS.update(options)
+    try:
+        yield
+    finally:
+        LAYER_OPTIONS.clear()
 
 
 def attend(
@@ -69,7 +82,7 @@ def attend_paged(
         positions = torch.arange(length)
         blocks = tables[row, positions // block_size].long()
         keys, values = (cache[blocks, :, positions % block_size].flatten(2) for cache in caches)
-        result = attend(query[start:end], keys, values, scale, **options)
+        result = attend(query[start:end], keys, values, scale, **LAYER_OPTIONS, **options)
         out[start:end] = result.view_as(out[start:end])
 
 

@@ -53,6 +53,35 @@ def replace_by_argument_names(module: Any, kernel: Callable[..., Any]) -> None:
     setattr(module, kernel.__name__, call)
 
 
+def replacing(*kernels: Callable[..., Any]) -> Hook:
+    """Replace those of these functions that the module defines, and has no CPU version of.
+
+    An argument that a kernel does not know is passed only if it has left its default.
+    """
+
+    def replace_one(module: Any, kernel: Callable[..., Any], original: Any) -> None:
+        signature, known = inspect.signature(original), kernel.accepted  # type: ignore[attr-defined]
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            given = {**bound.arguments.pop("kwargs", {}), **bound.arguments}
+            for name, parameter in signature.parameters.items():
+                if name not in known and given.get(name, parameter) is parameter.default:
+                    del given[name]
+            return kernel(**given)
+
+        setattr(module, kernel.__name__, call)
+
+    def replace(module: Any) -> None:
+        for kernel in kernels:
+            original = getattr(module, kernel.__name__, None)
+            if getattr(original, "__module__", None) == module.__name__:
+                replace_one(module, kernel, original)
+
+    return replace
+
+
 def supply_module(name: str, **members: Any) -> ModuleType:
     """Make `name` and its parents importable, with only these members."""
     module = sys.modules[name] = ModuleType(name)

@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 
+from . import latent, sdpa
 from .attention import (
     IpexPagedAttention,
     compute_slot_mapping_kernel_impl,
@@ -26,7 +27,8 @@ from .attention import (
     reshape_and_cache,
     varlen_attention,
 )
-from .hooks import AfterImport, Hook, replace_by_argument_names, supply_module
+from .hooks import AfterImport, Hook, replace_by_argument_names, replacing, supply_module
+from .hybrids import HOOKS as HYBRID_HOOKS
 from .layers import (
     activation_kernels,
     batched_rotary_embedding,
@@ -63,7 +65,7 @@ def install() -> None:
     sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]
     meet_through_files()
     forbid_fallback_to_missing_engine()
-    sys.meta_path.insert(0, AfterImport(HOOKS, SPARSE_HOOKS))
+    sys.meta_path.insert(0, AfterImport(HOOKS, ATTENTION_HOOKS, HYBRID_HOOKS, SPARSE_HOOKS))
 
 
 def version_of_cpu_build(distribution_name: str) -> str:
@@ -203,4 +205,13 @@ HOOKS: dict[str, Hook] = {
     "vllm.platforms.cpu": adjust_cpu_platform,
     "vllm.v1.attention.backends.cpu_attn": supply_ipex_attention,
     "vllm.v1.worker.cpu_worker": waive_fast_allocators,
+}
+ATTENTION_HOOKS: dict[str, Hook] = {
+    "vllm.attention.backends.torch_sdpa": sdpa.complete_attention,
+    "vllm.attention.ops.triton_decode_attention": replacing(latent.decode_attention_fwd),
+    "vllm.engine.arg_utils": sdpa.allow_windows,
+    "vllm.platforms.cpu": latent.offer_backend,
+    "vllm.v1.attention.backends.cpu_attn": sdpa.complete_second_engine,
+    "vllm.v1.attention.backends.mla.common": latent.supply_prefill,
+    "vllm.v1.worker.cpu_model_runner": sdpa.order_batches_as_on_gpu,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": lambda x: F.gelu(x, approximate="tanh"),
     "gelu_fast": lambda x: F.gelu(x, approximate="tanh"),
     "gelu_quick": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu2": lambda x: F.relu(x).square(),
 }
 OWN_ROUTING = ("use_grouped_topk", "custom_routing_function")
 ONE_GROUP = {"use_grouped_topk": True, "num_expert_group": 1, "topk_group": 1}
@@ -70,8 +72,11 @@ def gated(activation: str, x: Tensor) -> Tensor:
     if activation == "swigluoai":  # Interleaved, clamped, and with a bias of one.
         gate, up = x[..., ::2].clamp(max=7), x[..., 1::2].clamp(-7, 7)
         return ACTIVATIONS["gelu_quick"](gate) * (up + 1)
-    if activation not in ACTIVATIONS:
+    plain = activation.removesuffix("_no_mul")
+    if plain not in ACTIVATIONS:
         raise NotImplementedError(f"the stand-ins have no activation {activation}")
+    if plain != activation:
+        return ACTIVATIONS[plain](x)
     gate, up = x.chunk(2, -1)
     return ACTIVATIONS[activation](gate) * up
 
@@ -145,6 +150,8 @@ def fused_experts(
 def use_portable_experts(module: Any) -> None:
     if hasattr(module, "IPEXFusedMOE") and hasattr(module, "CPUFusedMOE"):
         module.IPEXFusedMOE = module.CPUFusedMOE
+    if hasattr(module, "CPUFusedMOE") and not hasattr(module, "cpu_fused_moe"):
+        complete_portable_experts(module)
     if hasattr(module, "select_experts"):
         select = module.select_experts
 
@@ -155,6 +162,29 @@ def use_portable_experts(module: Any) -> None:
             return select(*args, **named)
 
         module.select_experts = select_experts
+
+
+def complete_portable_experts(module: Any) -> None:
+    """At first they had one activation and no biases."""
+    call = module.CPUFusedMOE.__call__
+
+    def call_with_biases(*args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(call).bind(*args, **kwargs)
+        bound.apply_defaults()
+        given = bound.arguments
+        layer, x, on_input = given["layer"], given["x"], given["apply_router_weight_on_input"]
+        biases = [getattr(layer, name, None) for name in ("w13_bias", "w2_bias")]
+        if given["activation"] == "silu" and biases[0] is None and not on_input:
+            return call(*args, **kwargs)
+        routing = given.keys() & inspect.signature(select).parameters.keys()
+        weights, experts = module.select_experts(hidden_states=x, **{n: given[n] for n in routing})
+        inputs = x * weights.to(x.dtype) if on_input else x, layer.w13_weight, layer.w2_weight
+        return cpu_fused_moe(*inputs, *biases, weights, experts, given["activation"], None, on_input)
+
+    select = getattr(module, "select_experts", None)
+    # Later ones hand the work to a kernel, with weights that they have packed for it.
+    if select and not hasattr(module.CPUFusedMOE, "forward_torch"):
+        module.CPUFusedMOE.__call__ = call_with_biases
 
 
 def heed_routing_bias(module: Any) -> None:

@@ -2,12 +2,13 @@
 
 import math
 import sys
+import types
 
 import torch
 import torch.nn.functional as F
 
 sys.path.insert(0, sys.argv[1])
-from vllm_compat_worker.standins import attention, layers
+from vllm_compat_worker.standins import attention, latent, layers, sdpa
 
 torch.manual_seed(0)
 same = torch.testing.assert_close
@@ -85,6 +86,48 @@ def check_latent_attention():
     same(out, by_torch(keys=KEYS[:, :1], values=KEYS[:, :1, :12])[-1:])
 
 
+def check_latent_attention_of_the_gpu():
+    """flash_attn_varlen_func decode_attention_fwd"""
+    twice, starts = (x.repeat(2, 1, 1) for x in (QUERY, KEYS, VALUES)), torch.tensor([0, 7, 14])
+    got = latent.flash_attn_varlen_func(*twice, starts, starts, 0.3, True)
+    same(got, by_torch().repeat(2, 1, 1))
+    caches = (x.transpose(1, 2) for x in filled(attention.cpu_attn_reshape_and_cache))
+    out = torch.empty(1, HEADS, SIZE)
+    latent.decode_attention_fwd(QUERY[-1:], *caches, out, TABLE, LENGTHS, 0.3)
+    same(out, by_torch()[-1:])
+
+
+def check_options_of_each_layer():
+    """complete_attention"""
+
+    class TorchSDPABackendImpl:
+        def __init__(self, sliding_window, logits_soft_cap=None):
+            self.scale, self.alibi_slopes = 0.3, None
+
+        def _run_sdpa_forward(self):
+            raise AssertionError
+
+        def forward(self, attn_metadata):
+            whole, last = torch.empty_like(QUERY), torch.empty_like(QUERY[-1:])
+            self._run_sdpa_forward(whole, QUERY, KEYS, VALUES, attn_metadata, "decoder")
+            ipex = attention.IpexPagedAttention
+            rest = None, 0.3, TABLE, LENGTHS, BLOCK, LENGTH, None
+            caches = filled(ipex.reshape_and_cache)
+            ipex.single_query_cached_kv_attention(last, QUERY[-1:], *caches, *rest)
+            return whole, last
+
+    backend, batch = TorchSDPABackendImpl, types.SimpleNamespace(seq_lens=[LENGTH])
+    sdpa.complete_attention(types.SimpleNamespace(__name__=__name__, TorchSDPABackendImpl=backend))
+    sinks = torch.randn(HEADS)
+    for layer, right in (
+        (backend(3), by_torch(CAUSAL.masked_fill(AHEAD < -2, -math.inf))),
+        (backend(None), by_torch()),
+        (backend(None, 2), attention.attend(QUERY, KEYS, VALUES, 0.3, softcap=2)),
+        (backend(None, sinks=sinks), attention.attend(QUERY, KEYS, VALUES, 0.3, sinks=sinks)),
+    ):
+        same(layer.forward(batch), (right, right[-1:]))
+
+
 def check_slots():
     """compute_slot_mapping_kernel_impl"""
     slots = torch.empty_like(SLOTS)
@@ -150,11 +193,13 @@ def check_experts():
     gate, linear = inner[..., ::2].clamp(max=7), inner[..., 1::2].clamp(-7, 7)
     hidden = {
         "swigluoai": gate * torch.sigmoid(1.702 * gate) * (linear + 1),
+        "relu2_no_mul": inner[..., :6].relu() ** 2,
         "silu": F.silu(inner[..., :6]) * inner[..., 6:],
     }
     for name, states in hidden.items():
         right = torch.einsum("tkoi,tki,tk->to", down[experts], states, weights)
-        got = layers.cpu_fused_moe(x, packed, down, None, None, weights, experts, name)
+        first = packed[:, :6] if name.endswith("_no_mul") else packed
+        got = layers.cpu_fused_moe(x, first, down, None, None, weights, experts, name)
         same(got, right, atol=1e-4, rtol=1e-4)
     same(layers.fused_experts(x, up, down, weights, experts, inplace=True), got)
 

@@ -1,0 +1,118 @@
+"""Hand the stand-ins for recurrent layers to the modules in which releases keep those kernels."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+from unittest import mock
+
+import torch
+
+from . import convolution, delta_rule, first_engine, state_space
+from .hooks import Hook, replacing
+from .views import hide_cpu_platform, keep_tensors_on_cpu
+
+LAYERS, MODELS = "vllm.model_executor.layers", "vllm.model_executor.models"
+LINEAR_ATTENTION = (f"{LAYERS}.fla.ops", "vllm.third_party.flash_linear_attention.ops")
+KDA = "vllm.models.kimi_k3.nvidia.ops.third_party.kda"
+SMALLEST_BLOCK = 16
+
+
+def register_kernels(ops: Any) -> None:
+    for kernel in (
+        convolution.causal_conv1d_update_cpu_vec,
+        state_space.mamba_chunk_scan_fwd_cpu,
+        state_space.selective_state_update_cpu,
+    ):
+        setattr(torch.ops._C, kernel.__name__, kernel)
+
+
+def replace_chunked_scan(module: Any) -> None:
+    """Unless the release has put its CPU kernel beneath these two."""
+    inner = getattr(module, "_mamba_chunk_scan_combined_fwd", None)
+    if getattr(inner, "__module__", None) == module.__name__:
+        scans = state_space.mamba_chunk_scan_combined, state_space.mamba_chunk_scan_combined_varlen
+        replacing(*scans)(module)
+
+
+def run_delta_net_as_on_gpu(module: Any) -> None:
+    """The CPU has a path of its own through this layer, which takes only bfloat16."""
+    hide_cpu_platform(module)
+    for layer in vars(module).values():
+        if isinstance(layer, type) and hasattr(layer, "_warmup_prefill_kernels"):
+            layer._warmup_prefill_kernels = lambda *args, **kwargs: None
+
+
+def leave_convolutions_unpacked(module: Any) -> None:
+    """Their weights are kept in linear layers, which the CPU prepares for its own kernels."""
+    prepare: Any = getattr(module, "dispatch_cpu_unquantized_gemm", None)
+
+    def prepare_matrices(layer: Any, *args: Any, **kwargs: Any) -> None:
+        if layer.weight.ndim != 3:
+            prepare(layer, *args, **kwargs)
+
+    if prepare:
+        module.dispatch_cpu_unquantized_gemm = prepare_matrices
+
+
+def allow_hybrid_caches(module: Any) -> None:
+    """Lift the refusals that concern only the CPU's own kernels."""
+    update: Any = getattr(module.CpuPlatform, "check_and_update_config", None)
+    if update is None:
+        return
+
+    @functools.wraps(update.__func__)
+    def update_for_hybrids(cls: Any, vllm_config: Any) -> None:
+        model, cache = vllm_config.model_config, vllm_config.cache_config
+        graphs: Any = getattr(vllm_config, "compilation_config", None)
+        # Recurrent layers size their buffers by this, which only a GPU's platform sets.
+        if getattr(graphs, "max_capture_size", 0) is None:
+            graphs.max_capture_size = 0
+        if getattr(model, "is_hybrid", False):
+            # The platform does the same for every other model with latent attention.
+            if getattr(model, "use_mla", False) and cache.enable_prefix_caching:
+                cache.enable_prefix_caching = False
+                cache.mamba_block_size = model.max_model_len
+            # A block has grown to hold a state, and larger blocks need Intel's extension.
+            if hasattr(module, "find_spec") and (cache.block_size or 0) > SMALLEST_BLOCK:
+                with mock.patch.object(module, "find_spec", lambda name: True):
+                    update(vllm_config)
+                return
+        update(vllm_config)
+
+    module.CpuPlatform.check_and_update_config = classmethod(update_for_hybrids)
+
+
+DELTA_RULES = {
+    "chunk": replacing(delta_rule.chunk_gated_delta_rule),
+    "fused_recurrent": replacing(
+        delta_rule.fused_recurrent_gated_delta_rule,
+        delta_rule.fused_recurrent_gated_delta_rule_packed_decode,
+    ),
+    "fused_sigmoid_gating": replacing(delta_rule.fused_sigmoid_gating_delta_rule_update),
+    "layernorm_guard": keep_tensors_on_cpu,
+}
+HOOKS: dict[str, Hook] = {
+    "vllm._cpu_ops": register_kernels,
+    "vllm._custom_ops": register_kernels,
+    "vllm.platforms.cpu": allow_hybrid_caches,
+    "vllm.worker.cpu_model_runner": first_engine.pass_inner_state,
+    "vllm.worker.cpu_worker": first_engine.allow_empty_cache,
+    f"{KDA}.chunk": replacing(delta_rule.chunk_kda_with_fused_gate),
+    f"{KDA}.fused_recurrent": replacing(delta_rule.fused_recurrent_kda_packed_decode),
+    f"{LAYERS}.mamba.gdn.qwen_gdn_linear_attn": run_delta_net_as_on_gpu,
+    f"{LAYERS}.mamba.gdn_linear_attn": run_delta_net_as_on_gpu,
+    f"{LAYERS}.mamba.mamba2_metadata": first_engine.accept_cpu_metadata,
+    f"{LAYERS}.mamba.ops.causal_conv1d": replacing(
+        convolution.causal_conv1d_fn, convolution.causal_conv1d_update
+    ),
+    f"{LAYERS}.mamba.ops.layernorm_gated": keep_tensors_on_cpu,
+    f"{LAYERS}.mamba.ops.mamba_ssm": replacing(
+        state_space.selective_scan_fn, state_space.selective_state_update
+    ),
+    f"{LAYERS}.mamba.ops.ssd_combined": replace_chunked_scan,
+    f"{LAYERS}.utils": leave_convolutions_unpacked,
+    f"{MODELS}.constant_size_cache": keep_tensors_on_cpu,
+    f"{MODELS}.mamba_cache": keep_tensors_on_cpu,
+    **{f"{ops}.{name}": hook for ops in LINEAR_ATTENTION for name, hook in DELTA_RULES.items()},
+}

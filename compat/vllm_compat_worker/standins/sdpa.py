@@ -1,0 +1,128 @@
+"""Complete the CPU's older attention backend, which is built on torch's own attention.
+
+It drops soft caps, knows no sinks, rounds a window to whole blocks or forgets it, and gives every
+layer the first layer's mask. The GPU's backends do none of that.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import os
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .attention import attend, in_layer
+from .batches import spans
+from .views import View
+
+SHARED = "kv_sharing_target_layer_name"
+
+
+def complete_attention(module: Any) -> None:
+    backend = getattr(module, "TorchSDPABackendImpl", None)
+    if backend is None or backend.__module__ != module.__name__:
+        return
+    create, forward = backend.__init__, backend.forward
+    prefill: Any = getattr(backend, "_run_sdpa_forward", None)
+    creating, forwarding = inspect.signature(create), inspect.signature(forward)
+
+    @functools.wraps(create)
+    def create_with_options(self: Any, *args: Any, sinks: Any = None, **kwargs: Any) -> None:
+        bound = creating.bind(self, *args, **kwargs)
+        given = bound.arguments
+        window, softcap = given.get("sliding_window"), given.get("logits_soft_cap")
+        self.options = {"window": window or 0, "softcap": softcap or 0, "sinks": sinks}
+        self.shares_cache = given.get(SHARED) is not None
+        if self.shares_cache:
+            given[SHARED] = None
+        create(*bound.args, **bound.kwargs)
+        if prefill:
+            self.need_mask = False  # Or it refuses a prompt in chunks.
+
+    @functools.wraps(forward)
+    def forward_with_options(self: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = forwarding.bind(self, *args, **kwargs)
+        if self.shares_cache and bound.arguments["attn_metadata"] is not None:
+            bound.arguments["attn_metadata"] = only_reading(bound.arguments["attn_metadata"])
+        with in_layer(self.options):
+            return forward(*bound.args, **bound.kwargs)
+
+    def prefill_with_options(
+        self: Any, out: Tensor, query: Tensor, key: Tensor, value: Tensor, batch: Any, attn_type: Any
+    ) -> None:
+        kind = getattr(attn_type, "name", attn_type).lower()
+        if kind not in ("decoder", "encoder_only"):
+            prefill(self, out, query, key, value, batch, attn_type)
+            return
+        options = {**self.options, "causal": kind == "decoder", "alibi": self.alibi_slopes}
+        if kind == "encoder_only" and self.alibi_slopes is not None:
+            raise NotImplementedError("the stand-ins have no ALiBi for encoders")
+        for span in spans(torch.tensor([0, *batch.seq_lens]).cumsum(0)):
+            out[span] = attend(query[span], key[span], value[span], self.scale, **options)
+
+    backend.__init__, backend.forward = create_with_options, forward_with_options
+    if prefill:
+        backend._run_sdpa_forward = prefill_with_options
+
+
+def complete_second_engine(module: Any) -> None:
+    complete_attention(module)
+    take_any_order(module)
+
+
+def only_reading(metadata: Any) -> Any:
+    """For a layer that attends to the cache of another."""
+    metadata = copy.copy(metadata)
+    metadata.slot_mapping = torch.full_like(metadata.slot_mapping, -1)
+    metadata.chunked_prefill = True
+    return metadata
+
+
+def take_any_order(module: Any) -> None:
+    """The backend wants prompts first, and recurrent layers want them last.
+
+    Its kernel for prompts can also decode, so every request goes there, in any order.
+    """
+    builder = getattr(module, "TorchSDPAMetadataBuilderV1", None)
+    if builder is None or "reorder_batch" not in vars(builder):
+        return
+    build = builder.build
+    building = inspect.signature(build)
+    if "fast_build" not in building.parameters:  # Its batch was then the model runner's own.
+        return
+
+    def build_as_prompts(self: Any, *args: Any, **kwargs: Any) -> Any:
+        batch = building.bind(self, *args, **kwargs).arguments["common_attn_metadata"]
+        self.num_prompt_req = batch.num_reqs
+        # Local attention makes several requests of one.
+        self.seq_start_loc_np = np.zeros(batch.num_reqs + 1, dtype=np.int32)
+        self.seq_start_loc_cpu = torch.from_numpy(self.seq_start_loc_np)
+        metadata = build(self, *args, **kwargs)
+        if sum(metadata.seq_lens) > metadata.num_prefill_tokens:
+            metadata.chunked_prefill = True
+        return metadata
+
+    builder.build = build_as_prompts
+    builder.reorder_batch = lambda *args: False
+    builder.takes_any_order = True
+
+
+def order_batches_as_on_gpu(module: Any) -> None:
+    """The CPU's model runner refuses more than one kind of cache, for the sake of that order."""
+    builder = getattr(module, "TorchSDPAMetadataBuilderV1", None)
+    if hasattr(builder, "takes_any_order") and "_may_reorder_batch" in vars(module.CPUModelRunner):
+        del module.CPUModelRunner._may_reorder_batch
+
+
+def allow_windows(module: Any) -> None:
+    """Where the second engine is the CPU's only one, it refuses a model with a window."""
+    is_supported = getattr(module.EngineArgs, "_is_v1_supported_oracle", None)
+    if is_supported and os.environ.get("VLLM_USE_V1") == "1":
+        module.EngineArgs._is_v1_supported_oracle = lambda self, model_config: is_supported(
+            self, View(model_config, get_sliding_window=lambda: None)
+        )
