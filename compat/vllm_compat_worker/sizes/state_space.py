@@ -14,47 +14,61 @@ STATE_HEADS = (
 )
 STATE_GROUPS = ("mamba_n_groups", "mamba_ngroups", "n_groups")
 STATE_SIZES = ("mamba_d_state", "ssm_state_size", "state_size")
-CHUNK_SIZES = ("mamba_chunk_size", "chunk_size")
 EXPERT_WIDTHS = ("moe_latent_size", "moe_shared_expert_intermediate_size")
 CONVOLUTION_WIDTHS = ("conv_dim", "conv_dim_out", "block_dim")
 LINEAR_HEAD_SIZES = ("linear_key_head_dim", "linear_value_head_dim")
 HEADS = 4
 INNER_WIDTH = 128
 STATE_SIZE = 16
-# The smallest that the GPU's kernels take. Most prompts then span several chunks.
-CHUNK_SIZE = 16
 LINEAR_HEAD_SIZE = 32
+TIME_STEPS = {"time_step_min": 1e-8, "time_step_floor": 0.05}
 LARGEST = 1e38
 
 
 def fit(full: Config, small: Config) -> Config:
     changes = {**_fewer_numbered_layers(full, small), **_fewer_listed_layers(small)}
-    changes.update(_limit_in_float32(full))
-    if full.get("use_mamba_kernels"):  # Or transformers insists on a GPU. vLLM does not read it.
-        changes["use_mamba_kernels"] = False
-    if first_size(small, WIDTH) == first_size(full, WIDTH):
-        return changes
-    changes.update(_delta_net(full))
-    if "conv_L_cache" in full:
-        changes.update(_short_convolution(full, small))
+    if first_size(small, WIDTH) != first_size(full, WIDTH):
+        changes.update(_delta_net(full))
+        if "conv_L_cache" in full:
+            changes.update(_short_convolution(full, small))
+        if sizes_of(full, STATE_SIZES):
+            changes.update(_state_space(full, small))
     if sizes_of(full, STATE_SIZES):
-        changes.update(_state_space(full, small))
+        changes.update(_for_the_reference(full))
     return changes
 
 
 def _state_space(full: Config, small: Config) -> Config:
-    heads = _heads_of_their_own(full) or _heads_that_fill_the_width(full, small)
-    count = next(iter(heads.values()), 0)
+    own = _heads_of_their_own(full)
     # Several groups stay several, and each still serves several heads.
-    groups = {key: math.gcd(n, count, 2) for key, n in sizes_of(full, STATE_GROUPS).items()}
+    count = next(iter(own.values()), 0)
+    groups = {key: math.gcd(n, count, 2) for key, n in sizes_of(full, STATE_GROUPS).items() if own}
     return {
-        **heads,
-        **{key: min(size, INNER_WIDTH) for key, size in sizes_of(small, EXPERT_WIDTHS).items()},
-        **(groups if heads else {}),
+        **(own or _heads_that_fill_the_width(full, small)),
+        **groups,
         **{key: min(size, STATE_SIZE) for key, size in sizes_of(full, STATE_SIZES).items()},
-        # A size that is no power of two stays, since a release may refuse it.
-        **{k: CHUNK_SIZE for k, n in sizes_of(full, CHUNK_SIZES).items() if n > 16 and n & n - 1 == 0},
+        **{key: min(size, INNER_WIDTH) for key, size in sizes_of(small, EXPERT_WIDTHS).items()},
     }
+
+
+def _for_the_reference(full: Config) -> Config:
+    """Keep to what transformers computes rightly without the kernels of Mamba's authors."""
+    changes: Config = {}
+    if full.get("use_mamba_kernels"):
+        changes["use_mamba_kernels"] = False
+    # Both are for seeding the weights, but transformers also clamps Zamba's steps to the first.
+    if full.keys() >= TIME_STEPS.keys():
+        changes.update(TIME_STEPS)
+    # Strict JSON has no infinity, and torch cannot clamp to the double that stands for it.
+    if isinstance(limits := full.get("time_step_limit"), list):
+        changes["time_step_limit"] = [
+            LARGEST if type(n) is float and LARGEST < n < math.inf else n for n in limits
+        ]
+    # The older kinds of layer have mixed their groups up, and normalised across them.
+    heads = first_size(full, tuple(keys[0] for keys in STATE_HEADS))
+    if heads and not first_size(full, ("mamba_d_ssm",)):
+        changes.update({k: 1 for k, n in sizes_of(full, STATE_GROUPS).items() if heads % n == 0})
+    return changes
 
 
 def _heads_of_their_own(full: Config) -> Config:
@@ -80,7 +94,9 @@ def _heads_that_fill_the_width(full: Config, small: Config) -> Config:
 
 
 def _short_convolution(full: Config, small: Config) -> Config:
-    same = [k for k, n in sizes_of(full, CONVOLUTION_WIDTHS).items() if n == first_size(full, WIDTH)]
+    same = [
+        k for k, n in sizes_of(full, CONVOLUTION_WIDTHS).items() if n == first_size(full, WIDTH)
+    ]
     inner = {key: min(size, INNER_WIDTH) for key, size in sizes_of(full, ("block_ff_dim",)).items()}
     return {**dict.fromkeys(same, first_size(small, WIDTH)), **inner}
 
@@ -95,15 +111,6 @@ def _delta_net(full: Config) -> Config:
     if sizes and (common := math.gcd(*sizes.values())) > LINEAR_HEAD_SIZE:
         changes.update({key: size // common * LINEAR_HEAD_SIZE for key, size in sizes.items()})
     return changes
-
-
-def _limit_in_float32(full: Config) -> Config:
-    """Strict JSON has no infinity, and torch cannot clamp to the double that stands for it."""
-    limits = full.get("time_step_limit")
-    if not isinstance(limits, list):
-        return {}
-    fitted = [LARGEST if type(n) is float and LARGEST < n < math.inf else n for n in limits]
-    return {"time_step_limit": fitted}
 
 
 def _fewer_listed_layers(small: Config) -> Config:

@@ -138,6 +138,8 @@ class IpexPagedAttention:
     @staticmethod
     def flash_attn_varlen_func(out: Tensor, query: Tensor, *rest: Any) -> None:
         keys, values, starts, key_starts, _, _, scale, causal, tables, alibi = rest
+        if keys.ndim == 5:
+            keys, values = tokens_first(keys, values)
         spans = starts.tolist(), key_starts.diff().tolist()
         attend_paged(out, query, (keys, values), tables, *spans, scale, causal=causal, alibi=alibi)
 

@@ -19,4 +19,7 @@ def sequences(
     for row, span in enumerate(spans(starts)):
         slot = row if slots is None else int(slots[row])
         if span.start < span.stop and (slots is None or slot != padding):
-            yield span, states[slot] if has_state is not None and has_state[row] else states[slot].zero_()
+            yield (
+                span,
+                states[slot] if has_state is not None and has_state[row] else states[slot].zero_(),
+            )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from typing import Any
 from unittest import mock
 
@@ -43,6 +44,14 @@ def run_delta_net_as_on_gpu(module: Any) -> None:
             layer._warmup_prefill_kernels = lambda *args, **kwargs: None
 
 
+def define_without_a_driver(autotuner: Any) -> None:
+    """One Triton looks for a GPU as soon as a tuned kernel is defined, whatever it is told."""
+    create = autotuner.Autotuner.__init__
+    if "do_bench" in inspect.signature(create).parameters:
+        untimed = {"do_bench": lambda *args, **kwargs: [0.0]}
+        autotuner.Autotuner.__init__ = functools.partialmethod(create, **untimed)
+
+
 def leave_convolutions_unpacked(module: Any) -> None:
     """Their weights are kept in linear layers, which the CPU prepares for its own kernels."""
     prepare: Any = getattr(module, "dispatch_cpu_unquantized_gemm", None)
@@ -75,7 +84,7 @@ def allow_hybrid_caches(module: Any) -> None:
                 cache.mamba_block_size = model.max_model_len
             # A block has grown to hold a state, and larger blocks need Intel's extension.
             if hasattr(module, "find_spec") and (cache.block_size or 0) > SMALLEST_BLOCK:
-                with mock.patch.object(module, "find_spec", lambda name: True):
+                with mock.patch.object(module, "find_spec", return_value=True):
                     update(vllm_config)
                 return
         update(vllm_config)
@@ -93,6 +102,7 @@ DELTA_RULES = {
     "layernorm_guard": keep_tensors_on_cpu,
 }
 HOOKS: dict[str, Hook] = {
+    "triton.runtime.autotuner": define_without_a_driver,
     "vllm._cpu_ops": register_kernels,
     "vllm._custom_ops": register_kernels,
     "vllm.platforms.cpu": allow_hybrid_caches,

@@ -208,6 +208,7 @@ HOOKS: dict[str, Hook] = {
 }
 ATTENTION_HOOKS: dict[str, Hook] = {
     "vllm.attention.backends.torch_sdpa": sdpa.complete_attention,
+    "vllm.attention.ops.ipex_attn": sdpa.add_head_sizes,
     "vllm.attention.ops.triton_decode_attention": replacing(latent.decode_attention_fwd),
     "vllm.engine.arg_utils": sdpa.allow_windows,
     "vllm.platforms.cpu": latent.offer_backend,

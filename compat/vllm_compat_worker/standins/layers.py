@@ -179,9 +179,11 @@ def complete_portable_experts(module: Any) -> None:
         routing = given.keys() & inspect.signature(select).parameters.keys()
         weights, experts = module.select_experts(hidden_states=x, **{n: given[n] for n in routing})
         inputs = x * weights.to(x.dtype) if on_input else x, layer.w13_weight, layer.w2_weight
-        return cpu_fused_moe(*inputs, *biases, weights, experts, given["activation"], None, on_input)
+        return cpu_fused_moe(
+            *inputs, *biases, weights, experts, given["activation"], None, on_input
+        )
 
-    select = getattr(module, "select_experts", None)
+    select: Any = getattr(module, "select_experts", None)
     # Later ones hand the work to a kernel, with weights that they have packed for it.
     if select and not hasattr(module.CPUFusedMOE, "forward_torch"):
         module.CPUFusedMOE.__call__ = call_with_biases

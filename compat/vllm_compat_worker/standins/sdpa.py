@@ -6,20 +6,24 @@ layer the first layer's mask. The GPU's backends do none of that.
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
 import os
+import sys
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .attention import attend, in_layer
+from .attention import IpexPagedAttention, attend, in_layer
 from .batches import spans
+from .hooks import supply_module
 from .views import View
 
+IPEX = "intel_extension_for_pytorch"
 SHARED = "kv_sharing_target_layer_name"
 
 
@@ -33,6 +37,8 @@ def complete_attention(module: Any) -> None:
 
     @functools.wraps(create)
     def create_with_options(self: Any, *args: Any, sinks: Any = None, **kwargs: Any) -> None:
+        if unknown := kwargs.keys() - creating.parameters.keys():
+            raise NotImplementedError(f"the CPU's attention has no {min(unknown)}")
         bound = creating.bind(self, *args, **kwargs)
         given = bound.arguments
         window, softcap = given.get("sliding_window"), given.get("logits_soft_cap")
@@ -49,11 +55,17 @@ def complete_attention(module: Any) -> None:
         bound = forwarding.bind(self, *args, **kwargs)
         if self.shares_cache and bound.arguments["attn_metadata"] is not None:
             bound.arguments["attn_metadata"] = only_reading(bound.arguments["attn_metadata"])
-        with in_layer(self.options):
+        with in_layer(self.options), _kernel_for_chunks():
             return forward(*bound.args, **bound.kwargs)
 
     def prefill_with_options(
-        self: Any, out: Tensor, query: Tensor, key: Tensor, value: Tensor, batch: Any, attn_type: Any
+        self: Any,
+        out: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        batch: Any,
+        attn_type: Any,
     ) -> None:
         kind = getattr(attn_type, "name", attn_type).lower()
         if kind not in ("decoder", "encoder_only"):
@@ -68,6 +80,28 @@ def complete_attention(module: Any) -> None:
     backend.__init__, backend.forward = create_with_options, forward_with_options
     if prefill:
         backend._run_sdpa_forward = prefill_with_options
+
+
+@contextlib.contextmanager
+def _kernel_for_chunks() -> Iterator[None]:
+    """The first engine imports it on the spot. Elsewhere it must not find Intel's extension."""
+    if IPEX in sys.modules:
+        yield
+        return
+    supply_module(f"{IPEX}.llm.modules", PagedAttention=IpexPagedAttention)
+    try:
+        yield
+    finally:
+        for name in (IPEX, f"{IPEX}.llm", f"{IPEX}.llm.modules"):
+            del sys.modules[name]
+
+
+def add_head_sizes(module: Any) -> None:
+    """Two more that FlashAttention has always taken."""
+    paged: Any = getattr(module, "_PagedAttention", None)
+    if hasattr(paged, "get_supported_head_sizes"):
+        sizes = sorted({*paged.get_supported_head_sizes(), 160, 224})
+        paged.get_supported_head_sizes = staticmethod(lambda: sizes)
 
 
 def complete_second_engine(module: Any) -> None:
@@ -100,8 +134,8 @@ def take_any_order(module: Any) -> None:
         batch = building.bind(self, *args, **kwargs).arguments["common_attn_metadata"]
         self.num_prompt_req = batch.num_reqs
         # Local attention makes several requests of one.
-        self.seq_start_loc_np = np.zeros(batch.num_reqs + 1, dtype=np.int32)
-        self.seq_start_loc_cpu = torch.from_numpy(self.seq_start_loc_np)
+        self.seq_start_loc_cpu = torch.zeros(batch.num_reqs + 1, dtype=torch.int32)
+        self.seq_start_loc_np = self.seq_start_loc_cpu.numpy()
         metadata = build(self, *args, **kwargs)
         if sum(metadata.seq_lens) > metadata.num_prefill_tokens:
             metadata.chunked_prefill = True

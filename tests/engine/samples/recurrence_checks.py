@@ -100,8 +100,9 @@ def by_matrices(q, k, v, g, beta):
     """S = S diag(decay) (I - beta k k') + beta v k', and o = S q. `g` has a value a channel."""
     q, k = (F.normalize(y, dim=-1).repeat_interleave(HEADS // y.shape[1], 1) for y in (q, k))
     states = [torch.zeros(HEADS, v.shape[-1], STATE)]
-    for key, value, decay, rate in zip(k[:, :, None], v[..., None], g.exp(), beta[..., None, None]):
-        kept = decay.diag_embed() @ (torch.eye(STATE) - rate * key.mT @ key)
+    for n in range(LENGTH):
+        key, value, rate = k[n, :, None], v[n, ..., None], beta[n, :, None, None]
+        kept = g[n].exp().diag_embed() @ (torch.eye(STATE) - rate * key.mT @ key)
         states.append(states[-1] @ kept + rate * value @ key)
     states = torch.stack(states[1:])
     return torch.einsum("thvk,thk->thv", states, q) / STATE**0.5, states
