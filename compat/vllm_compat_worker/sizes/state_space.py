@@ -46,9 +46,19 @@ def _state_space(full: Config, small: Config) -> Config:
     return {
         **(own or _heads_that_fill_the_width(full, small)),
         **groups,
+        **_shared_attention(full, small),
         **{key: min(size, STATE_SIZE) for key, size in sizes_of(full, STATE_SIZES).items()},
         **{key: min(size, INNER_WIDTH) for key, size in sizes_of(small, EXPERT_WIDTHS).items()},
     }
+
+
+def _shared_attention(full: Config, small: Config) -> Config:
+    """Zamba's attention sees a layer's input beside the embeddings."""
+    if full.get("attention_hidden_size") != 2 * first_size(full, WIDTH):
+        return {}
+    total = 2 * first_size(small, WIDTH)
+    head_size = total // small["num_attention_heads"]
+    return {"attention_hidden_size": total, "attention_head_dim": head_size}
 
 
 def _for_the_reference(full: Config) -> Config:
