@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from . import convolution, delta_rule, first_engine, state_space
+from . import convolution, delta_rule, first_engine, latent, state_space
 from .hooks import Hook, replacing
 from .views import hide_cpu_platform, keep_tensors_on_cpu
 
@@ -22,6 +22,8 @@ SMALLEST_BLOCK = 16
 def register_kernels(ops: Any) -> None:
     for kernel in (
         convolution.causal_conv1d_update_cpu_vec,
+        latent.fused_kimi_k3_mla_decode_q_concat_kv_cache_insert,
+        latent.fused_kimi_k3_mla_key_concat_kv_cache_insert,
         state_space.mamba_chunk_scan_fwd_cpu,
         state_space.selective_state_update_cpu,
     ):

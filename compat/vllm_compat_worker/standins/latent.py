@@ -1,4 +1,4 @@
-"""Run the GPU's Triton backend for latent attention, where the CPU platform has none."""
+"""The GPU's kernels for latent attention, and its Triton backend where the CPU has none."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .arguments import ANY, stand_in
-from .attention import attend, attend_paged
+from .attention import attend, attend_paged, concat_and_cache_mla
 from .batches import spans
 
 BACKEND = "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
@@ -44,6 +44,23 @@ def decode_attention_fwd(
     """The caches are [blocks, block size, heads, size]."""
     caches, starts = (k_buffer.transpose(1, 2), v_buffer.transpose(1, 2)), list(range(len(q) + 1))
     attend_paged(o, q, caches, req_to_token, starts, b_seq_len.tolist(), sm_scale)
+
+
+@stand_in(block_size=ANY, positions=None, cos_sin_cache=None)
+def fused_kimi_k3_mla_key_concat_kv_cache_insert(
+    q: Tensor, keys: Tensor, shared: Tensor, latent: Tensor, out: Tensor, cache: Tensor, slots: Tensor
+) -> None:
+    """Each head's key ends in the part that all of them share."""
+    out.copy_(torch.cat([keys, shared[:, None].expand(-1, keys.shape[1], -1)], -1))
+    concat_and_cache_mla(latent, shared, cache, slots)
+
+
+@stand_in(block_size=ANY, positions=None, cos_sin_cache=None)
+def fused_kimi_k3_mla_decode_q_concat_kv_cache_insert(
+    q: Tensor, rest: Tensor, latent: Tensor, shared: Tensor, out: Tensor, cache: Tensor, slots: Tensor
+) -> None:
+    out.copy_(torch.cat([q, rest], -1))
+    concat_and_cache_mla(latent, shared, cache, slots)
 
 
 def lacks_latent_attention(package: Path) -> bool:

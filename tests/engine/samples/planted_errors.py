@@ -31,6 +31,8 @@ ERRORS = {
     ],
     "latent.py": [
         ("flash_attn_varlen_func", "causal=causal", "causal=False"),
+        ("fused_kimi_k3_mla_key_concat_kv_cache_insert", "(latent, shared,", "(shared, latent,"),
+        ("fused_kimi_k3_mla_decode_q_concat_kv_cache_insert", "[q, rest]", "[rest, q]"),
         ("decode_attention_fwd", "v_buffer.transpose", "k_buffer.transpose"),
     ],
     "layers.py": [("gated", "ACTIVATIONS[plain](x)", "x.relu()")],

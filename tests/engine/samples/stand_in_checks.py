@@ -97,6 +97,21 @@ def check_latent_attention_of_the_gpu():
     same(out, by_torch()[-1:])
 
 
+def check_latent_attention_of_kimi():
+    """fused_kimi_k3_mla_key_concat_kv_cache_insert
+    fused_kimi_k3_mla_decode_q_concat_kv_cache_insert"""
+    entries, out = KEYS[:, 0], torch.empty_like(QUERY)
+    compressed, shared = entries[:, :12], entries[:, 12:]
+    caches = torch.zeros(2, 3, BLOCK, SIZE)
+    inputs = QUERY, QUERY[..., :12], shared, compressed, out, caches[0], SLOTS
+    latent.fused_kimi_k3_mla_key_concat_kv_cache_insert(*inputs, BLOCK, None, None)
+    same((out[..., :12], out[:, -1, 12:]), (QUERY[..., :12], shared))
+    inputs = QUERY[..., :12], QUERY[..., 12:], compressed, shared, out, caches[1], SLOTS
+    latent.fused_kimi_k3_mla_decode_q_concat_kv_cache_insert(*inputs, BLOCK, None, None)
+    same(out, QUERY)
+    same(caches.flatten(1, 2)[:, SLOTS], entries.expand(2, -1, -1))
+
+
 def check_options_of_each_layer():
     """complete_attention"""
 
