@@ -27,13 +27,14 @@ LARGEST = 1e38
 
 def fit(full: Config, small: Config) -> Config:
     changes = {**_fewer_numbered_layers(full, small), **_fewer_listed_layers(small)}
+    has_state = sizes_of(full, (*STATE_SIZES, "mamba_expand"))
     if first_size(small, WIDTH) != first_size(full, WIDTH):
         changes.update(_delta_net(full))
         if "conv_L_cache" in full:
             changes.update(_short_convolution(full, small))
-        if sizes_of(full, STATE_SIZES):
+        if has_state:
             changes.update(_state_space(full, small))
-    if sizes_of(full, STATE_SIZES):
+    if has_state:
         changes.update(_for_the_reference(full))
     return changes
 
