@@ -47,9 +47,11 @@ class QuantizedLoad(FullSizeLoad):
         found: dict[str, Any] = {"method": self.method, "has_guessed": self.tracker.has_guessed}
         if self.stage != "done":
             return {**super().report(), **found}
-        layers = [name for name, layer in self.model.named_modules() if _is_quantized(layer)]
-        found.update(quantized_layers=layers, gaps=self.gaps(), casts=self.casts())
+        found.update(quantized_layers=self.quantized_layers(), gaps=self.gaps(), casts=self.casts())
         return {**super().report(), **found}
+
+    def quantized_layers(self) -> list[str]:
+        return [name for name, layer in self.model.named_modules() if _is_quantized(layer)]
 
     def unfilled(self) -> list[str]:
         """Those of quantized layers count only if the release needs them from the checkpoint."""
@@ -161,6 +163,11 @@ class QuantizedLoad(FullSizeLoad):
             kept = None
         for name in names:
             is_kept = None if kept is None else ("", name) in kept
+            # Some kernels leave these in place although their scheme has no use for them.
+            if is_kept and "zero" in name.rpartition(".")[2]:
+                is_kept = None
+            elif name.endswith("g_idx"):
+                is_kept = False
             self._needed[f"{pattern(name)} {kind}"] = watcher.is_read(("", name)) or is_kept
 
 

@@ -27,6 +27,7 @@ class Symptom(enum.Enum):
     NOT_FLOAT = "a weight is quantized, and nothing says how"
     CAST = "vLLM copies a tensor into another type, without a scale"
     UNSEEN = "vLLM builds the model without its quantization"
+    NOT_SPARED = "vLLM quantizes a layer that the config leaves in 16 bits"
     MISFIT = "a tensor of the adapter does not fit"
     HOLLOW = "a tensor of the adapter is missing, or has no values"
     EMPTY = "the adapter has no LoRA tensors"

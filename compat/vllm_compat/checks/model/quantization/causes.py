@@ -65,7 +65,7 @@ def wrong_list(settings: Settings, modules: Modules, seen: list[str]) -> Cause |
     plain = [name for name, module in modules.items() if module.is_plain_matrix]
     if not quantized:
         sentence = f"{settings.name} says that the weights are quantized, and none of them is."
-        advice = f"If they were merged or saved in 16 bits, delete {settings.file}."
+        advice = f"If they were merged or saved in 16 bits, remove {settings.name}."
         return Cause(settings.name, sentence, settings.removal(), advice)
     wrong = {e: m for e in settings.ignored for m in quantized if covers(e, m)}
     kept = [entry for entry in settings.ignored if entry not in wrong]

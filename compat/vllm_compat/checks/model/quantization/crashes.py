@@ -1,5 +1,6 @@
 """Decide what a crash in a quantized model's load means."""
 
+import dataclasses
 from collections.abc import Iterator
 
 from vllm_compat.checks import blame
@@ -19,6 +20,10 @@ from .unseen import unseen_quantization
 READING = ("_verify_quantization", "from_config")
 # Where it looks up a key that every config of the method must have.
 REQUIRING = "get_from_keys"
+READERS = (
+    *("vllm", "vllm_compat_worker", "torch", "transformers", "huggingface_hub", "safetensors"),
+    *("compressed_tensors", "pydantic"),
+)
 
 
 def own_bug(failure: blame.Failure) -> NoVerdict | None:
@@ -29,14 +34,22 @@ def own_bug(failure: blame.Failure) -> NoVerdict | None:
     return None
 
 
+def foreign_library(failure: blame.Failure) -> NoVerdict | None:
+    """It was raised in a library that takes no part in reading a checkpoint."""
+    last = failure.crash.frames[-1]
+    if last.package not in READERS and "-packages/" in last.file:
+        return Untested(f"A library stops the load, and may not on a GPU ({failure.crash}).")
+    return None
+
+
 def rule_out_our_limits(attempt: Attempt) -> None:
     """Raise if a real card, with real values, may not stop there."""
     crash = attempt.load.crash
     assert crash is not None
     if crash.ending == "timeout":
         raise Untested(f"Its load gave {crash.message}; try a longer --timeout.")
-    checks = blame.exhausted_machine, rules.needs_the_card, rules.rehearsal_bug, own_bug
-    blame.apply(checks, blame.Failure(crash, REHEARSAL))
+    of_rehearsals = blame.exhausted_machine, rules.needs_the_card, rules.rehearsal_bug
+    blame.apply((*of_rehearsals, own_bug, foreign_library), blame.Failure(crash, REHEARSAL))
     last = crash.frames[-1]
     if attempt.load.has_guessed and crash.deliberate and last.conditions:
         raise Untested(f"Its loader goes by the values, which only a GPU loads ({crash}).")
@@ -46,6 +59,7 @@ def may_be_the_cards(attempt: Attempt) -> bool:
     crash = attempt.load.crash
     assert crash is not None
     is_reading = any(frame.function in READING for frame in crash.frames[-3:])
+    is_reading |= any(frame.package == "transformers" for frame in crash.frames[-1:])
     return attempt.load.stage != "weights" and not is_reading and crash.ending != "timeout"
 
 
@@ -108,8 +122,11 @@ def _disagreements(attempt: Attempt, plain: FullSize) -> Iterator[Cause]:
     # While it builds, only a list that splits the module makes a mixture matter.
     if current or causes.split_list(settings):
         yield from filter(None, [causes.mixed_schemes(modules, current)])
-    yield from filter(None, [causes.wrong_list(settings, modules, [current] if current else [])])
     first = next((module for module in modules.values() if module.is_quantized), None)
+    if cause := causes.wrong_list(settings, modules, [current] if current else []):
+        yield cause
+        if current and not first:  # An older transformers cannot read a key that is null.
+            yield dataclasses.replace(cause, change=None)
     if module := modules.get(current) if current else first:
         yield from filter(None, [causes.wrong_geometry(settings, module, plain.expected)])
 
@@ -134,9 +151,11 @@ def _require_quantization_as_cause(attempt: Attempt, crash: Crash) -> None:
     if any("quant" in f"{frame.module} {frame.function}" for frame in crash.frames[-3:]):
         return
     if attempt.of(attempt.model.unquantized).load.crash:
+        lacks_files = not attempt.model.has_weights
+        step = "name a folder with all its files" if lacks_files else "try another release"
         raise Untested(
             f"The model cannot be built for the {attempt.card.name}, "
-            f"with or without its quantization ({crash})."
+            f"with or without its quantization ({crash}); {step}."
         )
 
 

@@ -39,7 +39,10 @@ def _inspect(workspace: Workspace, model: Model) -> Inspection:
         except Unsupported as stop:
             inspection.refusal = stop
         except (Untested, Crash) as stop:
-            inspection.doubt = inspection.unjudged = f"Its quantization was not judged. {stop}"
+            why = f"Its quantization was not judged. {stop}"
+            if getattr(stop, "rule", None) == "needs-the-card":
+                why += " Run it with real weights on a GPU."
+            inspection.doubt = inspection.unjudged = why
     return inspection
 
 
@@ -61,6 +64,8 @@ def _judge(workspace: Workspace, inspection: Inspection, scratch: Path) -> None:
             if attempt.weights:
                 inspection.faults += silent.faults(attempt, plain(), inspection.notes)
                 inspection.unfilled = attempt.load.unfilled
+            else:
+                inspection.faults += silent.not_spared(attempt)
             _record(inspection, attempt, stopped)
             return
         if not stopped and _is_real(attempt) and (fault := crashes.of_the_files(attempt, plain())):

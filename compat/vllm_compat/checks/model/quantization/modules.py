@@ -15,15 +15,15 @@ from ..checkpoint.values import FLOATS
 NAME = re.compile(r"(?P<module>.+?)\.(?P<part>weight\.(nested_|absmax|quant_).*|[^.]+)")
 MAIN = ("qweight", "weight_packed", "weight")
 SCALES = ("scales", "weight_scale", "weight_scale_inv")
-# Projections that vLLM computes as one.
-FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
+# Projections that vLLM computes as one, by its name for that.
+FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "w13": ("w1", "w3"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
 
 
 @dataclass
@@ -92,8 +92,14 @@ def module_of(tensor: str) -> str:
 def fused_with(module: str) -> list[str]:
     """The module and those that vLLM joins with it."""
     parent, dot, leaf = module.rpartition(".")
-    group = next((group for group in FUSED if leaf in group), (leaf,))
+    group = next((group for group in FUSED.values() if leaf in group), (leaf,))
     return [f"{parent}{dot}{name}" for name in group]
+
+
+def parts_of(layer: str) -> list[str]:
+    """The modules that a checkpoint has for a layer of vLLM's."""
+    parent, dot, leaf = layer.rpartition(".")
+    return [f"{parent}{dot}{name}" for name in FUSED.get(leaf, (leaf,))]
 
 
 def as_unquantized(weights: Weights, expected: Expected | None) -> Weights:

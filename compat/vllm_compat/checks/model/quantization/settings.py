@@ -4,6 +4,7 @@ Nothing here decides a verdict. It only words causes, and proposes changes for t
 """
 
 import fnmatch
+import functools
 import json
 import re
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class Settings:
         keys = self._ignore_keys
         return next((key for key in keys if self.table.get(key)), keys[0])
 
-    @property
+    @functools.cached_property
     def ignored(self) -> list[str]:
         entries = self.table.get(self.ignore_key)
         if isinstance(entries, dict):

@@ -9,7 +9,7 @@ from ..checkpoint.faults import Cause, Fault, Symptom, some_of
 from ..checkpoint.full_size import FullSize, Load
 from . import causes
 from .attempts import Attempt, Gap
-from .modules import as_unquantized, module_of, modules_in
+from .modules import Module, as_unquantized, module_of, modules_in, parts_of
 
 UNNOTICED = "vLLM's loader does not notice"
 
@@ -24,6 +24,25 @@ def faults(attempt: Attempt, plain: FullSize, notes: list[str]) -> Iterator[Faul
     view = as_unquantized(attempt.weights, plain.expected)
     for fault in loading.silent_faults(plain, view, _plain_part(attempt), notes):
         yield dataclasses.replace(fault, is_on_card=True)
+
+
+def not_spared(attempt: Attempt) -> Iterator[Fault]:
+    """Only the tensors could say whether the ignore list, or the release's reading of it, is right."""
+    if (settings := attempt.settings) is None:
+        return
+    for layer in attempt.load.quantized_layers:
+        if listed := list(filter(settings.ignores, parts_of(layer))):
+            key, others = settings.ignore_key, [p for p in parts_of(layer) if p not in listed]
+            sentence = f"{key} has {listed[0]}" + (f" and not {others[0]}." if others else ".")
+            consequence = (
+                f"vLLM quantizes {layer} all the same, which is wrong if the list is right."
+            )
+            advice = "Check the folder with its weights."
+            cause = Cause(settings.name_of(key), sentence, advice=advice)
+            yield Fault(
+                Symptom.NOT_SPARED, cause, consequence, "warning", place=layer, is_on_card=True
+            )
+            return
 
 
 def _cast(attempt: Attempt) -> Fault | None:
@@ -49,8 +68,9 @@ def _gap(attempt: Attempt) -> Fault | None:
     place, part = gaps[0]["parameter"], _part(gaps[0])
     same = [gap for gap in gaps if _part(gap) == part]
     if modules := [module for gap in same for module in gap["modules"]]:
-        cause = causes.mixed_schemes(modules_in(attempt.weights), modules[0])
-        cause = cause or causes.lacking_part(modules, part)
+        stored = modules_in(attempt.weights)
+        part = _scales_of_blocks(stored.get(modules[0])) or part
+        cause = causes.mixed_schemes(stored, modules[0]) or causes.lacking_part(modules, part)
     else:
         names = some_of([gap["parameter"] for gap in same], "parameter")
         sentence = f"The checkpoint does not fill {names}."
@@ -66,6 +86,13 @@ def _part(gap: Gap) -> str:
     """A parameter's last name, as a checkpoint has it."""
     part = re.sub(r"^w\d+_", "", gap["parameter"].rpartition(".")[2])
     return "weight.absmax" if part == "quant_state" else part
+
+
+def _scales_of_blocks(module: Module | None) -> str | None:
+    """MXFP4's tensors have other names than the parameters that they fill."""
+    parts = module.parts if module else {}
+    wanted = (part.replace("_blocks", "_scales") for part in parts)
+    return next((part for part in wanted if part not in parts), None)
 
 
 def _cut(attempt: Attempt, plain: FullSize) -> Fault | None:

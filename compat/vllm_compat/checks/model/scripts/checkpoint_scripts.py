@@ -38,6 +38,7 @@ CONDITIONS = {
     Symptom.SHADOWED: "{place!r} in load.reads.opened",
     Symptom.CAST: "{place!r} not in load.casts()",
     Symptom.UNSEEN: "load.method",
+    Symptom.NOT_SPARED: "{place!r} not in load.quantized_layers()",
     Symptom.EMPTY: "lora_pairs(name for _, name in load.tracker.placed)",
     Symptom.MISFIT: "load.tracker.shape_of({place!r}) == {evidence!r}",
     Symptom.HOLLOW: "load.tracker.has_values({place!r})",
