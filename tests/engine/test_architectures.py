@@ -1,5 +1,6 @@
 """Each kind of miniature gets its verdict, whatever ran before it and beside it."""
 
+import json
 import random
 
 import pytest
@@ -11,9 +12,24 @@ EXPECTED = {
     "LlavaForConditionalGeneration": "pass",  # Multimodal, on text alone.
     "MistralModel": "pass",  # An embedding model.
     "LlamaForSequenceClassification": "fail",  # 0.8.5 has no place for its head.
-    "BambaForCausalLM": "untested",  # State-space kernels.
     "BartForConditionalGeneration": "untested",  # Only a checkpoint has the right tensor names.
     "PaliGemmaForConditionalGeneration": "untested",  # Its prompt is not causal.
+}
+
+COMPLETED = (
+    "HYV3ForCausalLM",  # vLLM has another name for a size.
+    "HrmTextForCausalLM",  # One stack runs several times, and its prompt is not causal.
+    "MiMoV2FlashForCausalLM",  # Its sliding layers have heads of their own.
+    "Qwen3VLMoeForConditionalGeneration",  # Checkpoints have its experts transposed.
+)
+OWN_CODE = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "auto_map": {"AutoModelForCausalLM": "modeling_own.DeepseekV3ForCausalLM"},
+    "model_type": "deepseek_v3",
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "first_k_dense_replace": 1,
+    "vocab_size": 512,
 }
 
 
@@ -38,3 +54,35 @@ def test_order_and_the_number_of_workers_change_nothing(compat, in_order):
     shuffled = random.Random(1).sample(list(EXPECTED), len(EXPECTED))
     assert shuffled != list(EXPECTED)
     assert verdicts(compat, shuffled, jobs=2) == in_order
+
+
+@pytest.mark.thorough
+def test_a_class_that_transformers_spells_otherwise_is_the_reference(compat):
+    """transformers calls it Phimoe. vLLM loads the bias of its head, and never adds it."""
+    (cell,) = verdicts(compat, ["PhiMoEForCausalLM"], jobs=1).values()
+    assert cell["status"] == "fail"
+    assert "log-probabilities" in cell["reason"]
+
+
+@pytest.mark.thorough
+def test_completed_default_configs_agree_with_transformers(compat, newest):
+    models = [argument for name in COMPLETED for argument in ("--model", f"arch:{name}")]
+    run = compat("run", *models, "--vllm", newest, "--check", "load", "--jobs", 1)
+    assert [cell["status"] for cell in run.results["cells"]] == ["pass"] * len(COMPLETED)
+
+
+@pytest.mark.thorough
+def test_transformers_class_is_the_reference_only_for_the_same_model(compat, newest, tmp_path):
+    changes = {
+        "same": {},
+        "renamed": {"model_type": "kimi_k2"},  # Only vLLM knows this type.
+        "other": {"scoring_func": "softmax"},  # transformers would use a sigmoid all the same.
+    }
+    models = []
+    for name, change in changes.items():
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps({**OWN_CODE, **change}))
+        models += ["--model", tmp_path / name]
+    run = compat("run", *models, "--vllm", newest, "--check", "load", "--jobs", 1)
+    statuses = {cell["model"].rpartition("/")[2]: cell["status"] for cell in run.results["cells"]}
+    assert statuses == {"same": "pass", "renamed": "pass", "other": "untested"}
