@@ -48,7 +48,13 @@ def decode_attention_fwd(
 
 @stand_in(block_size=ANY, positions=None, cos_sin_cache=None)
 def fused_kimi_k3_mla_key_concat_kv_cache_insert(
-    q: Tensor, keys: Tensor, shared: Tensor, latent: Tensor, out: Tensor, cache: Tensor, slots: Tensor
+    q: Tensor,
+    keys: Tensor,
+    shared: Tensor,
+    latent: Tensor,
+    out: Tensor,
+    cache: Tensor,
+    slots: Tensor,
 ) -> None:
     """Each head's key ends in the part that all of them share."""
     out.copy_(torch.cat([keys, shared[:, None].expand(-1, keys.shape[1], -1)], -1))
@@ -57,7 +63,13 @@ def fused_kimi_k3_mla_key_concat_kv_cache_insert(
 
 @stand_in(block_size=ANY, positions=None, cos_sin_cache=None)
 def fused_kimi_k3_mla_decode_q_concat_kv_cache_insert(
-    q: Tensor, rest: Tensor, latent: Tensor, shared: Tensor, out: Tensor, cache: Tensor, slots: Tensor
+    q: Tensor,
+    rest: Tensor,
+    latent: Tensor,
+    shared: Tensor,
+    out: Tensor,
+    cache: Tensor,
+    slots: Tensor,
 ) -> None:
     out.copy_(torch.cat([q, rest], -1))
     concat_and_cache_mla(latent, shared, cache, slots)

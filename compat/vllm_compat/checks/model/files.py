@@ -22,6 +22,8 @@ def run(cell: Cell, workspace: Workspace, run_engine: Callable[[], Outcome]) -> 
     assert cell.model is not None
     if workspace.broken_by:
         return run_engine()
+    if cell.model.reference and cell.model.is_quantized:
+        raise Untested("An export is tried only without quantization; name the 16-bit model.")
     inspection = whole_inspection(workspace, cell.model)
     if inspection.errors:
         outcome = Outcome("pass", "", details={"blame": "checkpoint-files"})

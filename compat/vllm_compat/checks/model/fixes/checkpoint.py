@@ -51,6 +51,7 @@ def search(broken: Inspection, workspace: Workspace) -> Fix | None:
         raise
     except NoVerdict as stop:
         steps.append(f"It then loads at full size; its results were not compared. {stop}")
+        steps[-1] = steps[-1].removesuffix(".") + "."
     if mended.on_card:
         steps.append(f"It loads for the {mended.on_card.card.name}; no quantized kernel ran.")
     adapter = model.own_adapter

@@ -107,9 +107,10 @@ def _record(inspection: Inspection, attempt: Attempt, stopped: list[Attempt]) ->
         return
     inspection.covered.append(COVERED)
     done = "tensors were loaded" if attempt.weights else "layers were built"
+    which = "the" if attempt.card == named_card(attempt.workspace) else "an assumed"
     inspection.card_notes.append(
-        f"its quantized {done} ({load.method}) at full size for an assumed {attempt.card.name}, "
-        "memory aside; no quantized kernel ran, and the miniature is unquantized"
+        f"its quantized {done} ({load.method}) at full size for {which} {attempt.card.name}; "
+        "no quantized kernel ran, and the miniature is unquantized"
     )
     inspection.card_notes += [
         f"it does not load for the {other.card.name} ({other.load.crash})"

@@ -146,9 +146,9 @@ def covers(entry: str, module: str) -> bool:
             return bool(re.match(entry.partition(":")[2], module))
         except re.error:
             return False
-    return f".{entry}." in f".{module}." or (
-        "*" in entry and fnmatch.fnmatchcase(module, f"{entry}*")
-    )
+    if "*" in entry:
+        return any(fnmatch.fnmatchcase(module, entry + rest) for rest in ("", ".*"))
+    return f".{entry}." in f".{module}."
 
 
 def _nested(path: tuple[str, ...], value: Any) -> dict[str, Any]:
