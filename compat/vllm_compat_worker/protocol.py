@@ -180,6 +180,7 @@ class MediaExpectation(TypedDict):
     placeholders: list[int]  # How many transformers has, and how many vLLM has.
     sees_ahead: bool  # Whether an item's tokens may attend to later ones.
     values: list[list[float]]  # For as many steps as can be scored.
+    gap: float  # From vLLM's. Infinite if the placeholders differ.
 
 
 class Misfit(TypedDict):
@@ -260,6 +261,8 @@ def joins_pairs(folder: Path, trust: bool) -> bool: ...
 
 @probe("processors")
 def generate_processor(folder: Path, trust: bool, with_tokenizer: bool) -> None: ...
+@probe("processors")
+def join_towers(config: Json) -> Json: ...
 @probe("processors")
 def open_processor(folder: Path, trust: bool) -> None: ...
 @probe("processors")

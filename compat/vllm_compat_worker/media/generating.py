@@ -75,7 +75,9 @@ def _stated_classes(processor_class: Any, name: str) -> list[str]:
 
 
 def assemble(processor_class: Any, parts: Json, folder: Path, config: Json, trust: bool) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust)
+    stated = [name for name in _stated_classes(processor_class, "tokenizer") if "Auto" not in name]
+    loader = getattr(transformers, stated[-1]) if stated else transformers.AutoTokenizer
+    tokenizer = loader.from_pretrained(folder, trust_remote_code=trust)
     names = [name for name in settings.part_names(processor_class) if "tokenizer" in name]
     own = settings.for_processor(processor_class, config)
     return processor_class(**parts, **dict.fromkeys(names, tokenizer), **own)
@@ -113,7 +115,8 @@ def write_tokenizer(processor_class: Any, parts: Json, folder: Path, config: Jso
 
 
 def _spelling(role: str) -> str:
-    return f"<|{role.removesuffix('_token')}|>"
+    """Without bars, since some processors take it for a regular expression."""
+    return f"<{role.removesuffix('_token')}>"
 
 
 def _save(
@@ -141,6 +144,8 @@ def _save(
     path = folder / "tokenizer_config.json"
     changes: Json = {"extra_special_tokens": roles}
     for name in _stated_classes(processor_class, "tokenizer")[-1:]:
+        if not (name.endswith("Fast") or "Auto" in name):  # It reads only the older files.
+            tokenizer.model.save(str(folder))
         with contextlib.suppress(AttributeError):  # Older processors take no other class.
             changes["tokenizer_class"] = getattr(
                 transformers, f"{name.removesuffix('Fast')}Fast"

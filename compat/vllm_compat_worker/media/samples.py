@@ -6,8 +6,8 @@ import base64
 import io
 from typing import Any
 
-import numpy
-from PIL import Image
+import numpy  # type: ignore[import-not-found, unused-ignore]
+from PIL import Image  # type: ignore[import-not-found, unused-ignore]
 
 from ..protocol import Json
 

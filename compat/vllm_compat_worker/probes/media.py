@@ -7,13 +7,9 @@ from typing import Any
 import vllm
 
 from .. import protocol
-from ..media import gaps
 from ..media.samples import as_url_part, conversation, sample_items
 from ..protocol import Json, MediaAnswer, MediaRequest, implements
 from .engine import as_generations
-
-# Reproductions take their names from the probes.
-media_gap = gaps.media_gap
 
 
 @implements(protocol.send_media)
@@ -37,8 +33,7 @@ def _as_conversation(request: MediaRequest) -> list[Json]:
 
 def _as_prompt(request: MediaRequest) -> Json:
     items = sample_items(request["kind"], request["count"], request["rate"])
-    if request["kind"] == "audio":
-        items = [(sound, request["rate"]) for sound in items]
+    # A sound that names its rate is resampled, with a library that vLLM does not require.
     prompt = {"prompt": request["text"], "multi_modal_data": {request["kind"]: items}}
     if request["decoder_prompt"]:
         decoder = {"prompt_token_ids": request["decoder_prompt"]}

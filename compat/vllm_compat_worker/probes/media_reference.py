@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import inspect
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 import transformers
 
 from .. import protocol
+from ..comparing import largest_gap
 from ..media import settings
 from ..media.samples import QUESTION, conversation, sample_items
 from ..protocol import (
@@ -182,9 +184,10 @@ def media_log_probabilities(
         counts = own.count(repeated), prompt.count(repeated)  # type: ignore[arg-type]
         if answer and counts[0] == counts[1]:
             values = _scores(model, inputs, own, answer, {repeated, *ids.values()})
+            gap = largest_gap(answer["generation"]["values"][: len(values)], values)
         else:
             _media_logits(model, inputs, own, own)
-            values = []
+            values, gap = [], math.inf
         if repeated is not None and named is not None and named not in own:  # It was ignored.
             raise ValueError(f"the prompt lacks the config's {request['kind']} token, {named}")
         results.append(
@@ -193,6 +196,7 @@ def media_log_probabilities(
                 "placeholders": list(counts),
                 "sees_ahead": sees_ahead,
                 "values": values,
+                "gap": gap,
             }
         )
     return results

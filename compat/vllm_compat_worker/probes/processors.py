@@ -13,8 +13,10 @@ import transformers
 from .. import protocol
 from ..media import generating, settings
 from ..protocol import Json, Misfit, implements
+from ..sizes import towers
 
 SCALING = ("image_mean", "image_std", "do_normalize", "do_rescale")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt")
 PART_FILES = {"video_processor": "video_preprocessor_config.json"}
 
 
@@ -39,11 +41,16 @@ def generate_processor(folder: Path, trust: bool, with_tokenizer: bool) -> None:
         else:
             processor = generating.assemble(kind, parts, draft, config, trust)
         processor.save_pretrained(draft / "saved")
-        made = list(draft.glob("tokenizer*.json")) if with_tokenizer else []
+        made = [p for p in draft.iterdir() if with_tokenizer and p.name in TOKENIZER_FILES]
         if not any(folder.glob("*processor_config.json")):
             made += draft.glob("saved/*processor_config.json")
         for path in made:
             shutil.copyfile(path, folder / path.name)
+
+
+@implements(protocol.join_towers)
+def join_towers(config: Json) -> Json:
+    return towers.joined(config)
 
 
 def load_processor(folder: Path, trust: bool) -> Any:
@@ -63,7 +70,7 @@ def find_misfits(folder: Path, trust: bool) -> list[Misfit]:
     """The processor's settings that are not what the config calls for."""
     processor, config = load_processor(folder, trust), settings.flat_config(folder, trust)
     joint = _read_settings(folder / "processor_config.json")
-    places = [
+    places: list[tuple[Any, str, list[str], Json]] = [
         (processor, "processor_config.json", [], settings.for_processor(type(processor), config))
     ]
     for name in settings.part_names(type(processor)):

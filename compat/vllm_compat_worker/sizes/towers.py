@@ -92,7 +92,7 @@ def _layer_numbers(tower: Config, small: Config, text_layers: int) -> Config:
             changes["num_global_layers"] = 1
     taps = tower.get("intermediate_layers_indices")
     if taps and tower.get("vision_output_dim") == (len(taps) + 1) * first_size(tower, WIDTH):
-        kept = changes.get("intermediate_layers_indices", taps)
+        kept = changes.get("intermediate_layers_indices") or taps
         changes["vision_output_dim"] = (len(kept) + 1) * first_size(small, WIDTH)
     return changes
 

@@ -20,7 +20,6 @@ from vllm_compat.runtime.environments.overlay import Overlay
 from vllm_compat.runtime.workers import Job, Worker
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import Call
-from vllm_compat_worker.sizes import towers
 from . import reference_workers, wrappers
 from .tensor_names import differences, own_head
 
@@ -154,7 +153,9 @@ def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Mod
         default = job.call(protocol.default_config(model.architecture, config))
         if default is None:
             raise _unknown_architecture(job, model)
-        config = {**towers.joined(default), **config}
+        if "vision_config" in default and "vision_config" not in config:
+            default = job.call(protocol.join_towers(default))
+        config = default
     if subject.has_generated_tokenizer:
         if model.folder:
             subject.notes.append("it has no tokenizer, so a generated one was used")

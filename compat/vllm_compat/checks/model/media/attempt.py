@@ -29,6 +29,7 @@ from ..engine.options import CACHE_BLOCKS, SAMPLING
 from ..engine.trial import Trial
 
 MOST_ITEMS = 2
+USUAL_RATE = 16_000
 # For the answer, and for what a chat route adds to a prompt.
 SPARE_TOKENS = 128
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
@@ -141,7 +142,7 @@ def prepare(attempt: Attempt, job: Job, most: dict[str, int]) -> None:
     limits = [*subject.setting(*POSITION_KEYS), *([own_limit] if type(own_limit) is int else [])]
     limit = min((limit for limit in limits if limit > 0), default=math.inf)
     for request in requests:
-        if request["length"] + 2 * SAMPLING["max_tokens"] <= limit or request["decoder_prompt"]:  # type: ignore[operator]
+        if request["length"] + 2 * SAMPLING["max_tokens"] <= limit or request["decoder_prompt"]:
             attempt.requests.append(request)
             continue
         words = f"{request['length']} tokens, and the context has {limit}"
@@ -185,6 +186,23 @@ def run(attempt: Attempt, most: dict[str, int]) -> None:
         ]
         attempt.requests, attempt.answers, attempt.failing, attempt.crash = [], [], [], None
         run(attempt, dict.fromkeys(most, 1))
+
+
+def run_blindly(attempt: Attempt, kind: str) -> None:
+    """Send one item to the trial's own engine, where no processor can make a prompt for it."""
+    prompt = MediaRequest(
+        kind=kind,
+        count=1,
+        rate=USUAL_RATE,
+        text="?",
+        decoder_prompt=[],
+        length=1,
+        is_templated=False,
+        is_chat=False,
+    )
+    attempt.requests = [prompt]
+    with attempt.trial.worker.job(attempt.trial.settings.timeout) as job:
+        send(attempt, job)
 
 
 def send(attempt: Attempt, job: Job) -> None:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_compat_worker.media.gaps import media_gap, miscounted
 from vllm_compat_worker.protocol import MediaAnswer, MediaExpectation
 from ..engine.tolerances import tolerance
 from .attempt import Attempt
@@ -21,7 +20,7 @@ class Comparison:
 
     @property
     def gap(self) -> float:
-        return media_gap(self.answers, self.expected)
+        return max(one["gap"] for one in self.expected)
 
     @property
     def agrees(self) -> bool:
@@ -30,8 +29,7 @@ class Comparison:
     @property
     def worst(self) -> int:
         """The first request that is answered wrongly."""
-        gaps = [media_gap([a], [e]) for a, e in zip(self.answers, self.expected, strict=True)]
-        return next(index for index, gap in enumerate(gaps) if gap > self.allowed)
+        return next(n for n, one in enumerate(self.expected) if one["gap"] > self.allowed)
 
     @property
     def difference(self) -> str:
@@ -41,6 +39,11 @@ class Comparison:
             f"vLLM's log-probabilities differ from transformers' by up to {self.gap:.2g}, "
             f"where {self.allowed:.2g} is allowed"
         )
+
+
+def miscounted(expected: list[MediaExpectation]) -> list[int] | None:
+    """The first counts of placeholders that differ: transformers', and then vLLM's."""
+    return next((e["placeholders"] for e in expected if len({*e["placeholders"]}) > 1), None)
 
 
 def compare(attempt: Attempt, answers: list[MediaAnswer]) -> Comparison:

@@ -101,6 +101,12 @@ def _judge_without_prompts(
     trial: Trial, most: dict[str, int], crash: Crash, outcome: Outcome
 ) -> None:
     """transformers' processor fails by itself, and vLLM may fill in what the files leave out."""
+    if trial.subject.has_own_processor and (cause := causes.unreadable_processor(trial)):
+        with attempts.copy_of(trial, []) as attempt:  # Some engines open it only when they must.
+            attempts.run_blindly(attempt, next(iter(most)))
+            if attempt.crash and attempt.crash.type == crash.type:
+                _judge_crash(trial, attempt, most, attempt.crash, outcome, cause)
+                return
     cause = causes.misfit(trial, most) if trial.subject.has_own_processor else None
     if cause is None:
         raise _no_answer(trial.subject, crash)
@@ -126,10 +132,10 @@ def _judge_crash(
 ) -> None:
     subject, name = trial.subject, NAMES[next(iter(most))]
     blame.apply(NO_VERDICT, TrialFailure(crash, trial.worker.device, attempt.trial))
-    if not subject.has_own_processor:
-        raise Untested(f"vLLM stops with the generated processor ({crash}); {NAME_A_CHECKPOINT}")
     if crash.type in ("ImportError", "ModuleNotFoundError"):
         raise Untested(f"vLLM needs a further package ({crash}); add it, and use --python")
+    if not subject.has_own_processor:
+        raise Untested(f"vLLM stops with the generated processor ({crash}); {NAME_A_CHECKPOINT}")
     what = f"The engine runs text, then fails on {name}"
     if cause := cause or causes.misfit(trial, most):
         finding = crash.as_finding("load.crash", "error", cause.layer, f"{what}: {cause.why}.")

@@ -34,7 +34,7 @@ def for_comparison(
     return script.add(
         _expect(script, attempt, result.is_causal),
         'print("placeholders of transformers and vLLM:", [e["placeholders"] for e in expected])',
-        'print("largest difference:", gap := media_gap(answers, expected))',
+        'print("largest difference:", gap := max(e["gap"] for e in expected))',
         assertion(f"gap <= {result.allowed}", MISMATCH),
     )
 
