@@ -104,6 +104,10 @@ def _rendered(processor: Any, request: MediaRequest) -> str | None:
 def _plain_text(processor: Any, config: Json, request: MediaRequest) -> str:
     one, ids = _placeholder(processor, request["kind"]), settings.token_ids(config)
     bare: MediaRequest = {**request, "count": 1, "text": one + QUESTION}
+    with contextlib.suppress(Exception):  # Some put the placeholders in by themselves.
+        without: MediaRequest = {**bare, "text": QUESTION}
+        if _repeated(processor, _processed(processor, without), without) is not None:
+            return QUESTION
     made = []
     with contextlib.suppress(ValueError):  # Some processors insist on the markers.
         made = _processed(processor, bare)["input_ids"][0].tolist()
@@ -119,7 +123,11 @@ def _plain_text(processor: Any, config: Json, request: MediaRequest) -> str:
 def _processed(processor: Any, request: MediaRequest) -> Json:
     items = sample_items(request["kind"], request["count"], request["rate"])
     if request["kind"] == "image":
-        return dict(processor(text=[request["text"]], images=[items], return_tensors="pt"))
+        given = {"text": [request["text"]], "return_tensors": "pt"}
+        # vLLM prepares each image by itself, and some processors do so only for a flat list.
+        with contextlib.suppress(ValueError):
+            return dict(processor(images=items, **given))
+        return dict(processor(images=[items], **given))
     sound = {"sampling_rate": request["rate"], "return_tensors": "pt"}
     if request["decoder_prompt"]:
         return dict(processor.feature_extractor(items, **sound))
@@ -211,9 +219,8 @@ def _scores(
     later = later[: next((n for n, token in enumerate(later) if token in special), len(later))]
     steps = _media_logits(model, inputs, own, prompt + later, len(later) + 1)
     if later and any(name in inputs for name in TYPE_INPUTS):
-        first = _media_logits(model, inputs, own, prompt)
-        if (first[0] - steps[0]).abs().max() > MAX_LEAK:  # Its prompt sees later tokens.
-            steps = first
+        if (_media_logits(model, inputs, own, prompt)[0] - steps[0]).abs().max() > MAX_LEAK:
+            raise ValueError("its prompt sees later tokens, so one pass cannot score them")
     asked = zip(steps, generation["candidates"])
     return [step.log_softmax(-1)[candidates].tolist() for step, candidates in asked]
 

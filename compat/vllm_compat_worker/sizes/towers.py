@@ -55,7 +55,8 @@ def joined(config: Config) -> Config:
         tower["intermediate_size"] = int(tower["hidden_size"] / ratio**2)
         tower["vision_output_dim"] = tower["projector_output_dim"]
     # Patches are pooled in squares, so a side must have a whole number of those.
-    group = config.get("scale_factor") or 2 * math.isqrt(config.get("mm_tokens_per_image") or 0)
+    group = first_size(config, ("scale_factor", "downsample_factor"))
+    group = group or 2 * math.isqrt(config.get("mm_tokens_per_image") or 0)
     if group and len(sizes_of(tower, ("image_size", "patch_size"))) == 2:
         step = group * tower["patch_size"]
         tower["image_size"] = math.ceil(tower["image_size"] / step) * step

@@ -11,6 +11,7 @@ from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import NoVerdict, Unsupported, Untested
 from vllm_compat_worker import protocol
 from .model_folder import untrusted_code
+from .options import CONTEXT, PROMPT_LENGTHS
 from .trial import MODEL_PACKAGES, Trial
 
 Layer = tuple[str, str]  # Whose change fixes it, and the end of the finding's sentence.
@@ -83,6 +84,17 @@ def our_option_refused(failure: TrialFailure) -> NoVerdict | None:
     words = [options[name] if name == "dtype" else name for name in ours]
     if failure.is_refused and failure.is_registered and any(w in crash.message for w in words):
         return Untested(f"The release refuses an option that we chose; set it yourself ({crash}).")
+    return None
+
+
+def our_batch_refused(failure: TrialFailure) -> NoVerdict | None:
+    """An image or a sound does not fit the small batch that we chose."""
+    subject, crash = failure.trial.subject, failure.crash
+    is_ours = not subject.model.options.keys() & {"max_num_seqs", "max_num_batched_tokens"}
+    has_our_size = re.search(rf"\b{CONTEXT * len(PROMPT_LENGTHS)}\b", crash.message)
+    is_in_model = any(frame.module.startswith(MODEL_PACKAGES) for frame in crash.frames)
+    if subject.media and is_ours and crash.is_refusal and has_our_size and not is_in_model:
+        return Untested(f"The batch that we chose is too small; set max_num_seqs ({crash}).")
     return None
 
 
@@ -177,6 +189,7 @@ NO_VERDICT = (
     slow_real_weights,
     default_config_rejected,
     our_option_refused,
+    our_batch_refused,
     release_refuses,
     missing_processor,
     generated_tokenizer,

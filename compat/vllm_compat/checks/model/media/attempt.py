@@ -30,7 +30,7 @@ from ..engine.trial import Trial
 
 MOST_ITEMS = 2
 USUAL_RATE = 16_000
-# For the answer, and for what a chat route adds to a prompt.
+# For the answer and for what a chat route adds, beyond room for a miscounted prompt.
 SPARE_TOKENS = 128
 WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
 
@@ -152,7 +152,7 @@ def prepare(attempt: Attempt, job: Job, most: dict[str, int]) -> None:
     if with_template:  # vLLM reads sound files only with libraries that it does not require.
         images = [request for request in attempt.requests if request["kind"] == "image"]
         attempt.requests += [{**request, "is_chat": True} for request in images]
-    needed = max(request["length"] for request in attempt.requests) + SPARE_TOKENS
+    needed = 2 * max(request["length"] for request in attempt.requests) + SPARE_TOKENS
     attempt.trial.options = _options(attempt, needed, int(min(needed, limit)))
 
 
@@ -170,7 +170,9 @@ def _options(attempt: Attempt, needed: int, context: int) -> dict[str, Any]:
     if "max_model_len" not in own and not subject.settings.get("is_encoder_decoder"):
         options["max_model_len"] = context
         if "num_gpu_blocks_override" not in own:
-            options["num_gpu_blocks_override"] = max(CACHE_BLOCKS, 2 * needed // BLOCK_TOKENS)
+            options["num_gpu_blocks_override"] = max(
+                CACHE_BLOCKS, (needed + SPARE_TOKENS) // BLOCK_TOKENS
+            )
     return with_memory_share(subject, options, trial.gpu) if trial.gpu else options
 
 

@@ -1,5 +1,7 @@
 """Decide what a model's images and audio add to the verdict on its text."""
 
+import re
+
 from vllm_compat.checks import blame
 from vllm_compat.checks.fix import Fix
 from vllm_compat.core.crash import Crash
@@ -132,6 +134,9 @@ def _judge_crash(
 ) -> None:
     subject, name = trial.subject, NAMES[next(iter(most))]
     blame.apply(NO_VERDICT, TrialFailure(crash, trial.worker.device, attempt.trial))
+    context = attempt.trial.options["max_model_len"]
+    if crash.is_refusal and attempt.failing and re.search(rf"\b{context}\b", crash.message):
+        raise Untested(f"vLLM's prompt does not fit the context ({crash}); raise max_model_len")
     if crash.type in ("ImportError", "ModuleNotFoundError"):
         raise Untested(f"vLLM needs a further package ({crash}); add it, and use --python")
     if not subject.has_own_processor:
