@@ -72,7 +72,7 @@ def exhausted_machine(failure: Failure) -> NoVerdict | None:
     """The machine ran out of memory, disk or file handles, or lacks an instruction."""
     crash = failure.crash
     if crash.ending in MACHINE_SIGNALS or crash.type.endswith("MemoryError"):
-        return Untested(f"This machine could not carry the model ({crash}).")
+        return Untested(f"This machine could not carry the model ({crash}); use a larger one.")
     # Libraries in Rust and C++ quote the system's words inside errors of their own.
     if any(os.strerror(code) in crash.message for code in EXHAUSTED):
         return HarnessError(f"This machine ran out of a resource ({crash}).")
@@ -115,7 +115,10 @@ def stand_in_bug(failure: Failure) -> NoVerdict | None:
 def needs_gpu(failure: Failure) -> NoVerdict | None:
     """It was raised in a CPU-only module or a GPU library, or under a test of the platform."""
     if failure.device == "cpu" and is_cpu_limit(failure.crash):
-        return Untested(f"This needs a GPU: vLLM's CPU path stops with {failure.crash}")
+        return Untested(
+            f"This needs a GPU: vLLM's CPU path stops with {str(failure.crash).rstrip('.')}. "
+            "Run it on one, or rehearse its start with --for-gpu."
+        )
     return None
 
 

@@ -16,17 +16,17 @@ RESULTS_FILE = "results.json"
 STATUSES = ("pass", "fail", "unsupported", "untested", "error")
 SEVERITIES = ("error", "warning", "note")
 COVERAGE = {
-    "config": "the engine's configuration, at the model's own length",
+    "config": "the configuration at its own length",
     "full-size-load": "the load at full size",
     "adapter-load": "the adapter's load at full size",
     "weights-sampled": "samples of the weights",
     "weights": "all the weights",
-    "engine-run": "a run of the engine, whose results nothing was compared with",
+    "engine-run": "a run of the engine",
     "arithmetic": "the arithmetic",
     "long-context": "long contexts",
     "images": "images",
     "audio": "audio",
-    "quantization-without-kernels": "its quantization, although no quantized kernel ran",
+    "quantization-without-kernels": "its quantization (no quantized kernel ran)",
     "gpu-start": "the start for the named GPU, without its kernels",
     "gpu-memory": "its memory",
 }

@@ -68,12 +68,32 @@ def choices(engine: Any, layers: Iterable[Any]) -> dict[str, str]:
 
 def running_choices(llm: Any) -> dict[str, str]:
     """`choices` for a started `LLM`. The attention is left out if the model is in another process."""
-    engine = llm.llm_engine
-    core = getattr(getattr(engine, "engine_core", None), "engine_core", engine)
-    try:
-        return choices(engine, core.model_executor.driver_worker.model_runner.model.modules())
-    except AttributeError:
+    engine, model = llm.llm_engine, running_model(llm)
+    if model is None:
         return {"engine": choices(engine, ())["engine"]}
+    return choices(engine, model.modules())
+
+
+def running_model(llm: Any) -> Any:
+    """The model of a started `LLM`, or None if that is in another process."""
+    try:
+        return _core(llm).model_executor.driver_worker.model_runner.model
+    except AttributeError:
+        return None
+
+
+def chunking_scheduler(llm: Any) -> Any:
+    """The running scheduler, if it cuts prompts that exceed its budget into chunks."""
+    scheduler = getattr(_core(llm), "scheduler", None)
+    if not hasattr(scheduler, "max_num_scheduled_tokens"):
+        return None
+    settings = scheduler.scheduler_config  # type: ignore[union-attr]
+    is_on = getattr(settings, "chunked_prefill_enabled", settings.enable_chunked_prefill)
+    return scheduler if is_on else None
+
+
+def _core(llm: Any) -> Any:
+    return getattr(getattr(llm.llm_engine, "engine_core", None), "engine_core", llm.llm_engine)
 
 
 def import_model_class(architecture: str) -> None:

@@ -31,18 +31,26 @@ def engine_options(subject: ModelFolder, gpu: Gpu | None, known: list[str]) -> d
             "Parallel engines need several GPUs, and a cell gets at most one; try --for-gpu."
         )
     if gpu is None and own.get("enforce_eager") is False:
-        raise Untested("Compiled and graph-captured engines need a GPU.")
+        raise Untested(
+            "Compiled and graph-captured engines need a GPU; leave out enforce_eager, or try --for-gpu."
+        )
     options: dict[str, Any] = {
         "dtype": _dtype(subject, gpu),
         "enforce_eager": True,
         "max_num_seqs": len(PROMPT_LENGTHS),
     }
     if "max_model_len" not in own:
-        options.update(max_model_len=_context(subject), num_gpu_blocks_override=CACHE_BLOCKS)
+        options.update(max_model_len=context_of(subject), num_gpu_blocks_override=CACHE_BLOCKS)
     if subject.no_reference and not subject.model.real_weights:
         options["load_format"] = "dummy"
     options.update({**needed, **own})
     return with_memory_share(subject, options, gpu) if gpu else options
+
+
+def at_own_length(subject: ModelFolder, options: dict[str, Any]) -> dict[str, Any]:
+    """`options` without the limits by which we keep an engine small."""
+    ours = {"max_model_len", "max_num_seqs", "num_gpu_blocks_override"} - {*subject.model.options}
+    return {name: value for name, value in options.items() if name not in ours}
 
 
 def needed_options(subject: ModelFolder, known: list[str]) -> dict[str, Any]:
@@ -78,7 +86,7 @@ def _dtype(subject: ModelFolder, gpu: Gpu | None) -> str:
     return "float16" if subject.takes_float16 else "float32"
 
 
-def _context(subject: ModelFolder) -> int:
+def context_of(subject: ModelFolder) -> int:
     sentence_limit = subject.model.optional_json("sentence_bert_config.json").get("max_seq_length")
     limits = [
         *subject.setting(*POSITION_KEYS),
@@ -88,14 +96,18 @@ def _context(subject: ModelFolder) -> int:
     return min([CONTEXT, *(limit for limit in limits if type(limit) is int and limit > 0)])
 
 
-def prompts_for(subject: ModelFolder) -> list[list[int]]:
+def prompts_for(subject: ModelFolder, seed: int = 0) -> list[list[int]]:
+    # The first engine only approximates a window as it decodes, so these stay inside it.
+    span = min([context_of(subject), *filter(None, subject.setting("sliding_window"))])
+    room = max(span - SAMPLING["max_tokens"] - 3, 1)
+    return random_prompts(subject, [min(length, room) for length in PROMPT_LENGTHS], seed)
+
+
+def random_prompts(subject: ModelFolder, lengths: list[int], seed: int) -> list[list[int]]:
     vocabulary = min(subject.setting("vocab_size"), default=PROMPT_TOKENS.stop)
     special = {
         v for key, v in subject.settings.items() if key.endswith("_token_id") and type(v) is int
     }
     tokens = sorted({token % vocabulary for token in PROMPT_TOKENS} - special)
-    # CPU backends only approximate a window, so stay inside it.
-    span = min([_context(subject), *filter(None, subject.setting("sliding_window"))])
-    room = max(span - SAMPLING["max_tokens"] - 3, 1)
-    generator = random.Random(0)
-    return [generator.choices(tokens, k=min(length, room)) for length in PROMPT_LENGTHS]
+    generator = random.Random(seed)
+    return [generator.choices(tokens, k=length) for length in lengths]

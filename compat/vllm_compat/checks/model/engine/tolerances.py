@@ -10,6 +10,7 @@ from vllm_compat_worker.comparing import largest_gap
 # float32 kernels agree to about 1e-5, and harmless variants of an activation to 1e-3.
 # A wrong mask or rotation is off by more than 0.1.
 FLOAT32_TOLERANCE = 0.01
+ROUNDING_PER_POSITION = 2**-22
 HALF_TOLERANCES = {"float16": 0.03, "bfloat16": 0.15}
 HALF_NAMES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16", "auto": "bfloat16"}
 
@@ -30,3 +31,8 @@ def tolerance(engine_dtype: str, expected: Any, compute: Callable[[str], Any]) -
 def relative_tolerance(engine_dtype: str) -> float:
     """For two answers to one prompt, as a share of the largest value."""
     return max(HALF_TOLERANCES.values()) if engine_dtype in HALF_NAMES else FLOAT32_TOLERANCE
+
+
+def rounding_at(position: int) -> float:
+    """What to allow besides. In float32, an angle's error grows with the position."""
+    return position * ROUNDING_PER_POSITION

@@ -20,8 +20,9 @@ from vllm_compat.runtime.workers import Job, Worker
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import LLM, Call, Reference, Release
 from .gpu_memory import with_memory_share
+from .long_runs import LongRun, runs_in_any_engine, send
 from .model_folder import MEDIA_CONFIG, ModelFolder, build, lay_out, untrusted_code
-from .options import SAMPLING, engine_options, prompts_for
+from .options import SAMPLING, at_own_length, engine_options, prompts_for
 from .stray_tokens import StrayTokens, find_stray_tokens
 
 # What to ask an engine for, best first, under the names that releases have used.
@@ -31,6 +32,10 @@ POOLING_TASKS = {
     "token-scores": ["token_classify", "encode"],
 }
 MODEL_PACKAGES = ("vllm.model_executor.models.", "vllm.models.")
+NO_REFERENCE = (
+    "To compare them, pin a transformers that runs the model with --transformers, or pass "
+    "--trust-remote-code for a checkpoint that brings its own code."
+)
 PAIRS = [["Who hunts at night?", "Owls do."], ["Who hunts at night?", "Rain is wet."]]
 
 
@@ -59,6 +64,9 @@ class Trial:
     scores: list[dict[str, Any]] = field(default_factory=list)
     pairs: list[list[str]] = field(default_factory=list)
     stray: StrayTokens | None = None
+    # The length that the user's server would have, or what stops its configuration.
+    length: int | Crash | None = None
+    long_runs: list[LongRun] = field(default_factory=list)
     takes_text: bool = True
     gpu: Gpu | None = None
 
@@ -90,6 +98,10 @@ class Trial:
         if kind == "generate":
             return protocol.generate(LLM, prompts, SAMPLING)
         return protocol.pool(LLM, prompts, POOLING_TASKS[kind])
+
+    def configuring_call(self) -> Call[int]:
+        options = at_own_length(self.subject, self.options)
+        return protocol.own_length(self.subject.folder, options)
 
     def log_probabilities_call(self, dtype: str = "float32") -> Call[list[Any]]:
         return protocol.log_probabilities(self.reference_terms(dtype), self.prompts, self.answers)
@@ -124,7 +136,7 @@ class Trial:
         """Ask transformers, in a process that no engine has touched."""
         if why := self.subject.no_reference:
             raise untrusted_code(self.subject, None) or Untested(
-                f"The engine runs, but nothing checks its results: {why}."
+                f"The engine runs, but nothing checks its results: {why}. {NO_REFERENCE}"
             )
         with self.reference_job() as job:
             try:
@@ -136,7 +148,7 @@ class Trial:
                 return job.call(call)
             except Crash as crash:
                 raise Untested(
-                    f"The engine runs, but transformers gives no answer ({crash})."
+                    f"The engine runs, but transformers gives no answer ({crash}). {NO_REFERENCE}"
                 ) from None
 
     def reference_outputs(self, inputs: list[Any], dtype: str = "float32") -> list[Any]:
@@ -190,7 +202,7 @@ def run_trial(
         wide = _try_at("wide", worker, model, gpu, settings)
         if wide.crash and wide.crash.ending == "timeout":
             raise Untested(
-                f"Smaller widths may cause its crash ({trial.crash}), and its own are too slow here."
+                f"Smaller widths may cause its crash ({trial.crash}), and its own are too slow here; try a longer --timeout."
             )
         if not wide.crash or wide.crash.cause != trial.crash.cause:
             return wide
@@ -263,8 +275,24 @@ def _run(trial: Trial) -> None:
                 trial.stray = find_stray_tokens(
                     job, trial.subject, lambda ids: job.call(trial.ask_call([ids]))
                 )
+                _go_further(job, trial)
     except Crash as crash:
         trial.start_crash = crash
+
+
+def _go_further(job: Job, trial: Trial) -> None:
+    """Use the running engine for what lies beyond short prompts. A new one would cost far more."""
+    subject = trial.subject
+    if not job.is_alive or (trial.stray and trial.stray.crash):
+        return
+    try:
+        trial.length = job.call(trial.configuring_call())
+    except Crash as crash:
+        trial.length = crash
+        return
+    if subject.model.kind == "generate" and not subject.settings.get("is_encoder_decoder"):
+        trial.long_runs = runs_in_any_engine(subject, trial.length)
+        send(job, trial.long_runs)
 
 
 def _pairs_for(job: Job, subject: ModelFolder) -> list[list[str]]:

@@ -25,7 +25,7 @@ def for_crash(trial: Trial, crash: Crash) -> Script:
         script = Script.in_environment(trial.worker.environment)
         return script.add(script.call(protocol.describe_release()), ending_in=crash)
     script = with_model(trial, own_tokenizer=bool(trial.pairs) or crash.involves_tokenizer)
-    lines = _start(script, trial)
+    lines = starting(script, trial)
     if crash is not trial.start_crash:
         lines += _ask(script, trial, with_pairs=bool(trial.answers and trial.pairs))
     return script.add(*lines, ending_in=crash)
@@ -34,9 +34,9 @@ def for_crash(trial: Trial, crash: Crash) -> Script:
 def for_log_probabilities(trial: Trial, allowed: float) -> Script:
     script, call = with_model(trial), trial.log_probabilities_call()
     return script.add(
-        *_start(script, trial),
+        *starting(script, trial),
         *_ask(script, trial),
-        f"expected = {_in_reference(script, trial, call, prompts='prompts', answers='answers')}",
+        f"expected = {in_reference(script, trial, call, prompts='prompts', answers='answers')}",
         'print("largest difference:", gap := generation_gap(answers, expected))',
         assertion(f"gap <= {allowed}", MISMATCH),
     )
@@ -44,14 +44,14 @@ def for_log_probabilities(trial: Trial, allowed: float) -> Script:
 
 def for_pooled_values(trial: Trial, modes: list[str], allowed: float) -> Script:
     script = with_model(trial, own_tokenizer=bool(trial.scores))
-    script.add(*_start(script, trial), *_ask(script, trial, with_pairs=bool(trial.scores)))
+    script.add(*starting(script, trial), *_ask(script, trial, with_pairs=bool(trial.scores)))
     return script.add(*comparing_answers(script, trial, modes, allowed))
 
 
 def comparing_answers(script: Script, trial: Trial, modes: list[str], allowed: float) -> list[str]:
     """Code that holds the script's `answers` against transformers."""
     return [
-        f"outputs = {_in_reference(script, trial, trial.outputs_call([]), inputs='answers')}",
+        f"outputs = {in_reference(script, trial, trial.outputs_call([]), inputs='answers')}",
         f"gap, form = pooled_gap(answers, outputs, {modes})",
         'print("vLLM:", flatten(answers[0]["values"])[:8], "differs by", gap, "from", form)',
         assertion(f"gap <= {allowed}", MISMATCH),
@@ -62,11 +62,11 @@ def for_pooling_request(sender: Sender, call: Call[Any], crash: Crash | None) ->
     """A script that sends one pooling request, and passes on a right answer or a clear refusal."""
     trial, right = sender.trial, sender.right
     script = with_model(trial, own_tokenizer=bool(crash and crash.involves_tokenizer))
-    lines = [*_start(script, trial), f"prompt = {literal(call.arguments['prompt'])}"]
+    lines = [*starting(script, trial), f"prompt = {literal(call.arguments['prompt'])}"]
     sending = f"got = {script.call(call, show=True, prompt='prompt')}"
     if crash:
         return script.add(*lines, _unless_refused(sending, crash), ending_in=crash)
-    outputs = _in_reference(script, trial, trial.outputs_call([]), inputs="[usual]")
+    outputs = in_reference(script, trial, trial.outputs_call([]), inputs="[usual]")
     terms = ", ".join(map(literal, (right.kind, right.fields, right.modes, right.tolerance)))
     return script.add(
         *lines,
@@ -83,8 +83,8 @@ def for_pooling_request(sender: Sender, call: Call[Any], crash: Crash | None) ->
 def for_missing_tensor(trial: Trial) -> Script:
     script, call = with_model(trial), protocol.loading_report(trial.reference_terms())
     return script.add(
-        *_start(script, trial),
-        f'print("missing:", missing := {_in_reference(script, trial, call)}["missing"])',
+        *starting(script, trial),
+        f'print("missing:", missing := {in_reference(script, trial, call)}["missing"])',
         assertion("not missing", MISSING_TENSOR),
     )
 
@@ -93,7 +93,7 @@ def for_stray_token(trial: Trial, crash: Crash | None) -> Script:
     assert trial.stray is not None
     script = with_model(trial, own_tokenizer=True)
     return script.add(
-        *_start(script, trial),
+        *starting(script, trial),
         f"number = llm.get_tokenizer().convert_tokens_to_ids({trial.stray.text!r})",
         script.call(trial.ask_call([]), show=True, prompts="[[number]]"),
         assertion(f"number < {trial.stray.rows}", NO_EMBEDDING),
@@ -104,7 +104,7 @@ def for_stray_token(trial: Trial, crash: Crash | None) -> Script:
 def for_generation_request(trial: Trial, submit: Call[None], crash: Crash) -> Script:
     script = with_model(trial, own_tokenizer=crash.involves_tokenizer)
     return script.add(
-        *_start(script, trial),
+        *starting(script, trial),
         _unless_refused(script.call(submit, show=True), crash),
         script.call(protocol.finish_requests(LLM)),
         ending_in=crash,
@@ -120,7 +120,7 @@ def _unless_refused(code: str, crash: Crash | None) -> str:
     return f"try:\n{indent(code)}\nexcept Exception as error:\n{indent(handler)}"
 
 
-def _start(script: Script, trial: Trial) -> list[str]:
+def starting(script: Script, trial: Trial) -> list[str]:
     start, *rest = trial.start_calls()
     options = literal(portable(trial.options, trial.subject.model, trial.gpu))
     return [script.call(start, show=True, options=options), *map(script.call, rest)]
@@ -134,7 +134,7 @@ def _ask(script: Script, trial: Trial, with_pairs: bool = False) -> list[str]:
     return lines
 
 
-def _in_reference(script: Script, trial: Trial, call: Call[Any], **names: str) -> str:
+def in_reference(script: Script, trial: Trial, call: Call[Any], **names: str) -> str:
     return script.call(call, show=False, via="newer" if trial.subject.overlay else "", **names)
 
 
@@ -168,7 +168,7 @@ def with_model(trial: Trial, own_tokenizer: bool = False) -> Script:
     script.add(f'(folder / "config.json").write_text(json.dumps({literal(subject.config)}))')
     if subject.overlay:
         script.add(overlay_line(subject.overlay))
-    script.add(*(_in_reference(script, trial, call) for call in subject.calls))
+    script.add(*(in_reference(script, trial, call) for call in subject.calls))
     if model.own_adapter and subject.adapter:
         script.places[subject.adapter] = 'folder / "adapter"'
         if model.real_weights:

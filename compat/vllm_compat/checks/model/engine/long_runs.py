@@ -1,0 +1,149 @@
+"""The requests that stand for long prompts, and what a config says about its length."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from vllm_compat.core.crash import Crash
+from vllm_compat.runtime.workers import Job
+from vllm_compat_worker import protocol
+from vllm_compat_worker.protocol import Call, Json
+from .model_folder import ModelFolder
+from .options import SAMPLING, context_of, prompts_for, random_prompts
+
+# Tokens to a step. It divides neither the prompts nor a cache block.
+CHUNK = 13
+WINDOW = 24
+WINDOW_KEYS = ("sliding_window", "sliding_window_size", "attention_chunk_size")
+ROPE_KEYS = ("rope_parameters", "rope_scaling")
+ORIGINAL_LENGTH = "original_max_position_embeddings"
+# The first reach, as a multiple of the original length, or else in positions. Rounding grows with
+# the position, so the model's last one is held to a wider tolerance.
+PAST_ORIGINAL, USUAL_REACH = 4, 32_768
+# Spread so little that the short prompts have vouched for the positions.
+CONTROL_STRIDE = 2
+
+
+@dataclass
+class LongRun:
+    kind: str  # "chunks", "control", "positions" or "window".
+    prompts: list[list[int]]
+    stride: int = 1
+    chunk: int = 0
+    steps: int = SAMPLING["max_tokens"]
+    # What `generate_long` answered, once it is sent.
+    report: Json = field(default_factory=dict)
+    crash: Crash | None = None
+
+    @property
+    def reach(self) -> int:
+        """The last position that is rotated."""
+        return (max(map(len, self.prompts)) + self.steps - 2) * self.stride
+
+    def call(self) -> Call[Json]:
+        sampling = {**SAMPLING, "max_tokens": self.steps}
+        return protocol.generate_long(protocol.LLM, self.prompts, sampling, self.stride, self.chunk)
+
+
+@dataclass(frozen=True)
+class Rope:
+    key: str  # Where the config has it.
+    types: frozenset[str]
+    original_length: int | None
+
+    def needs_own_engine(self, length: int) -> bool:
+        """An engine may take LongRoPE's long factors only if it is started for long prompts."""
+        return bool(self.types & {"longrope", "su"}) and length > (self.original_length or length)
+
+
+def send(job: Job, runs: list[LongRun]) -> None:
+    """An engine that has crashed gets no further run."""
+    for run in runs:
+        try:
+            run.report = job.call(run.call())
+        except Crash as crash:
+            run.crash = crash
+            return
+
+
+def runs_in_any_engine(subject: ModelFolder, length: int) -> list[LongRun]:
+    """Each has prompts of its own, so that none is answered from the prefix cache."""
+    runs = [LongRun("chunks", prompts_for(subject, seed=1), chunk=CHUNK)]
+    rope = rope_of(subject)
+    if rope and "dynamic" not in rope.types and length > 2 * context_of(subject):
+        runs.append(LongRun("control", prompts_for(subject, seed=2)[-1:], CONTROL_STRIDE))
+        runs += [] if rope.needs_own_engine(length) else far_runs(subject, rope, length)
+    return runs
+
+
+def far_runs(subject: ModelFolder, rope: Rope, length: int) -> list[LongRun]:
+    first = PAST_ORIGINAL * rope.original_length if rope.original_length else USUAL_REACH
+    runs = []
+    for reach in sorted({min(first, length), length}):
+        prompts = [prompts_for(subject, seed=reach + n)[-1] for n in range(2)]
+        tokens = LongRun("positions", prompts).reach
+        runs.append(LongRun("positions", prompts, max((reach - 1) // tokens, 1)))
+    return runs
+
+
+def window_run(subject: ModelFolder, decodes_exactly: bool) -> LongRun:
+    longest = context_of(subject) - SAMPLING["max_tokens"] - 3
+    prompts = random_prompts(subject, [longest, longest * 3 // 4, WINDOW - 1], seed=3)
+    steps = SAMPLING["max_tokens"] if decodes_exactly else 1
+    return LongRun("window", prompts, chunk=CHUNK, steps=steps)
+
+
+def rope_of(subject: ModelFolder) -> Rope | None:
+    text = _text_settings(subject)
+    keys = [key for key, value in text.items() if value and ("rope" in key or "rotary" in key)]
+    if not keys or text.get("alibi"):
+        return None
+    tables = [table for key in ROPE_KEYS for table in _tables(text.get(key))]
+    # With an alpha, dynamic scaling is fixed after all.
+    types = {t.get("rope_type") or t.get("type") for t in tables if "alpha" not in t}
+    lengths = [t[ORIGINAL_LENGTH] for t in (*tables, text) if type(t.get(ORIGINAL_LENGTH)) is int]
+    written = {**subject.config, **(subject.config.get("text_config") or {})}
+    key = next((key for key in (*ROPE_KEYS, *keys) if written.get(key)), keys[0])
+    return Rope(key, frozenset(map(str, types)), max(lengths, default=None))
+
+
+def windows_of(subject: ModelFolder, length: int) -> dict[str, Any]:
+    """The keys that set a window which a prompt of the model's `length` would exceed."""
+    text = _text_settings(subject)
+    if text.get("use_sliding_window") is False:
+        return {}
+    return {
+        key: text[key]
+        for key in WINDOW_KEYS
+        if any(type(size) is int and 0 < size < length for size in _listed(text.get(key)))
+    }
+
+
+def with_short_windows(subject: ModelFolder, windows: dict[str, Any]) -> dict[str, Any]:
+    """The miniature's config, with windows that a short prompt exceeds. No tensor depends on them."""
+
+    def short(size: Any) -> Any:
+        if isinstance(size, list):
+            return list(map(short, size))
+        return min(size, WINDOW) if type(size) is int else size
+
+    changes, config = {key: short(size) for key, size in windows.items()}, subject.config
+    if isinstance(config.get("text_config"), dict):
+        return {**config, "text_config": {**config["text_config"], **changes}}
+    return {**config, **changes}
+
+
+def _text_settings(subject: ModelFolder) -> dict[str, Any]:
+    parts = [part.get("text_config") or part for part in (subject.settings, subject.config)]
+    return {**parts[0], **parts[1]}
+
+
+def _tables(rope: Any) -> Iterator[dict[str, Any]]:
+    """Each kind of layer may have a table of its own."""
+    if isinstance(rope, dict):
+        yield rope
+        yield from (inner for inner in rope.values() if isinstance(inner, dict))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
