@@ -1,3 +1,9 @@
+"""Faults that short prompts do not show, and their sound twins, on real vLLM."""
+
+import json
+
+import pytest
+
 SMALL = {
     "architectures": ["Qwen2ForCausalLM"],
     "model_type": "qwen2",
