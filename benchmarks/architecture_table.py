@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from vllm_compat.core.results import STATUSES
 from vllm_compat.runtime.index.selection import as_ranges
 
 COLUMNS = {"works on": "pass", "fails on": "fail", "refused by": "unsupported"}
+MEDIA = {"images", "audio"}
 Cell = dict[str, Any]
 
 
@@ -41,6 +43,24 @@ def print_table(header: list[str], rows: list[list[object]]) -> None:
     print()
 
 
+def cause_of(name: str, cell: Cell) -> str:
+    """The reason without the particulars."""
+    if "engine-run" in cell["covered"]:
+        return "the engine runs it, and transformers gives nothing to compare with"
+    words = re.split(r" \(|[:;]|\. ", cell["reason"].replace(name, "it"))[0]
+    return re.sub(r" \d[\d.]*(?= has)| needs \d.*", "", words[0].lower() + words[1:])
+
+
+def print_causes(found: dict[str, dict[str, Cell]], release: str) -> None:
+    names = defaultdict(list)
+    for name, cells in found.items():
+        if release in cells and cells[release]["status"] == "untested":
+            names[cause_of(name, cells[release])].append(name)
+    by_count = sorted(names.items(), key=lambda entry: -len(entry[1]))
+    rows: list[list[object]] = [[cause, len(some), ", ".join(some)] for cause, some in by_count]
+    print_table([f"untested on {release}, because", "count", "architectures"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folders", nargs="+", type=Path)
@@ -63,7 +83,11 @@ def main() -> None:
             rows.append([name, *(as_ranges(some, releases) for some in (*chosen, backend))])
             if unknown := as_ranges([r for r in used if not used[r]], releases):
                 rows[-1][-1] = f"{rows[-1][-1]} (not recorded on {unknown})".strip()
-    print_table(["architecture", *COLUMNS, "works through transformers on"], rows)
+            with_media = [r for r in chosen[0] if MEDIA.intersection(cells[r]["covered"])]
+            rows[-1].append(as_ranges(with_media, releases))
+    print_table(["architecture", *COLUMNS, "works through transformers on", "media agree on"], rows)
+    for release in releases:
+        print_causes(found, release)
 
 
 if __name__ == "__main__":
