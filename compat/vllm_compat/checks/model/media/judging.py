@@ -16,7 +16,7 @@ from . import attempt as attempts
 from . import causes, scripts
 from .attempt import Attempt
 from .causes import Cause
-from .comparing import NAMES, Comparison, compare
+from .comparing import NAMES, Comparison, compare, miscounted
 
 NAME_A_CHECKPOINT = "name a checkpoint that has its processor and tokenizer"
 TRY_BY_HAND = "try another release, or compare them yourself"
@@ -231,6 +231,12 @@ def _judge_answers(
         raise Untested(
             f"{result.difference}, which may come from the generated processor; {NAME_A_CHECKPOINT}"
         )
+    if trial.gpu is None and any(one["sees_ahead"] for one in result.expected):
+        if not miscounted(result.expected):
+            raise Untested(
+                f"{result.difference}, which may be because the CPU's attention does not let an "
+                "image's tokens see each other; use a GPU"
+            )
     architecture, where = subject.model.architecture, " in a chat" if request["is_chat"] else ""
     message = f"For {architecture} with {name}{where}, {result.difference}."
     texts = {"message": message, "error": MISMATCH}
