@@ -142,7 +142,10 @@ def _save(
     tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in LINE_BREAKS])
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     path = folder / "tokenizer_config.json"
-    changes: Json = {"extra_special_tokens": roles}
+    changes: Json = {
+        "extra_special_tokens": roles,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
     for name in _stated_classes(processor_class, "tokenizer")[-1:]:
         if not (name.endswith("Fast") or "Auto" in name):  # It reads only the older files.
             tokenizer.model.save(str(folder))
