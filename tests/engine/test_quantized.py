@@ -96,10 +96,11 @@ def test_its_scripts_work(run, name):
 
 def test_the_newest_release_is_judged_alike(judge):
     broken = ["fp8-without-scales", "ignore-splits-attention", "mxfp4-without-scales"]
-    sound = ["sound-fp8", "sound-w8a8-ignoring", "sound-nvfp4"]
+    sound = ["sound-fp8", "sound-w8a8-ignoring", "sound-nvfp4", "sound-gptq-experts"]
     run = judge("latest", [*broken, *sound, "sound-mxfp4"])
     statuses = {cell["model"]: cell["status"] for cell in run.results["cells"]}
-    assert [statuses[name] for name in (*broken, *sound)] == ["fail"] * 3 + ["pass"] * 3
+    assert [statuses[name] for name in (*broken, *sound)] == ["fail"] * 3 + ["pass"] * 4
+    assert not any(run.cell(model=name)["findings"] for name in sound)
     assert COVERED in run.cell(model="sound-mxfp4")["covered"]
 
 

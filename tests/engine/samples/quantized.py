@@ -179,6 +179,7 @@ def main():
     write("sound-fp8-experts", "fp8", experts=True)
     write("sound-fp8-static-experts", "fp8-static", experts=True)
     write("sound-awq-experts", "awq", experts=True, modules_to_not_convert=["gate"])
+    write("sound-gptq-experts", "gptq", experts=True)
     write("sound-gptq-without-its-index", "gptq", drop="g_idx")
     write("sound-modelopt-without-cache-scales", "modelopt", kv_cache_quant_algo="FP8")
     write("sound-config", "w8a8", weights=False)

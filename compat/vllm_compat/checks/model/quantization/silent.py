@@ -17,7 +17,7 @@ UNNOTICED = "vLLM's loader does not notice"
 def faults(attempt: Attempt, plain: FullSize, notes: list[str]) -> Iterator[Fault]:
     """`plain` is the unquantized model, which explains the tensors that are not quantized."""
     assert attempt.weights is not None
-    if fault := _cast(attempt) or _gap(attempt) or _cut(attempt, plain):
+    if fault := _cast(attempt) or _gap(attempt, plain) or _cut(attempt, plain):
         yield dataclasses.replace(fault, is_on_card=True)
         if fault.severity == "error":
             return
@@ -61,9 +61,10 @@ def _cast(attempt: Attempt) -> Fault | None:
     return Fault(Symptom.CAST, cause, consequence, place=name)
 
 
-def _gap(attempt: Attempt) -> Fault | None:
+def _gap(attempt: Attempt, plain: FullSize) -> Fault | None:
     assert attempt.weights is not None
-    if not (gaps := sorted(attempt.load.gaps, key=lambda gap: not gap["is_sure"])):
+    real = filter(None, (_unless_optional(gap, plain) for gap in attempt.load.gaps))
+    if not (gaps := sorted(real, key=lambda gap: not gap["is_sure"])):
         return None
     place, part = gaps[0]["parameter"], _part(gaps[0])
     same = [gap for gap in gaps if _part(gap) == part]
@@ -80,6 +81,17 @@ def _gap(attempt: Attempt) -> Fault | None:
         return Fault(Symptom.UNFILLED, cause, consequence, place=place)
     consequence = "That is right only if the kernels can do without, and nothing here can tell."
     return Fault(Symptom.UNFILLED, cause, consequence, "warning", place=place)
+
+
+def _unless_optional(gap: Gap, plain: FullSize) -> Gap | None:
+    """Some methods give every layer a bias of zeros, whether or not the model has one."""
+    if _part(gap) != "bias" or not gap["modules"]:
+        return gap
+    if plain.expected is None:
+        return {**gap, "is_sure": None}
+    start = f"{gap['modules'][0]}."
+    has_bias = any(n.startswith(start) and n.endswith("bias") for n in plain.expected.shapes)
+    return {**gap, "is_sure": True} if has_bias else None
 
 
 def _part(gap: Gap) -> str:
@@ -118,11 +130,15 @@ def _plain_part(attempt: Attempt) -> Load:
         module = modules.get(module_of(source[1]))
         return not (source[1].endswith("_scale") or (module and module.is_quantized))
 
+    left_out = {
+        tuple(s) for s in load.unused if not (is_plain(s) or s[1].endswith((".weight", ".bias")))
+    }
     gaps = {gap["parameter"] for gap in load.gaps}
     return dataclasses.replace(
         load,
         unfilled=[name for name in load.unfilled if name not in gaps],
-        unused=[s for s in load.unused if is_plain(s) or s[1].endswith((".weight", ".bias"))],
+        read=[source for source in load.read if tuple(source) not in left_out],
+        unused=[source for source in load.unused if tuple(source) not in left_out],
         used_in_part=list(filter(is_plain, load.used_in_part)),
         overwritten=[pair for pair in load.overwritten if is_plain(pair[0])],
     )
