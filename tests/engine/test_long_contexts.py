@@ -137,5 +137,5 @@ def test_options_that_fit_only_a_short_context(judge):
     assert "131072" in refused["reason"]
     # On a GPU, this release would switch chunked prefill on.
     unsure = judge("yarn", more=[small]).cell()
-    assert "config" not in unsure["covered"]
-    assert any("--for-gpu" in note for note in unsure["details"]["notes"])
+    assert unsure["status"] == "untested"
+    assert "--for-gpu" in unsure["reason"]

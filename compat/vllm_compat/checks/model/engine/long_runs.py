@@ -66,6 +66,16 @@ def send(job: Job, runs: list[LongRun]) -> None:
             return
 
 
+def usable_length(subject: ModelFolder, length: int) -> int:
+    """The miniature of a model with millions of positions has fewer."""
+    key = "max_position_embeddings"
+    own, kept = (
+        (config.get("text_config") or config).get(key)
+        for config in (subject.full_config, subject.config)
+    )
+    return min(length, kept) if type(own) is type(kept) is int and kept < own else length
+
+
 def runs_in_any_engine(subject: ModelFolder, length: int) -> list[LongRun]:
     """Each has prompts of its own, so that none is answered from the prefix cache."""
     runs = [LongRun("chunks", prompts_for(subject, seed=1), chunk=CHUNK)]

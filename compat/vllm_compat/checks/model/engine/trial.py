@@ -20,7 +20,7 @@ from vllm_compat.runtime.workers import Job, Worker
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import LLM, Call, Reference, Release
 from .gpu_memory import with_memory_share
-from .long_runs import LongRun, runs_in_any_engine, send
+from .long_runs import LongRun, runs_in_any_engine, send, usable_length
 from .model_folder import MEDIA_CONFIG, ModelFolder, build, lay_out, untrusted_code
 from .options import SAMPLING, at_own_length, engine_options, prompts_for
 from .stray_tokens import StrayTokens, find_stray_tokens
@@ -286,7 +286,7 @@ def _go_further(job: Job, trial: Trial) -> None:
     if not job.is_alive or (trial.stray and trial.stray.crash):
         return
     try:
-        trial.length = job.call(trial.configuring_call())
+        trial.length = usable_length(subject, job.call(trial.configuring_call()))
     except Crash as crash:
         trial.length = crash
         return

@@ -1,6 +1,7 @@
 """Add to a passing outcome what the model's own length, and the long runs, showed."""
 
 import shutil
+from dataclasses import replace
 
 from vllm_compat.checks import blame
 from vllm_compat.checks.fix import Fix
@@ -22,6 +23,7 @@ SUBJECTS = {
     "positions": "rope at long positions",
     "window": "a prompt longer than the window",
 }
+ON_A_GPU = "The CPU's scheduler refuses its own length, and a GPU's may not; try --for-gpu"
 # One has a window in every layer, and the other in every second.
 KNOWN_GOOD = [Model(f"arch:{name}ForCausalLM", name, None) for name in ("Mistral", "Gemma2")]
 
@@ -59,9 +61,16 @@ def judge_configuration(trial: Trial, outcome: Outcome) -> int | None:
     if not isinstance(crash, Crash):
         outcome.covered += ["config"] if crash else []
         return crash
+    own = trial.subject.model.options
+    is_the_cpus = _lacks_chunked_prefill(trial, crash) and "enable_chunked_prefill" not in own
+    if is_the_cpus and "max_num_batched_tokens" in own:
+        raise Untested(f"{ON_A_GPU} ({crash}).")
     try:
-        _rule_out_the_cpus_scheduler(trial, crash)
-        rule_out_others(trial, crash)
+        if is_the_cpus:
+            raise Untested(f"{ON_A_GPU} ({crash}).")
+        rule_out_others(
+            replace(trial, options=trial.configuring_call().arguments["options"]), crash
+        )
     except Untested as stop:
         _note(trial, f"it was not configured at its own length, nor run past short prompts. {stop}")
         return None
@@ -71,12 +80,10 @@ def judge_configuration(trial: Trial, outcome: Outcome) -> int | None:
     return None
 
 
-def _rule_out_the_cpus_scheduler(trial: Trial, crash: Crash) -> None:
-    """On the CPU chunked prefill is often off, and then a batch must hold the longest prompt."""
+def _lacks_chunked_prefill(trial: Trial, crash: Crash) -> bool:
+    """On the CPU it is often off, and then a batch must hold the longest prompt."""
     conditions = " ".join(crash.frames[-1].conditions) if crash.frames else ""
-    is_users_choice = "enable_chunked_prefill" in trial.subject.model.options
-    if trial.gpu is None and not is_users_choice and "chunked_prefill" in conditions:
-        raise Untested(f"A GPU's scheduler may take it; try --for-gpu ({crash}).")
+    return trial.gpu is None and "chunked_prefill" in conditions
 
 
 def _rule_out_our_limits(measures: list[Measure]) -> None:
