@@ -67,6 +67,8 @@ QWEN_MEDIA_TOKENS = {
 # Where the default has no value, or None. Checkpoints differ in these.
 OPEN: dict[str, Config] = {
     "chameleon": {"vocabulary_map": {"<image>": 3, "IMGIMGAZ": 4}},
+    "gemma4_unified_vision": {"num_soft_tokens": 280},
+    "gemma4_vision": {"default_output_length": 280},
     "glm4_moe": {"head_dim": 128},
     "glm4_moe_lite": {"first_k_dense_replace": 1},
     "glm4v_moe_text": {"head_dim": 128},
