@@ -78,6 +78,8 @@ def log_probabilities(
 ) -> list[Any]:
     """For each step of each answer, the log-probabilities of the same candidates."""
     model, _ = load_reference(**reference)
+    if getattr(getattr(model.config, "text_config", None), "cross_attention_layers", None):
+        raise ValueError("vLLM runs it as an encoder-decoder, and adds a token to its prompt")
     results: list[Any] = []
     for prompt, answer in zip(prompts, answers):
         said = answer["tokens"][:-1]
