@@ -16,6 +16,7 @@ from ..engine.crash_rules import rule_out_others
 from ..engine.trial import Trial, run_trial, trial_of
 from ..quantization.inspection import whole_inspection
 from ..scripts import checkpoint_scripts
+from ..usage import usage
 from . import engine
 
 # One fault often hides the next.
@@ -59,7 +60,7 @@ def search(broken: Inspection, workspace: Workspace) -> Fix | None:
         steps.insert(-2 if mended.on_card else -1, COPY)
         script = None
     script = script or checkpoint_scripts.for_fix(workspace.environment, mended, broken.errors[0])
-    python, serve = engine.usage(model)
+    python, serve = usage(model)
     return Fix(" ".join(dict.fromkeys(steps)), python, serve, script, model=model)
 
 

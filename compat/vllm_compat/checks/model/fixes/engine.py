@@ -3,13 +3,12 @@
 import dataclasses
 import itertools
 import json
-import shlex
 import shutil
 from collections.abc import Iterator
 from typing import Any
 
 from vllm_compat.checks.fix import Fix
-from vllm_compat.checks.flags import as_arguments, as_flags
+from vllm_compat.checks.flags import as_arguments
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.errors import NoVerdict
 from vllm_compat.inputs.models import Model
@@ -17,10 +16,11 @@ from .. import load, pooling, pooling_requests
 from ..checkpoint.inspection import inspection_of
 from ..engine.trial import Trial, run_trial
 from ..quantization.inspection import whole_inspection
+from ..usage import usage
 
 MAX_TRIES = 12
 # What a fix calls the folder that its script writes.
-REPAIRED, MERGED = "repaired", "merged"
+MERGED = "merged"
 # The names under which releases have switched a pooler's final activation.
 ACTIVATIONS = ("use_activation", "activation", "softmax")
 
@@ -81,18 +81,6 @@ def _keeps_quantization_sound(model: Model, workspace: Workspace) -> bool:
         return True
     inspection = whole_inspection(workspace, model)
     return not (inspection.errors or inspection.refusal)
-
-
-def usage(model: Model) -> tuple[str, str]:
-    """How to serve the model from Python, and from the command line."""
-    source, options = REPAIRED if model.repair else model.source, model.options
-    python = f"vllm.LLM({', '.join(filter(None, [repr(source), as_arguments(options)]))})"
-    if adapter := model.own_adapter:
-        path = f"{REPAIRED}-adapter" if adapter.repair else adapter.source
-        request = f"vllm.lora.request.LoRARequest('adapter', 1, {path!r})"
-        python += f".generate(prompts, lora_request={request})" if model.kind == "generate" else ""
-        options = {**options, "lora_modules": f"adapter={path}"}
-    return python, f"vllm serve {shlex.quote(source)} {as_flags(options)}".strip()
 
 
 def _candidates(trial: Trial, respelling: dict[str, Any]) -> Iterator[Model]:

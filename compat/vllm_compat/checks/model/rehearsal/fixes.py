@@ -9,7 +9,7 @@ from vllm_compat.checks.fix import Fix
 from vllm_compat.checks.flags import as_arguments
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.matrix.cells import Cell
-from ..fixes.engine import usage
+from ..usage import usage
 from . import scripts
 from .attempts import MAX_CARDS, SPLITS, Attempt, Rehearser, SetUp, rehearser_for
 from .judging import describe_memory
