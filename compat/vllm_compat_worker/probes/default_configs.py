@@ -2,24 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+import re
 
-from ..releases.config_classes import is_registered
-from ..sizes.keys import Config
+from ..releases.config_classes import is_registered, own_class_names, own_config_class
+from ..sizes.keys import RELEASE_DEFAULT, Config
 from ..sizes.vocabulary import with_small_vocabulary
-from .classes import class_name, config_class_of
+from .classes import class_name, config_class_of, plainly_spelt
 from .published_keys import BUILT_IN, DERIVED, OPEN, OTHER_NAMES, PARTS, ROTATIONS, SECTIONS, UNSET
+
+TASK = re.compile(r"(For[A-Z]\w*|LMHeadModel|Model)$")
 
 
 def default_for(architecture: str) -> Config | None:
     name = class_name(architecture)
-    reader = config_class_of(name)
-    if reader is None or (name != architecture and not is_registered(architecture)):
+    if name != architecture and not is_registered(architecture):
         return None
+    if (reader := config_class_of(name)) is None:
+        return _default_of_release(architecture)
     default = reader(**{part: {} for part in PARTS.get(reader.model_type, ())})
     config = complete(json.loads(default.to_json_string()))
     _name_language_model(config.get("text_config") or {})
     return with_small_vocabulary(config, json.loads(default.to_json_string(use_diff=False)))
+
+
+def _default_of_release(architecture: str) -> Config | None:
+    """The defaults of the release's own config class, with which an engine may at least start."""
+    stem = plainly_spelt(TASK.sub("", architecture))
+    for kind, name in own_class_names().items():
+        if stem in (plainly_spelt(kind), plainly_spelt(name.removesuffix("Config"))):
+            with contextlib.suppress(Exception):  # Some classes have no defaults.
+                config = json.loads(own_config_class(kind)().to_json_string(use_diff=False))
+                _name_language_model(config.get("text_config") or {})
+                config.update({"model_type": kind, RELEASE_DEFAULT: True})
+                return with_small_vocabulary(config, {})
+    return None
 
 
 def complete(config: Config) -> Config:

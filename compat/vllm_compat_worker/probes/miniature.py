@@ -19,7 +19,6 @@ from ..releases.config_classes import as_release_reads
 from ..sizes.keys import Config
 from ..sizes.shrinking import shrink
 from ..sizes.vocabulary import pads_past_its_end, with_small_vocabulary
-from ..sizes.windows import with_short_windows
 from .classes import load_config, reference_class
 from .default_configs import default_for
 from .reference import trust_options, untie
@@ -48,7 +47,6 @@ def write_config(
         defaults, unreadable = as_release_reads(config), describe(error)
     if size != "full":
         config = shrink(config, defaults, size != "wide", size != "deep", keep_head_size)
-        config = with_short_windows(config, defaults)
         if size == "tiny" and not pads_past_its_end(config):
             config = with_small_vocabulary(config, defaults)
         path.write_text(json.dumps(config, indent=1))

@@ -15,6 +15,11 @@ def _registry() -> Any:
     return getattr(config, "_CONFIG_REGISTRY", {})
 
 
+def own_class_names() -> dict[str, str]:
+    """By model type. A lazy registry holds names, and importing all of its classes is slow."""
+    return {kind: getattr(held, "__name__", held) for kind, held in _registry().items()}
+
+
 def own_config_class(model_type: Any) -> Any:
     """None if the release leaves the type to transformers."""
     return _registry()[model_type] if model_type in list(_registry()) else None

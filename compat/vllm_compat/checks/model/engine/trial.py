@@ -21,7 +21,7 @@ from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import LLM, Call, Reference, Release
 from .gpu_memory import with_memory_share
 from .long_runs import LongRun, runs_in_any_engine, send, usable_length
-from .model_folder import MEDIA_CONFIG, ModelFolder, build, lay_out, untrusted_code
+from .model_folder import MEDIA_CONFIG, PROCESSOR_FILES, ModelFolder, build, lay_out, untrusted_code
 from .options import SAMPLING, at_own_length, engine_options, prompts_for
 from .stray_tokens import StrayTokens, find_stray_tokens
 
@@ -210,9 +210,12 @@ def run_trial(
 
 
 def _can_cut_vocabulary(model: Model) -> bool:
-    """The embeddings are most of a miniature, and the full-size load has seen the real ones."""
-    is_plain = model.kind == "generate" and not any(map(MEDIA_CONFIG.fullmatch, model.config))
-    return is_plain and model.has_weights and not model.real_weights
+    """The embeddings are most of a miniature, and the full-size load has seen any real ones."""
+    if model.kind != "generate" or model.real_weights or model.folder is None:
+        return False
+    if model.has_weights:  # Its processor makes tokens from anywhere in the vocabulary.
+        return not any(map(MEDIA_CONFIG.fullmatch, model.config))
+    return not (model.has_tokenizer or model.has(PROCESSOR_FILES))
 
 
 def _could_be_our_sizes(crash: Crash, trial: Trial) -> bool:
