@@ -11,6 +11,7 @@ from pathlib import Path
 from vllm_compat.checks import blame
 from vllm_compat.checks.model import client
 from vllm_compat.checks.model.engine import crash_rules
+from vllm_compat.checks.model.quantization import crashes as quantized
 from vllm_compat.checks.model.rehearsal import rules as rehearsal_rules
 from vllm_compat.checks.registry import CHECKS, CODES
 
@@ -32,7 +33,7 @@ def generated(root: Path) -> dict[Path, str]:
     codes = [f"| `{code.name}` | {code.meaning} |\n" for code in CODES.values()]
     rules = with_rows(verdicts.read_text(), "| no verdict", rule_rows(crash_rules.NO_VERDICT))
     rules = with_rows(rules, "| layer rule", rule_rows(crash_rules.LAYERS))
-    rules = with_rows(rules, "| rehearsal rule", rule_rows(rehearsal_rules.OWN))
+    rules = with_rows(rules, "| rehearsal rule", rule_rows((*rehearsal_rules.OWN, *quantized.OWN)))
     own = [rule for rule in client.NO_VERDICT if rule not in blame.RULES]
     text = schema.read_text()
     # Examples and not an enum, since any letter case is taken.

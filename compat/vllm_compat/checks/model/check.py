@@ -13,7 +13,7 @@ from vllm_compat.matrix.axes import Axes
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.runtime.cards import NamedCard
 from vllm_compat.runtime.environments.environment import Request
-from . import adapter, client, files, load, pooling
+from . import adapter, client, files, load, partial, pooling
 from .fixes.search import find_fixes
 from .quantization.cards import naming
 from .rehearsal import fixes as gpu_fixes
@@ -59,6 +59,7 @@ class LoadCheck(Check):
             outcome = adapter.run(cell.model, workspace)
         else:
             outcome = files.run(cell, workspace, lambda: _run_engine(cell, workspace, context))
+        partial.say_what_held(outcome)
         if trial := workspace.kept("trial", cell.model.fingerprint):
             outcome.details = {**trial.choices, **outcome.details}
         seconds = self_test(context, engine_request(context, cell.environment)).seconds

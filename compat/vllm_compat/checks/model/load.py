@@ -30,10 +30,9 @@ def run(cell: Cell, workspace: Workspace) -> Outcome:
     outcome = _judge(trial, workspace)
     if trial.stray and outcome.status == "pass":
         _judge_stray_token(trial.stray, trial, outcome)
-    if outcome.status == "pass":
-        media.judge(trial, outcome)
-    if outcome.status == "pass" and not trial.subject.settings.get("is_encoder_decoder"):
-        long_context.judge(trial, workspace, outcome)
+    for judge in (long_context.judge, media.judge):
+        if outcome.status == "pass":
+            judge(trial, outcome)
     outcome.details["notes"] = list(trial.subject.notes)
     return outcome
 

@@ -10,6 +10,7 @@ from vllm_compat.checks import blame
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import NoVerdict, Unsupported, Untested
 from vllm_compat_worker import protocol
+from vllm_compat_worker.sizes.keys import RELEASE_DEFAULT
 from .model_folder import untrusted_code
 from .options import CONTEXT, PROMPT_LENGTHS
 from .trial import MODEL_PACKAGES, Trial
@@ -77,6 +78,15 @@ def default_config_rejected(failure: TrialFailure) -> NoVerdict | None:
     return None
 
 
+def release_default_config(failure: TrialFailure) -> NoVerdict | None:
+    """Nothing says that the defaults of the release's own config class make a whole model."""
+    if failure.trial.subject.full_config.get(RELEASE_DEFAULT):
+        return Untested(
+            f"vLLM's own default config does not run ({failure.crash}); name a checkpoint."
+        )
+    return None
+
+
 def our_option_refused(failure: TrialFailure) -> NoVerdict | None:
     """The release refuses an engine option that we chose."""
     options, crash = failure.trial.options, failure.crash
@@ -100,7 +110,10 @@ def our_batch_refused(failure: TrialFailure) -> NoVerdict | None:
 
 def release_refuses(failure: TrialFailure) -> NoVerdict | None:
     """It was raised on purpose, while vLLM built its config or looked for the model's class."""
-    return Unsupported(failure.crash.summary) if failure.is_refused else None
+    wants_processor = failure.trial.subject.lacks_processor and "processor" in failure.crash.summary
+    return (
+        Unsupported(failure.crash.summary) if failure.is_refused and not wants_processor else None
+    )
 
 
 def missing_processor(failure: TrialFailure) -> NoVerdict | None:
@@ -134,7 +147,8 @@ def is_about_media(crash: Crash) -> bool:
 def generated_tokenizer(failure: TrialFailure) -> NoVerdict | None:
     """The release refuses the tokenizer that we generated."""
     subject, crash = failure.trial.subject, failure.crash
-    if subject.has_generated_tokenizer and crash.is_refusal and "tokenizer" in crash.summary:
+    is_turned_down = crash.is_refusal or subject.model.source in crash.message
+    if subject.has_generated_tokenizer and is_turned_down and "tokenizer" in crash.summary:
         return Untested(
             f"This needs a checkpoint's own tokenizer ({crash}); "
             "name a checkpoint, or add its tokenizer's files to the folder."
@@ -175,7 +189,10 @@ def unfaithful_miniature(failure: TrialFailure) -> NoVerdict | None:
     """transformers could not build the miniature, so its sizes and tensors were never tried."""
     subject = failure.trial.subject
     is_building = failure.passes_through("load_model", "forward")
-    if subject.no_reference and not subject.config_error and is_building:
+    # A release that gets so far has read the config with a class of its own.
+    error = subject.config_error
+    is_readable = not error or error.frames[-1].module.endswith("configuration_auto")
+    if subject.no_reference and is_readable and is_building:
         return Untested(
             f"No faithful miniature can be made: {subject.no_reference}; "
             "try --real-weights, or a newer --transformers."
@@ -187,6 +204,7 @@ NO_VERDICT = (
     *blame.RULES,
     remote_code,
     slow_real_weights,
+    release_default_config,
     default_config_rejected,
     our_option_refused,
     our_batch_refused,

@@ -39,6 +39,8 @@ def engine_options(subject: ModelFolder, gpu: Gpu | None, known: list[str]) -> d
         "enforce_eager": True,
         "max_num_seqs": len(PROMPT_LENGTHS),
     }
+    if subject.media and subject.settings.get("is_encoder_decoder"):
+        del options["max_num_seqs"]  # It bounds a batch, which one sound must fit.
     if "max_model_len" not in own:
         options.update(max_model_len=context_of(subject), num_gpu_blocks_override=CACHE_BLOCKS)
     if subject.no_reference and not subject.model.real_weights:

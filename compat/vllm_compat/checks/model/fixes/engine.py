@@ -12,7 +12,7 @@ from vllm_compat.checks.flags import as_arguments
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.errors import NoVerdict
 from vllm_compat.inputs.models import Model
-from .. import load, pooling, pooling_requests
+from .. import load, long_context, pooling, pooling_requests
 from ..checkpoint.inspection import inspection_of
 from ..engine.trial import Trial, run_trial
 from ..quantization.inspection import whole_inspection
@@ -51,6 +51,8 @@ def as_it_is(trial: Trial, original: Model) -> Fix | None:
         return None
     try:
         outcome, script = (load if model.kind == "generate" else pooling).compare(trial)
+        if model.kind == "generate" and outcome.status == "pass":
+            long_context.judge(trial, outcome)
         if model.requests:
             pooling_requests.send_the_users(trial, outcome)
     except NoVerdict:

@@ -22,6 +22,8 @@ POOLING_CALLS = {"embed": "embed", "classify": "classify", "token-scores": "enco
 def find_fixes(cell: Cell, outcome: Outcome, context: Context) -> Iterator[tuple[Finding, Fix]]:
     """Search once for each model and environment, and offer the result for all of a cell's errors."""
     assert cell.model is not None
+    if any(finding.details.get("media") for finding in outcome.findings):
+        return  # They have fixes of their own, and this search sends only text.
     key = "fix", cell.environment, cell.model.fingerprint, cell.runnable
     fix, trouble = context.once(key, lambda: Search(context).run(cell, outcome))
     if fix:

@@ -28,7 +28,7 @@ ON_A_GPU = "The CPU's scheduler refuses its own length, and a GPU's may not; try
 KNOWN_GOOD = [Model(f"arch:{name}ForCausalLM", name, None) for name in ("Mistral", "Gemma2")]
 
 
-def judge(trial: Trial, workspace: object, outcome: Outcome) -> None:
+def judge(trial: Trial, outcome: Outcome) -> None:
     length = judge_configuration(trial, outcome)
     # An export's answers come from files of its own, whose config is not ours to change.
     if length is None or not trial.long_runs or trial.subject.model.reference:

@@ -32,7 +32,6 @@ MOST_ITEMS = 2
 USUAL_RATE = 16_000
 # For the answer and for what a chat route adds, beyond room for a miscounted prompt.
 SPARE_TOKENS = 128
-WINDOW_KEYS = ("sliding_window", "attention_chunk_size")
 
 
 @dataclass
@@ -40,7 +39,7 @@ class Attempt:
     """One start of an engine for media. Its `*_call` methods serve the reproduction too."""
 
     trial: Trial  # With the copy as its folder.
-    # The changes that were made to the copy: ours, and then those that may mend a fault.
+    # The changes that were made to the copy, which may mend a fault.
     mends: list[Misfit]
     requests: list[MediaRequest] = field(default_factory=list)
     answers: list[MediaAnswer] = field(default_factory=list)
@@ -96,7 +95,7 @@ def copy_of(trial: Trial, mends: list[Misfit]) -> Iterator[Attempt]:
         folder = Path(scratch)
         shutil.copytree(subject.folder, folder, copy_function=_copy_or_link, dirs_exist_ok=True)
         copy = replace(trial, subject=replace(subject, folder=folder))
-        attempt = Attempt(copy, [*_own_windows(subject), *mends])
+        attempt = Attempt(copy, mends)
         if attempt.mends:
             attempt.ask_reference(attempt.mend_call())
         yield attempt
@@ -107,23 +106,6 @@ def _copy_or_link(source: str, target: str) -> None:
         Path(target).symlink_to(Path(source).resolve())
     else:
         shutil.copyfile(source, target)
-
-
-def _own_windows(subject: ModelFolder) -> list[Misfit]:
-    """A miniature's windows may be shorter than one image, as no published model's are."""
-    found: list[Misfit] = []
-    full = {**subject.settings, **subject.full_config}
-    for within in ([], ["text_config"]):
-        own, small = full, subject.config
-        for key in within:
-            own = {**(subject.settings.get(key) or {}), **(own.get(key) or {})}
-            small = small.get(key) or {}
-        found += [
-            Misfit(file="config.json", keys=[*within, key], found=small[key], wanted=own[key])
-            for key in WINDOW_KEYS
-            if key in small and key in own and small[key] != own[key]
-        ]
-    return found
 
 
 def has_own_template(subject: ModelFolder) -> bool:

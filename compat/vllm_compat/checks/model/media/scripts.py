@@ -5,21 +5,20 @@ from vllm_compat.core.crash import Crash
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import LLM, MediaRequest
 from ..engine.options import SAMPLING
-from ..engine.portable import portable
 from ..engine.trial import Trial
-from ..scripts.engine_scripts import MISMATCH, with_model
+from ..scripts.engine_scripts import MISMATCH, starting, with_model
 from .attempt import Attempt
 from .comparing import Comparison
 
 
 def for_start(trial: Trial, crash: Crash) -> Script:
     script = with_model(trial, own_tokenizer=True)
-    return script.add(*_start(script, trial), ending_in=crash)
+    return script.add(*starting(script, trial), ending_in=crash)
 
 
 def for_crash(trial: Trial, attempt: Attempt, crash: Crash) -> Script:
     script = _with_copy(trial, attempt)
-    lines = _start(script, attempt.trial) + _send(script, [attempt.failing])
+    lines = starting(script, attempt.trial) + _send(script, [attempt.failing])
     return script.add(*lines, ending_in=crash)
 
 
@@ -28,7 +27,7 @@ def for_comparison(
 ) -> Script:
     """With `mended`, transformers reads the files after those changes."""
     script = _with_copy(trial, attempt)
-    script.add(*_start(script, attempt.trial), *_send(script, attempt.batches))
+    script.add(*starting(script, attempt.trial), *_send(script, attempt.batches))
     if mended:
         script.add(script.call(protocol.mend_misfits(trial.subject.folder, mended.mends)))
     return script.add(
@@ -42,7 +41,7 @@ def for_comparison(
 def for_refusal(trial: Trial, attempt: Attempt, crash: Crash) -> Script:
     """vLLM answers, and transformers then turns the same files down."""
     script = _with_copy(trial, attempt)
-    script.add(*_start(script, attempt.trial), *_send(script, attempt.batches))
+    script.add(*starting(script, attempt.trial), *_send(script, attempt.batches))
     return script.add(_expect(script, attempt, False), ending_in=crash)
 
 
@@ -50,12 +49,6 @@ def _with_copy(trial: Trial, attempt: Attempt) -> Script:
     script = with_model(trial, own_tokenizer=True)
     script.places[attempt.trial.subject.folder] = "folder"
     return script.add(script.call(attempt.mend_call()) if attempt.mends else "")
-
-
-def _start(script: Script, trial: Trial) -> list[str]:
-    start, *rest = trial.start_calls()
-    options = literal(portable(trial.options, trial.subject.model, trial.gpu))
-    return [script.call(start, show=True, options=options), *map(script.call, rest)]
 
 
 def _send(script: Script, batches: list[list[MediaRequest]]) -> list[str]:

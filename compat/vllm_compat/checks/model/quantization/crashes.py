@@ -42,6 +42,9 @@ def foreign_library(failure: blame.Failure) -> NoVerdict | None:
     return None
 
 
+OWN = (own_bug, foreign_library)
+
+
 def rule_out_our_limits(attempt: Attempt) -> None:
     """Raise if a real card, with real values, may not stop there."""
     crash = attempt.load.crash
@@ -49,7 +52,7 @@ def rule_out_our_limits(attempt: Attempt) -> None:
     if crash.ending == "timeout":
         raise Untested(f"Its load gave {crash.message}; try a longer --timeout.")
     of_rehearsals = blame.exhausted_machine, rules.needs_the_card, rules.rehearsal_bug
-    blame.apply((*of_rehearsals, own_bug, foreign_library), blame.Failure(crash, REHEARSAL))
+    blame.apply((*of_rehearsals, *OWN), blame.Failure(crash, REHEARSAL))
     last = crash.frames[-1]
     if attempt.load.has_guessed and crash.deliberate and last.conditions:
         raise Untested(f"Its loader goes by the values, which only a GPU loads ({crash}).")

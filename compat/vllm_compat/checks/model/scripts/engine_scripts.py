@@ -157,7 +157,7 @@ def with_model(trial: Trial, own_tokenizer: bool = False) -> Script:
             "folder = new_folder()", f'link_files({source}, folder, {{"config.json": {{}}}})'
         )
     else:
-        keeps_all = own_tokenizer or (subject.trust and model.has("*.py"))
+        keeps_all = own_tokenizer or bool(subject.media) or (subject.trust and model.has("*.py"))
         for name, path in model.small_files.items():
             if keeps_all or name in POOLING_FILES or name.endswith("/config.json"):
                 script.copies[f"model/{name}"] = path
