@@ -33,6 +33,8 @@ SETTINGS = {
 }
 # In place of a worker's device, and followed by a `Card` as JSON.
 REHEARSAL = "rehearsal"
+# Marks a config that has only the defaults of the release's own class.
+RELEASE_DEFAULT = "_is_release_default"
 
 
 @dataclass(frozen=True)

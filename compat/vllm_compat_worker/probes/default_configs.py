@@ -6,8 +6,9 @@ import contextlib
 import json
 import re
 
+from ..protocol import RELEASE_DEFAULT
 from ..releases.config_classes import is_registered, own_class_names, own_config_class
-from ..sizes.keys import RELEASE_DEFAULT, Config
+from ..sizes.keys import Config
 from ..sizes.vocabulary import with_small_vocabulary
 from .classes import class_name, config_class_of, plainly_spelt
 from .published_keys import BUILT_IN, DERIVED, OPEN, OTHER_NAMES, PARTS, ROTATIONS, SECTIONS, UNSET

@@ -6,9 +6,6 @@ from typing import Any
 
 Config = dict[str, Any]
 
-# Marks a config that has only the defaults of the release's own class.
-RELEASE_DEFAULT = "_is_release_default"
-
 LAYERS: tuple[str, ...] = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "depth")
 LAYERS += ("encoder_layers", "decoder_layers", "num_decoder_layers")
 WIDTH = ("hidden_size", "n_embd", "n_embed", "d_model", "dim", "embed_dim")

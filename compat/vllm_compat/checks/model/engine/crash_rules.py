@@ -10,7 +10,6 @@ from vllm_compat.checks import blame
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import NoVerdict, Unsupported, Untested
 from vllm_compat_worker import protocol
-from vllm_compat_worker.sizes.keys import RELEASE_DEFAULT
 from .model_folder import untrusted_code
 from .options import CONTEXT, PROMPT_LENGTHS
 from .trial import MODEL_PACKAGES, Trial
@@ -80,7 +79,7 @@ def default_config_rejected(failure: TrialFailure) -> NoVerdict | None:
 
 def release_default_config(failure: TrialFailure) -> NoVerdict | None:
     """Nothing says that the defaults of the release's own config class make a whole model."""
-    if failure.trial.subject.full_config.get(RELEASE_DEFAULT):
+    if failure.trial.subject.full_config.get(protocol.RELEASE_DEFAULT):
         return Untested(
             f"vLLM's own default config does not run ({failure.crash}); name a checkpoint."
         )
