@@ -44,6 +44,20 @@ def run_delta_net_as_on_gpu(module: Any) -> None:
     for layer in vars(module).values():
         if isinstance(layer, type) and hasattr(layer, "_warmup_prefill_kernels"):
             layer._warmup_prefill_kernels = lambda *args, **kwargs: None
+            _refuse_scaled_beta(layer)
+
+
+def _refuse_scaled_beta(layer: Any) -> None:
+    """transformers saves such a layer's convolutions in wrong parts, which vLLM cannot load."""
+    create = layer.__init__
+
+    @functools.wraps(create)
+    def create_unscaled(self: Any, *args: Any, **kwargs: Any) -> None:
+        create(self, *args, **kwargs)
+        if getattr(self, "beta_scale", 1) != 1:
+            raise NotImplementedError("the stand-ins do not cover a delta net with a scaled beta")
+
+    layer.__init__ = create_unscaled
 
 
 def define_without_a_driver(autotuner: Any) -> None:
@@ -79,17 +93,13 @@ def allow_hybrid_caches(module: Any) -> None:
         # Recurrent layers size their buffers by this, which only a GPU's platform sets.
         if getattr(graphs, "max_capture_size", 0) is None:
             graphs.max_capture_size = 0
-        if getattr(model, "is_hybrid", False):
-            # The platform does the same for every other model with latent attention.
-            if getattr(model, "use_mla", False) and cache.enable_prefix_caching:
-                cache.enable_prefix_caching = False
-                cache.mamba_block_size = model.max_model_len
-            # A block has grown to hold a state, and larger blocks need Intel's extension.
-            if hasattr(module, "find_spec") and (cache.block_size or 0) > SMALLEST_BLOCK:
-                with mock.patch.object(module, "find_spec", return_value=True):
-                    update(vllm_config)
-                return
-        update(vllm_config)
+        # A block has grown to hold a state, and larger blocks need Intel's extension.
+        has_grown = getattr(model, "is_hybrid", False) and (cache.block_size or 0) > SMALLEST_BLOCK
+        if has_grown and hasattr(module, "find_spec"):
+            with mock.patch.object(module, "find_spec", return_value=True):
+                update(vllm_config)
+        else:
+            update(vllm_config)
 
     module.CpuPlatform.check_and_update_config = classmethod(update_for_hybrids)
 

@@ -16,7 +16,7 @@ from vllm_compat_worker.probes import engine, miniature, reference
 from vllm_compat_worker.standins import attention, delta_rule, state_space
 
 # Chunks of one prompt then share their steps with the decoding of others.
-OPTIONS = {"enable_chunked_prefill": True, "max_num_batched_tokens": 11, "max_num_seqs": 3}
+OPTIONS = {"enable_chunked_prefill": True, "max_num_batched_tokens": 16, "max_num_seqs": 3}
 OPTIONS |= {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True}
 OPTIONS |= {"max_model_len": 64, "num_gpu_blocks_override": 128, "enable_prefix_caching": False}
 SAMPLING = {"temperature": 0, "max_tokens": 4, "logprobs": 5, "ignore_eos": True}
