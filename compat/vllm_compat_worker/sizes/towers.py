@@ -33,6 +33,8 @@ def fit(full: Config, small: Config) -> Config:
                 **_own_width(tower, fitted, *widths),
                 **_following(tower, OUTPUT_WIDTHS, *widths),
                 **_layer_numbers(tower, fitted, first_size(small_text, LAYERS)),
+                # A tower that vLLM leaves to transformers would be built in this, not in float32.
+                **dict.fromkeys(tower.keys() & {"dtype", "torch_dtype"}),
             }
             changes[key] = {**small[key], **{k: v for k, v in own.items() if v != fitted[k]}}
             changes.update(_following(full, OUTPUT_WIDTHS, *widths))
