@@ -6,11 +6,13 @@ The arguments are the worker's folder, a folder to work in, and the cases as JSO
 import functools
 import json
 import multiprocessing
+import os
 import random
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+os.environ["OMP_NUM_THREADS"] = "1"
 sys.path.insert(0, sys.argv[1])
 import vllm_compat_worker.prepare  # noqa: F401
 
