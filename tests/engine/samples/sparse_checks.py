@@ -15,6 +15,7 @@ from vllm_compat_worker.standins.sparse import (
     latent,
     streams,
     unrounded,
+    zeroing,
 )
 
 torch.manual_seed(0)
@@ -238,6 +239,14 @@ def check_blocks():
     )
     blocks.minimax_m3_sparse_attn_decode(2, query[5:], cache, again, *batch, 2, 0.3, last, 2)
     same(last, out[1:])
+
+
+def check_zeroing():
+    cache, right = torch.ones(2, 4, 5), torch.ones(2, 4, 5)
+    addresses = ints(*(segment.data_ptr() for segment in cache))
+    zeroing.zero_kv_blocks(addresses, ints(5, 5), ints(3, 4), ints(0, 2), BLOCK_SIZE=8)
+    right[0, [0, 2], :3] = right[1, [0, 2], :4] = 0
+    same(cache, right)
 
 
 def check_all():

@@ -2,7 +2,7 @@
 
 import inspect
 
-from sparse_checks import blocks, check_all, compressed, experts, indexer, latent, streams
+from sparse_checks import blocks, check_all, compressed, experts, indexer, latent, streams, zeroing
 
 ERRORS = {
     blocks.fused_minimax_m3_qknorm_rope_kv_insert: ("interleaved=False", "interleaved=True"),
@@ -35,6 +35,7 @@ ERRORS = {
     streams.hc_head_fused_cpu: (" * scale", ""),
     streams.hc_post_fused_cpu: (".transpose(1, 2)", ""),
     streams.hc_pre_fused_cpu: ("(rounds - 1)", "rounds"),
+    zeroing.zero_kv_blocks: ("block * stride", "block * size"),
 }
 
 check_all()

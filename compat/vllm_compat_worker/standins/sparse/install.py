@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...sizes.sparse import BLOCK_DIVISOR
 from ..hooks import Hook
-from . import blocks, compressed, experts, indexer, latent, streams
+from . import blocks, compressed, experts, indexer, latent, streams, zeroing
 
 # The CPU platform's own for latent attention. Short prompts span several.
 BLOCK_SIZE = 16
@@ -227,5 +227,6 @@ HOOKS: dict[str, Hook] = {
         "vllm.v1.attention.backends.mla.sparse_utils": replacing(
             latent.triton_convert_req_index_to_global_index
         ),
+        "vllm.v1.worker.utils": zeroing.zero_quickly,
     }.items()
 }
