@@ -19,6 +19,7 @@ from ..releases.config_classes import as_release_reads
 from ..sizes.keys import Config
 from ..sizes.shrinking import shrink
 from ..sizes.vocabulary import pads_past_its_end, with_small_vocabulary
+from ..weights.published_names import use_published_names
 from .classes import load_config, reference_class
 from .default_configs import default_for
 from .reference import trust_options, untie
@@ -80,6 +81,7 @@ def add_weights(folder: Path, model_class: str, trust: bool, untied: bool) -> No
     model.save_pretrained(folder / "saved", max_shard_size="999GB")
     (folder / "saved/model.safetensors").rename(folder / "model.safetensors")
     shutil.rmtree(folder / "saved")
+    use_published_names(folder)
 
 
 @implements(protocol.rename_tensors)

@@ -14,6 +14,9 @@ BIASED_SIGMOID_ROUTING = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 BUILT_IN: dict[str, Config] = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "deepseek_v3": {**BIASED_SIGMOID_ROUTING, "moe_layer_freq": 1},
+    "deepseek_v32": BIASED_SIGMOID_ROUTING,
+    "deepseek_v4": {"topk_method": "noaux_tc"},
+    "glm_moe_dsa": {**BIASED_SIGMOID_ROUTING, "indexer_rope_interleave": True},
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     "glm4_moe_lite": BIASED_SIGMOID_ROUTING,
     "glm4v_moe_text": {"use_qk_norm": False},
