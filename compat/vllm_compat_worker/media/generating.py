@@ -60,6 +60,8 @@ def _default_part(processor_class: Any, name: str, folder: Path) -> Any:
     try:
         return getattr(transformers, AUTO_CLASSES[name]).from_pretrained(folder)
     except ValueError:
+        if related := _part_of_a_relative(processor_class, name, folder):
+            return related
         if name == "image_processor":
             return transformers.CLIPImageProcessor()
         if name == "video_processor":
@@ -67,6 +69,17 @@ def _default_part(processor_class: Any, name: str, folder: Path) -> Any:
         return transformers.WhisperFeatureExtractor()
     finally:
         empty.unlink()
+
+
+def _part_of_a_relative(processor_class: Any, name: str, folder: Path) -> Any:
+    """transformers may list a part for only one of the types that share a processor."""
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES as processors
+
+    for kind in [kind for kind in processors if processors[kind] == processor_class.__name__]:
+        with contextlib.suppress(Exception):
+            config = transformers.AutoConfig.for_model(kind)
+            return getattr(transformers, AUTO_CLASSES[name]).from_pretrained(folder, config=config)
+    return None
 
 
 def _stated_classes(processor_class: Any, name: str) -> list[str]:

@@ -69,6 +69,7 @@ QWEN_MEDIA_TOKENS = {
 }
 # Where the default has no value, or None. Checkpoints differ in these.
 OPEN: dict[str, Config] = {
+    "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 3, "IMGIMGAZ": 4}},
     "gemma4_unified_vision": {"num_soft_tokens": 280},
     "gemma4_vision": {"default_output_length": 280},
@@ -79,6 +80,7 @@ OPEN: dict[str, Config] = {
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
     "hy_v3": {"first_k_dense_replace": 1},
+    "minimax": {"head_dim": 128},
     "mllama_text_model": {"rope_scaling": LLAMA3_ROTATION},
     "modernbert": {"layer_norm_eps": 1e-5},
     "nemotron": {"num_key_value_heads": 8},
@@ -142,6 +144,13 @@ def _lfm2(config: Config) -> Config:
     return {"layer_types": kinds, **numbers}
 
 
+def _granite_hybrid(config: Config) -> Config:
+    """The default has no attention, which every checkpoint has."""
+    kinds = config["layer_types"] or ["mamba"] * config["num_hidden_layers"]
+    attention = "attention" if kinds[0] == "mamba" else "full_attention"
+    return {"layer_types": [kinds[0], attention, *kinds[2:]]}
+
+
 def _mimo_v2(config: Config) -> Config:
     full, sliding = (config["rope_parameters"][f"{k}_attention"] for k in ("full", "sliding"))
     return {
@@ -160,6 +169,7 @@ DERIVED: dict[str, Callable[[Config], Config]] = {
     "cohere_compass": lambda _: {"tie_word_embeddings": True},
     "cohere_compass_text": lambda _: {"rope_parameters": {"full_attention": COMPASS_ROTATION}},
     "dbrx": lambda config: {"attn_config": {**config["attn_config"], "clip_qkv": 8.0}},
+    "granitemoehybrid": _granite_hybrid,
     "hunyuan_v1_moe": lambda _: {"num_experts": 8, "moe_topk": 2},
     "lfm2": _lfm2,
     "lfm2_moe": _lfm2,

@@ -58,11 +58,21 @@ def load_reference(
     options.update(attn_implementation="eager", torch_dtype=getattr(torch, dtype))
     loader = getattr(transformers, model_class)
     model, report = loader.from_pretrained(folder, output_loading_info=True, **options)
+    if any(map(_mixes_groups_up, model.modules())):
+        raise NotImplementedError("without a GPU it mixes up the groups of a state-space layer")
     if adapter:
         import peft
 
         model = peft.PeftModel.from_pretrained(model, str(adapter)).get_base_model()
     return model.eval(), report
+
+
+def _mixes_groups_up(layer: Any) -> bool:
+    """The plain Mamba-2 of some versions deals groups out to heads in turn, not in runs."""
+    forward = getattr(type(layer), "torch_forward", None)
+    if forward is None or getattr(layer, "n_groups", 1) == 1:
+        return False
+    return "B.repeat(" in inspect.getsource(forward)
 
 
 @implements(protocol.loading_report)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 import sys
 from typing import Any
@@ -31,6 +30,7 @@ def describe_card(card: Card) -> None:
     for name in ("CUDA_VISIBLE_DEVICES", "VLLM_TARGET_DEVICE"):
         os.environ.pop(name, None)
     driver.hide_driver()
+    from ..standins.hybrids import define_without_a_driver
     from ..standins.install import inspect_models_in_process, tune_without_a_driver
     from . import device
 
@@ -41,7 +41,7 @@ def describe_card(card: Card) -> None:
         "humming.utils.device": functools.partial(humming.answer_for, card),
         "humming.jit.runtime": humming.compile_nothing,
         "triton": tune_without_a_driver,
-        "triton.runtime.autotuner": time_nothing,
+        "triton.runtime.autotuner": define_without_a_driver,
         "vllm.model_executor.models.registry": inspect_models_in_process,
         "vllm.utils.flashinfer": assume_toolkit,
         "vllm.utils.vmm_driver": assume_virtual_memory,
@@ -49,15 +49,6 @@ def describe_card(card: Card) -> None:
     for name in hooks.keys() & sys.modules.keys():
         hooks[name](sys.modules[name])
     sys.meta_path.insert(0, AfterImport(hooks))
-
-
-def time_nothing(autotuner: Any) -> None:
-    """Some Tritons lose the decorator's timer on the way here, and ask the driver for another."""
-    start = autotuner.Autotuner.__init__
-    if "do_bench" in inspect.signature(start).parameters:
-        autotuner.Autotuner.__init__ = functools.partialmethod(
-            start, do_bench=lambda *arguments, **named: [0.0]
-        )
 
 
 def assume_toolkit(flashinfer: Any) -> None:

@@ -22,7 +22,7 @@ BLOCK_SIZE = 16
 OFFSET_SWIGLU = "swigluoai_uninterleave"
 
 
-def replacing(*kernels: Callable[..., Any]) -> Hook:
+def substituting(*kernels: Callable[..., Any]) -> Hook:
     """A hook that replaces those of a module's functions that have the kernels' names."""
 
     def replace(module: Any) -> None:
@@ -76,7 +76,7 @@ def offer_backend(module: Any) -> None:
 
 
 def supply_cpu_kernels(ops: Any) -> None:
-    replacing(
+    substituting(
         compressed.compress_norm_rope_store_cpu,
         compressed.fused_qnorm_rope_kv_insert_cpu,
         compressed.save_partial_states_cpu,
@@ -91,7 +91,7 @@ def supply_cpu_kernels(ops: Any) -> None:
 
 
 def index_as_on_gpu(module: Any) -> None:
-    replacing(indexer.fp8_fp4_mqa_logits, indexer.fp8_fp4_paged_mqa_logits)(module)
+    substituting(indexer.fp8_fp4_mqa_logits, indexer.fp8_fp4_paged_mqa_logits)(module)
     module.SparseAttnIndexer.forward_cpu = module.SparseAttnIndexer.forward_cuda
     workspace = importlib.import_module("vllm.v1.worker.workspace")
 
@@ -195,13 +195,13 @@ def forgo_fused_projection(ops: Any) -> None:
     ops.dense_gemm1_mxfp8 = SimpleNamespace(can_fuse_gemm1=lambda *layers: False)
 
 
-exact_queries = replacing(indexer.per_token_group_quant_fp8)
+exact_queries = substituting(indexer.per_token_group_quant_fp8)
 
 HOOKS: dict[str, Hook] = {
     name: if_portable(hook)
     for name, hook in {
         "vllm._cpu_ops": supply_cpu_kernels,
-        "vllm._custom_ops": replacing(
+        "vllm._custom_ops": substituting(
             blocks.fused_minimax_m3_qknorm_rope_kv_insert,
             indexer.cp_gather_indexer_k_quant_cache,
             indexer.indexer_k_quant_and_cache,
@@ -212,7 +212,7 @@ HOOKS: dict[str, Hook] = {
         "vllm.model_executor.layers.sparse_attn_indexer": index_as_on_gpu,
         "vllm.model_executor.models.deepseek_v2": exact_queries,
         "vllm.models.deepseek_v32": choose_gpu_model,
-        "vllm.models.deepseek_v32.common.kernels": replacing(
+        "vllm.models.deepseek_v32.common.kernels": substituting(
             latent.fused_norm_rope, latent.fused_q
         ),
         "vllm.models.deepseek_v4.cpu.cpu_sparse": keep_full_precision,
@@ -220,11 +220,11 @@ HOOKS: dict[str, Hook] = {
         "vllm.models.hy_v4.nvidia.attention": exact_queries,
         "vllm.models.minimax_m3": supply_block_kernels,
         "vllm.models.minimax_m3.nvidia.ops": forgo_fused_projection,
-        "vllm.models.minimax_m3.nvidia.ops.norm_mxfp8": replacing(blocks.gemma_rmsnorm_mxfp8),
+        "vllm.models.minimax_m3.nvidia.ops.norm_mxfp8": substituting(blocks.gemma_rmsnorm_mxfp8),
         "vllm.platforms.cpu": offer_backend,
         "vllm.v1.attention.backends.mla.index_group": share_picks_without_streams,
         "vllm.v1.attention.backends.mla.indexer": allow_small_blocks,
-        "vllm.v1.attention.backends.mla.sparse_utils": replacing(
+        "vllm.v1.attention.backends.mla.sparse_utils": substituting(
             latent.triton_convert_req_index_to_global_index
         ),
         "vllm.v1.worker.utils": zeroing.zero_quickly,

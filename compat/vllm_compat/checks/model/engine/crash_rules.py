@@ -158,7 +158,7 @@ def generated_tokenizer(failure: TrialFailure) -> NoVerdict | None:
 def default_tensor_names(failure: TrialFailure) -> NoVerdict | None:
     """vLLM follows the tensor names of published checkpoints, which transformers may spell anew."""
     model = failure.trial.subject.model
-    is_default = model.folder is None and not (model.overrides or model.options)
+    is_default = not (model.has_weights or model.overrides or model.options)
     if is_default and failure.is_registered and failure.passes_through("load_weights"):
         return Untested(
             f"This needs a checkpoint's own tensor names ({failure.crash}); "

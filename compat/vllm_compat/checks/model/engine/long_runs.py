@@ -15,6 +15,8 @@ from .options import SAMPLING, context_of, prompts_for, random_prompts
 CHUNK = 13
 WINDOW = 24
 WINDOW_KEYS = ("sliding_window", "sliding_window_size", "attention_chunk_size")
+# A chunk of local attention must be a whole number of cache blocks.
+BLOCK = 32
 ROPE_KEYS = ("rope_parameters", "rope_scaling")
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 # The first reach, as a multiple of the original length, or else in positions. Rounding grows with
@@ -132,12 +134,16 @@ def windows_of(subject: ModelFolder, length: int) -> dict[str, Any]:
 def with_short_windows(subject: ModelFolder, windows: dict[str, Any]) -> dict[str, Any]:
     """The miniature's config, with windows that a short prompt exceeds. No tensor depends on them."""
 
-    def short(size: Any) -> Any:
+    def short(size: Any, limit: int) -> Any:
         if isinstance(size, list):
-            return list(map(short, size))
-        return min(size, WINDOW) if type(size) is int else size
+            return [short(one, limit) for one in size]
+        # One key may count the token itself, and another not.
+        return min(size, limit + (size - 1 in sizes)) if type(size) is int else size
 
-    changes, config = {key: short(size) for key, size in windows.items()}, subject.config
+    sizes, config = [size for size in windows.values() if type(size) is int], subject.config
+    changes = {
+        key: short(size, BLOCK if "chunk" in key else WINDOW) for key, size in windows.items()
+    }
     if isinstance(config.get("text_config"), dict):
         return {**config, "text_config": {**config["text_config"], **changes}}
     return {**config, **changes}

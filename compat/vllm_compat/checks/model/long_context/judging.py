@@ -96,6 +96,8 @@ def _rule_out_our_limits(measures: list[Measure]) -> None:
             found.obstacle = control.obstacle
         if found.is_wrong and (crash := found.run.crash):
             found.trial.hide_folder(crash)
+            if found.run.kind == "window":
+                found.obstacle = f"the engine stops with a window as short as ours ({crash})"
             try:
                 blame.rule_out_machine(crash, found.trial.worker.device)
             except NoVerdict:
@@ -125,7 +127,7 @@ def _report(found: Measure, outcome: Outcome) -> None:
     when = f"with a prompt that comes in chunks of {run.chunk} tokens"
     if run.kind == "window":
         name = next(iter(long_runs.windows_of(trial.subject, long_runs.WINDOW + 1)), None)
-        when = f"with a prompt longer than its window, which was cut to {long_runs.WINDOW} tokens"
+        when = "with a prompt longer than its window, which was cut short"
         advice = "Keep max_model_len within the window, or use another release."
     elif rope and run.kind != "chunks":
         name, when = rope.key, f"at positions up to {run.reach:,}"

@@ -55,7 +55,11 @@ def measure(trial: Trial, length: int) -> list[Measure]:
     if windows := long_runs.windows_of(subject, length):
         run = long_runs.window_run(subject, decodes_exactly=trial.choices.get("engine") != "V0")
         with _with_config(trial, long_runs.with_short_windows(subject, windows)) as narrowed:
-            found += _in_new_engine(narrowed, [run])
+            measures = _in_new_engine(narrowed, [replace(run)])
+            if measures[0].run.crash and "attention_chunk_size" in windows:
+                options = {"block_size": long_runs.BLOCK, **trial.options}
+                measures = _in_new_engine(replace(narrowed, options=options), [run])
+        found += measures
     return found
 
 
