@@ -66,7 +66,9 @@ def _require_what_a_client_needs(
     if cell.model.has_own_code and not subject.trust and not cell.runnable.is_route:
         raise Untested("The model brings its own code, which runs only with --trust-remote-code.")
     if subject.no_reference and not cell.model.real_weights:
-        raise Untested(f"No weights can be made for a client to load: {subject.no_reference}.")
+        raise Untested(
+            f"No weights can be made for a client to load: {subject.no_reference}; try --real-weights."
+        )
     if cell.environment.python and driver and not (cell.runnable.path or cell.runnable.is_route):
         wanted = cell.runnable.requirements[0]
         if f"{driver.distribution}=={environment.packages.get(driver.distribution)}" != wanted:
@@ -148,7 +150,9 @@ def stopped_before_vllm(failure: ClientFailure) -> NoVerdict | None:
         if not is_importing or "vllm" in crash.message + last.code:
             return None
     # Its other dependencies, or a tokenizer that is not its family's, may be the cause.
-    return Untested(f"The client stops before it reaches vLLM ({crash}).")
+    return Untested(
+        f"The client stops before it reaches vLLM ({crash}); see that it runs by itself."
+    )
 
 
 NO_VERDICT = (driver_misfit, *blame.RULES, refused_through_client, stopped_before_vllm)

@@ -97,7 +97,7 @@ def _export(
                 except Crash as crash:
                     blame.rule_out_own_trouble(crash)
                     raise Untested(
-                        f"{exporter.source} cannot export this model ({crash})."
+                        f"{exporter.source} cannot export this model ({crash}); try another exporter."
                     ) from None
     return folder
 
@@ -109,7 +109,9 @@ def _run(
     subject = lay_out(job, model, folder / "base", trust, "full" if model.real_weights else "small")
     add_weights(job, subject)
     if subject.no_reference:
-        raise Untested(f"No adapter can be made: {subject.no_reference}.")
+        raise Untested(
+            f"No adapter can be made: {subject.no_reference}; try another --transformers."
+        )
     if template and not model.has_tokenizer:
         path = folder / "base/tokenizer_config.json"
         path.write_text(json.dumps({**json.loads(path.read_bytes()), "chat_template": template}))

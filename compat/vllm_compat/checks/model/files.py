@@ -115,7 +115,7 @@ def _judge_at_full_size(
             return
     if not inspection.has_expected_tensors:
         raise Untested(
-            f"A miniature works, but the checkpoint's own tensors could not be loaded here ({crash})."
+            f"A miniature works, but the checkpoint's own tensors could not be loaded here ({crash}); try --real-weights."
         )
     outcome.details.setdefault("notes", []).append(
         f"it could not be loaded at full size here ({crash}); "

@@ -18,7 +18,7 @@ from . import long_context, partial
 from .engine.crash_rules import find_layer, rule_out_others
 from .engine.stray_tokens import StrayTokens
 from .engine.tolerances import tolerance
-from .engine.trial import MissingTensor, Trial, trial_of
+from .engine.trial import NO_REFERENCE, MissingTensor, Trial, trial_of
 from .media import causes as media_causes
 from .media import judging as media
 from .scripts import engine_scripts
@@ -67,7 +67,7 @@ def _judge(trial: Trial, workspace: Workspace) -> Outcome:
 
 def _judge_stray_token(stray: StrayTokens, trial: Trial, outcome: Outcome) -> None:
     if why := trial.subject.no_reference:
-        raise Untested(f"The engine runs, but nothing checks its results: {why}.")
+        raise Untested(f"The engine runs, but nothing checks its results: {why}. {NO_REFERENCE}")
     if trial.reference_crash(trial.outputs_call([{"prompt": [stray.number]}])) is None:
         return  # The model has further rows, or another table, for it.
     others = f", like {stray.count - 1} more," if stray.count > 1 else ""

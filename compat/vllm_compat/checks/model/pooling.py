@@ -86,7 +86,9 @@ def _require_same_parts(trial: Trial, answers: list[Any], logits: list[Any]) -> 
     got, wanted = shape(answers[0]), shape(logits[0])
     architecture = trial.subject.model.architecture
     if architecture.endswith("RewardModel") and math.prod(got) != math.prod(wanted):
-        raise Untested(f"vLLM and the code of {architecture} score different parts of a text.")
+        raise Untested(
+            f"vLLM and the code of {architecture} score different parts of a text; compare its scores yourself."
+        )
 
 
 def _describe_mismatch(

@@ -7,6 +7,7 @@ from vllm_compat.inputs.repairs import Repair
 from vllm_compat.inputs.weights import Weights
 from vllm_compat_worker.weights.names import lora_pairs, pattern
 from ..engine.tensor_names import own_head
+from ..engine.wrappers import unwrapped
 from . import config_search, file_causes, tensor_causes
 from .faults import Cause, Change, Fault, Symptom, some_of
 from .full_size import FullSize, Load
@@ -149,8 +150,10 @@ def _unused(full: FullSize, weights: Weights, load: Load, notes: list[str]) -> I
         yield Fault(Symptom.UNUSED, cause, consequence, place=names[0])
         return
     if full.expected:
-        known = {*full.expected.shapes, *full.expected.tied}
-        names = [name for name in names if name not in known]
+        known = set(map(unwrapped, [*full.expected.shapes, *full.expected.tied]))
+        media, exact = full.subject.media, {*full.expected.shapes, *full.expected.tied}
+        # A tower's last layers may go unused, under the names of any version of transformers.
+        names = [n for n in names if not (n in exact or (media and unwrapped(n) in known))]
     used = [name for _, name in load.used]
     has_drafts = any(map(DRAFT_LAYERS.search, full.subject.config))
     kinds = set() if has_drafts else set(map(pattern, used))

@@ -65,6 +65,8 @@ class Reading:
                         f"--dtype {config.get(key.name)}, or vLLM may choose another"
                     )
                 continue
+            if key.path[-1].endswith("_token_id"):  # No layer is built from these.
+                continue
             as_it_is = as_it_is or self.full.layer_settings(config)
             if key.is_whole:
                 yield from self._misread(key, as_it_is)

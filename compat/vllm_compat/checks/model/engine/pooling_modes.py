@@ -25,9 +25,13 @@ def pooling_modes(model: Model) -> list[str]:
         listed = json.loads(read_text(model.folder / "modules.json", "module list"))
         modules = {entry["type"].rpartition(".")[2]: entry["path"] for entry in listed}
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise Untested("Its modules.json is not a sentence-transformers module list.") from None
+        raise Untested(
+            "Its modules.json is not a sentence-transformers module list; save the model again."
+        ) from None
     if extra := modules.keys() - set(PLAIN_MODULES):
-        raise Untested(f"No reference covers its sentence-transformers module {min(extra)}.")
+        raise Untested(
+            f"No reference covers its sentence-transformers module {min(extra)}; compare its results yourself."
+        )
     config = model.optional_json(f"{modules.get('Pooling')}/config.json")
     modes = [
         key.removeprefix("pooling_mode_")
@@ -42,5 +46,7 @@ def pooling_modes(model: Model) -> list[str]:
 
 def _comparable(modes: list[str]) -> list[str]:
     if len(modes) > 1 or modes[0] not in POOLERS:
-        raise Untested(f"No reference covers {' and '.join(modes)} pooling.")
+        raise Untested(
+            f"No reference covers {' and '.join(modes)} pooling; compare its results yourself."
+        )
     return modes

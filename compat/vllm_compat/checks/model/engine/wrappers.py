@@ -14,11 +14,11 @@ def as_in_checkpoint(built: Shapes, real: Shapes) -> dict[str, str]:
     """New names for the built tensors that the checkpoint has under other wrappers."""
     by_core = collections.defaultdict(list)
     for name in real.keys() - built.keys():
-        by_core[_core(name)].append(name)
+        by_core[unwrapped(name)].append(name)
     return {
         name: found[0]
         for name in built
-        if name not in real and len(found := by_core[_core(name)]) == 1
+        if name not in real and len(found := by_core[unwrapped(name)]) == 1
     }
 
 
@@ -35,5 +35,5 @@ def as_published(built: Shapes, tower_type: object) -> dict[str, str]:
     }
 
 
-def _core(name: str) -> str:
+def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in WRAPPERS)

@@ -34,7 +34,9 @@ def cards_to_try(workspace: Workspace) -> list[NamedCard]:
     with workspace.job() as job:
         cuda, architectures = job.call(protocol.describe_build())
     if cuda is None:
-        raise Untested("That needs vLLM's CUDA build, and this torch is for the CPU.")
+        raise Untested(
+            "That needs vLLM's CUDA build, and this torch is for the CPU; leave out --python."
+        )
     first = named_card(workspace)
     if first is None and (gpu := workspace.gpu):
         first = NamedCard(gpu.name, gpu.name, gpu.capability, gpu.memory, USUAL_PROCESSORS)

@@ -38,7 +38,9 @@ def foreign_library(failure: blame.Failure) -> NoVerdict | None:
     """It was raised in a library that takes no part in reading a checkpoint."""
     last = failure.crash.frames[-1]
     if last.package not in READERS and "-packages/" in last.file:
-        return Untested(f"A library stops the load, and may not on a GPU ({failure.crash}).")
+        return Untested(
+            f"A library stops the load, and may not on a GPU ({failure.crash}); run it on one."
+        )
     return None
 
 
@@ -55,7 +57,9 @@ def rule_out_our_limits(attempt: Attempt) -> None:
     blame.apply((*of_rehearsals, *OWN), blame.Failure(crash, REHEARSAL))
     last = crash.frames[-1]
     if attempt.load.has_guessed and crash.deliberate and last.conditions:
-        raise Untested(f"Its loader goes by the values, which only a GPU loads ({crash}).")
+        raise Untested(
+            f"Its loader goes by the values, which only a GPU loads ({crash}); try --real-weights on one."
+        )
 
 
 def may_be_the_cards(attempt: Attempt) -> bool:

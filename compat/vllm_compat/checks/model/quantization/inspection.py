@@ -40,8 +40,6 @@ def _inspect(workspace: Workspace, model: Model) -> Inspection:
             inspection.refusal = stop
         except (Untested, Crash) as stop:
             why = f"Its quantization was not judged. {stop}"
-            if getattr(stop, "rule", None) == "needs-the-card":
-                why += " Run it with real weights on a GPU."
             inspection.doubt = inspection.unjudged = why
     return inspection
 

@@ -117,7 +117,9 @@ def rehearser_for(workspace: Workspace, model: Model, card: NamedCard) -> Iterat
         try:
             full = FullSize(workspace.worker, model, None, workspace.settings, Path(scratch))
         except Crash as crash:
-            raise Untested(f"The model cannot be laid out for a rehearsal ({crash}).") from None
+            raise Untested(
+                f"The model cannot be laid out for a rehearsal ({crash}); check it without --for-gpu first."
+            ) from None
         yield Rehearser(full, card)
 
 
@@ -126,6 +128,6 @@ def _require_one_engine(set_up: SetUp) -> None:
         if name.endswith("_parallel_size") and name not in SPLITS and value != 1:
             raise Untested(f"A rehearsal does not cover {name}; leave it out to judge one engine.")
         if "offload" in name and name != "cpu_offload_gb" and value:
-            raise Untested(f"A rehearsal cannot count the memory that {name} saves.")
+            raise Untested(f"A rehearsal cannot count the memory that {name} saves; leave it out.")
     if set_up.cards > MAX_CARDS:
-        raise Untested(f"A rehearsal covers at most {MAX_CARDS} cards.")
+        raise Untested(f"A rehearsal covers at most {MAX_CARDS} cards; name fewer.")

@@ -77,7 +77,9 @@ def _require_kernels(workspace: Workspace, card: NamedCard) -> None:
     with workspace.job() as job:
         cuda, architectures = job.call(protocol.describe_build())
     if cuda is None:
-        raise Untested("A rehearsal needs vLLM's CUDA build, and this torch is for the CPU.")
+        raise Untested(
+            "A rehearsal needs vLLM's CUDA build, and this torch is for the CPU; leave out --python."
+        )
     if not gpu_workers.has_kernels(card.capability, architectures):
         raise Unsupported(f"This release has no kernels for the {card}.")
 
@@ -135,7 +137,9 @@ def _judge_memory(rehearser: Rehearser, attempt: Attempt, outcome: Outcome) -> N
         # Without that step, weights that the release quantizes as it loads are counted too large.
         is_unsure = attempt.unarranged and "quantization" in model.options
         if attempt.crash and is_unsure:
-            raise Untested(f"Its size once quantized is unknown ({attempt.unarranged}).")
+            raise Untested(
+                f"Its size once quantized is unknown ({attempt.unarranged}); run it on the card."
+            )
         is_certain = bool(attempt.crash and model.folder)
         message = f"The model {'does' if is_certain else 'may'} not fit {cards}. {sizes}"
         error = attempt.crash.summary if attempt.crash else scripts.TOO_TIGHT

@@ -54,7 +54,7 @@ def needs_the_card(failure: blame.Failure) -> NoVerdict | None:
         or last.module.startswith((*blame.GPU_LIBRARIES, "flashinfer", "humming", "bitsandbytes"))
         or ABOUT_THE_MACHINE.search(" ".join([last.code, *last.conditions]))
     ):
-        return Untested(f"The rehearsal cannot go on without the card ({crash}).")
+        return Untested(f"The rehearsal cannot go on without the card ({crash}); run it on one.")
     return None
 
 
@@ -79,7 +79,7 @@ def not_a_refusal(failure: RehearsalFailure) -> NoVerdict | None:
     if set_up.cards > 1 and failure.attempt.stage in ("model", "weights"):
         if failure.rehearser.attempt(set_up.changed(**dict.fromkeys(SPLITS))).is_sized:
             return None
-    return Untested(f"The rehearsal stops, and a real card may not ({crash}).")
+    return Untested(f"The rehearsal stops, and a real card may not ({crash}); run it on one.")
 
 
 def needs_a_processor(failure: RehearsalFailure) -> NoVerdict | None:
