@@ -29,7 +29,13 @@ def test_a_real_model_passes_on_every_supported_release(compat, tmp_path, newest
             cell = run.cell(check="load", vllm=release, subject=subject)
             assert (cell["status"], cell["evidence"]) == ("pass", "cpu"), cell
             weights = "weights" if subject == "real" else "weights-sampled"
-            assert cell["covered"] == ["full-size-load", weights, "arithmetic"]
+            assert cell["covered"] == [
+                "full-size-load",
+                weights,
+                "arithmetic",
+                "config",
+                "long-context",
+            ]
     assert run.status == 0, run.stdout
 
 

@@ -139,3 +139,17 @@ def test_options_that_fit_only_a_short_context(judge):
     unsure = judge("yarn", more=[small]).cell()
     assert unsure["status"] == "untested"
     assert "--for-gpu" in unsure["reason"]
+
+
+@thorough
+def test_what_only_our_sizes_would_magnify_or_cause_is_no_failure(judge, newest):
+    one_more, follows_the_length, chunked = (
+        "arch:Cohere2ForCausalLM",
+        "arch:CohereCompassForConditionalGeneration",
+        "arch:Llama4ForCausalLM",
+    )
+    run = judge(one_more, follows_the_length, chunked, release=newest)
+    for cell in run.results["cells"]:
+        assert (cell["status"], "long-context" in cell["covered"]) == ("pass", True), cell
+    (warning,) = run.findings(run.cell(model=one_more))
+    assert "one token longer" in warning["message"]

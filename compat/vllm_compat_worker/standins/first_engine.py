@@ -11,7 +11,15 @@ import torch
 
 
 def pass_inner_state(module: Any) -> None:
-    runner = module.CPUModelRunner
+    _add_requests(module.CPUModelRunner)
+    _keep_cpu_backend(module)
+
+
+def pass_inner_state_for_pooling(module: Any) -> None:
+    _add_requests(module.CPUPoolingModelRunner)
+
+
+def _add_requests(runner: Any) -> None:
     prepare = runner.prepare_model_input
 
     @functools.wraps(prepare)
@@ -36,7 +44,6 @@ def pass_inner_state(module: Any) -> None:
         return inputs
 
     runner.prepare_model_input = prepare_with_requests
-    _keep_cpu_backend(module)
 
 
 def _with_one_block(group: Any) -> Any:

@@ -119,6 +119,7 @@ HOOKS: dict[str, Hook] = {
     "vllm._custom_ops": register_kernels,
     "vllm.platforms.cpu": allow_hybrid_caches,
     "vllm.worker.cpu_model_runner": first_engine.pass_inner_state,
+    "vllm.worker.cpu_pooling_model_runner": first_engine.pass_inner_state_for_pooling,
     "vllm.worker.cpu_worker": first_engine.allow_empty_cache,
     f"{KDA}.chunk": replacing(delta_rule.chunk_kda_with_fused_gate),
     f"{KDA}.fused_recurrent": replacing(delta_rule.fused_recurrent_kda_packed_decode),

@@ -131,7 +131,9 @@ def windows_of(subject: ModelFolder, length: int) -> dict[str, Any]:
     }
 
 
-def with_short_windows(subject: ModelFolder, windows: dict[str, Any]) -> dict[str, Any]:
+def with_short_windows(
+    subject: ModelFolder, windows: dict[str, Any], offset: int = 0
+) -> dict[str, Any]:
     """The miniature's config, with windows that a short prompt exceeds. No tensor depends on them."""
 
     def short(size: Any, limit: int) -> Any:
@@ -142,7 +144,8 @@ def with_short_windows(subject: ModelFolder, windows: dict[str, Any]) -> dict[st
 
     sizes, config = [size for size in windows.values() if type(size) is int], subject.config
     changes = {
-        key: short(size, BLOCK if "chunk" in key else WINDOW) for key, size in windows.items()
+        key: short(size, BLOCK if "chunk" in key else WINDOW + offset)
+        for key, size in windows.items()
     }
     if isinstance(config.get("text_config"), dict):
         return {**config, "text_config": {**config["text_config"], **changes}}

@@ -53,6 +53,9 @@ def judge(trial: Trial, outcome: Outcome) -> None:
         outcome.covered.append("long-context")
     if wrong:
         _report(wrong, outcome)
+    for found in measures:
+        if found.offset:
+            _report_offset(found, outcome)
 
 
 def judge_configuration(trial: Trial, outcome: Outcome) -> int | None:
@@ -151,6 +154,19 @@ def _report(found: Measure, outcome: Outcome) -> None:
         finding = Finding.of("load.wrong-result", cause, "error", "vllm", **texts)
     finding.name = name
     _add(finding, long_scripts.for_run(trial, run, found.allowed), advice, outcome)
+
+
+def _report_offset(found: Measure, outcome: Outcome) -> None:
+    """A short window magnifies this, and nothing here can tell which way the model was trained."""
+    architecture, how = (
+        found.trial.subject.model.architecture,
+        "longer" if found.offset > 0 else "shorter",
+    )
+    message = f"For {architecture}, vLLM's window is one token {how} than transformers'."
+    finding = Finding.of("load.wrong-result", message, "warning", "vllm", message=message)
+    finding.name, finding.error = "sliding_window", MISMATCH
+    advice = "Expect small differences between the two, once a prompt is longer than the window."
+    _add(finding, long_scripts.for_run(found.trial, found.run, found.allowed), advice, outcome)
 
 
 def _add(finding: Finding, script: Script, advice: str, outcome: Outcome) -> None:
