@@ -109,7 +109,13 @@ def test_a_pass_says_what_it_covered_and_zeros_only_warn(run):
     for name, severities in (("sound", []), ("hollow-70b", ["warning"])):
         cell = run.cell(model=name)
         assert cell["status"] == "pass"
-        assert cell["covered"] == ["full-size-load", "weights-sampled", "arithmetic"]
+        assert cell["covered"] == [
+            "full-size-load",
+            "weights-sampled",
+            "arithmetic",
+            "config",
+            "long-context",
+        ]
         assert [finding["severity"] for finding in run.findings(cell)] == severities
 
 
