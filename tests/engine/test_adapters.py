@@ -82,6 +82,7 @@ def test_every_reproduction_fails_and_every_tried_fix_answers_as_meant(run, fold
                     assert truth.code_for(worker, folder / "base", copy, meant) is None
 
 
+@pytest.mark.thorough
 def test_pytest_checks_an_adapter_on_its_own_base(folder, pytester, monkeypatch):
     monkeypatch.undo()  # pytester moves HOME, and with it the cache of environments.
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)

@@ -85,6 +85,7 @@ def test_finished_cells_are_kept_and_a_rerun_goes_on_from_them(start, ending):
     assert (cells[0]["reused"], cells[-1]["reused"]) == (True, False)
 
 
+@pytest.mark.thorough
 def test_a_killed_run_leaves_no_server(start):
     host = start("--model=arch:LlamaForCausalLM", "--vllm=0.8.5", "--client=openai", "--fresh")
     while not any(map(is_listening, psutil.Process(host.pid).children(recursive=True))):

@@ -89,7 +89,8 @@ def test_what_is_not_the_models_fault_is_no_failure(assorted, name, status, word
 
 def test_a_folder_without_weights_does_not_look_loaded(compat, checkpoint):
     run = compat("run", "--model", checkpoint(), "--vllm", "0.8.5", "--check", "load")
-    assert (run.cell()["status"], run.cell()["covered"]) == ("pass", ["arithmetic"])
+    assert run.cell()["status"] == "pass"
+    assert run.cell()["covered"] == ["arithmetic", "config", "long-context"]
     assert "pass (miniature only)" in run.stdout
 
 
@@ -171,6 +172,7 @@ def test_a_hang_or_a_death_is_that_cells_result_and_the_run_goes_on(
     assert run.results["findings"][0]["error"].startswith(error)
 
 
+@pytest.mark.thorough
 def test_pins_that_break_a_release_are_a_real_crash(compat):
     arguments = ["--vllm", "0.11.0", "--transformers", "5.0.0", "--transformers", "4.44.0"]
     run = compat(

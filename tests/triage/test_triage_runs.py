@@ -21,6 +21,7 @@ def triaged(compat, reports):
     return run
 
 
+@pytest.mark.thorough
 def test_a_reward_model_behind_a_client(triaged):
     run = triaged("reward-model.zh.txt")
     assert run.triage["packages"] == {"vllm": "0.8.5", "ms-swift": "3.4.0"}
