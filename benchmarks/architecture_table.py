@@ -45,10 +45,16 @@ def print_table(header: list[str], rows: list[list[object]]) -> None:
 
 def cause_of(name: str, cell: Cell) -> str:
     """The reason without the particulars."""
-    if "engine-run" in cell["covered"]:
+    if "arithmetic" in cell["covered"]:
+        return "its text agrees, and its media could not be judged"
+    if cell["reason"].startswith("The engine runs"):
         return "the engine runs it, and transformers gives nothing to compare with"
     words = re.split(r" \(|[:;]|\. ", cell["reason"].replace(name, "it"))[0]
-    return re.sub(r" \d[\d.]*(?= has)| needs \d.*", "", words[0].lower() + words[1:])
+    return re.sub(
+        r" \d[\d.]*(?= has)",
+        "",
+        re.sub(r"\d+ GB.*", "too much memory", words[0].lower() + words[1:]),
+    )
 
 
 def print_causes(found: dict[str, dict[str, Cell]], release: str) -> None:

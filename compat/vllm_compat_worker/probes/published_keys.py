@@ -174,5 +174,6 @@ DERIVED: dict[str, Callable[[Config], Config]] = {
     "lfm2": _lfm2,
     "lfm2_moe": _lfm2,
     "mimo_v2_flash": _mimo_v2,
+    "minicpm_ocr": lambda c: {"text_config": {**c["text_config"], "tie_word_embeddings": True}},
     "phimoe": lambda _: {"attention_bias": True, "lm_head_bias": True},
 }
