@@ -1,6 +1,6 @@
 """What every check is. CONTRIBUTING.md walks through adding one."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,6 +12,9 @@ from .fix import Fix
 
 # Set in the details of an outcome whose search for a fix is worth repeating.
 HINDERED = "fix_search_hindered"
+Judge = Callable[[Cell], Outcome]
+# Completes a cell from another check's knowledge, has it judged, and may add to the outcome.
+Wrapper = Callable[[Context, Judge, Cell], Outcome]
 
 
 @dataclass(frozen=True)

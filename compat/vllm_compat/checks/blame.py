@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from sys import stdlib_module_names
 from typing import TypeVar
 
 from vllm_compat.core.crash import Crash, Frame
@@ -25,7 +26,10 @@ LEFT_OUT = re.compile(
 )
 GPU_BACKEND = re.compile(r"flash_?(infer|attn|attention)", re.IGNORECASE)
 PLATFORM_TEST = re.compile(r"current_platform\b|\bis_cpu\(|\bdevice_type\b|\.is_cuda\b|HAS_TRITON")
-STAND_INS = "vllm_compat_worker.standins"
+WORKER = "vllm_compat_worker"
+STAND_INS = f"{WORKER}.standins"
+# A line of the worker that only passes the release's own call on.
+FORWARDING = re.compile(r"\b(func|real\w*)\(")
 # These only pass calls and imports through.
 STAND_IN_PLUMBING = (f"{STAND_INS}.hooks", f"{STAND_INS}.install")
 # A client's process under the out-of-memory killer, and instructions that this processor lacks.
@@ -123,24 +127,35 @@ def needs_gpu(failure: Failure) -> NoVerdict | None:
 
 
 def worker_bug(failure: Failure) -> NoVerdict | None:
-    """It was raised in the worker's own code."""
+    """It was raised in the worker's own code, or in the standard library beneath it."""
     crash = failure.crash
-    if (
-        crash.frames
-        and crash.frames[-1].package == "vllm_compat_worker"
-        and not is_in_stand_in(crash)
-    ):
-        return HarnessError(f"The worker does not fit this release: {failure.crash}")
+    last = next((f for f in reversed(crash.frames) if f.package not in stdlib_module_names), None)
+    if last is None or last.package != WORKER or is_in_stand_in(crash):
+        return None
+    # A compiled library has no frames, so its own errors seem to come from its caller.
+    package, dot, _ = crash.type.partition(".")
+    is_foreign = bool(dot) and package not in stdlib_module_names
+    if is_foreign or FORWARDING.search(last.code) or crash.type == "NotImplementedError":
+        return None
+    return HarnessError(f"The worker does not fit this release: {crash}")
+
+
+def worker_limit(failure: Failure) -> NoVerdict | None:
+    """The worker says that it cannot do this, or that it needs the weights' values."""
+    crash = failure.crash
+    is_ours = any(f.package == WORKER for f in crash.frames[-1:]) and not is_in_stand_in(crash)
+    if (is_ours and crash.type == "NotImplementedError") or crash.type.endswith(".NeedsValues"):
+        return Untested(f"This cannot be checked here ({crash}).")
     return None
 
 
 MACHINE = (gpu_out_of_memory, exhausted_machine, missing_compiler)
-RULES = (*MACHINE, stand_in_bug, needs_gpu, worker_bug)
+RULES = (*MACHINE, stand_in_bug, needs_gpu, worker_bug, worker_limit)
 
 
 def rule_out_own_trouble(crash: Crash) -> None:
-    """Raise if the machine ran out of something, or a stand-in has a bug."""
-    apply((*MACHINE, stand_in_bug), Failure(crash, ""))
+    """Raise if the machine ran out of something, or the worker has a bug."""
+    apply((*MACHINE, stand_in_bug, worker_bug), Failure(crash, ""))
 
 
 def rule_out_machine(crash: Crash, device: str) -> None:

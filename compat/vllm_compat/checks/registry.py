@@ -2,7 +2,7 @@
 
 import pkgutil
 
-from .base import Check
+from .base import Check, Wrapper
 
 CLASSES = [
     "model.check:LoadCheck",
@@ -16,3 +16,8 @@ CLASSES = [
 _checks: list[Check] = [pkgutil.resolve_name(f"{__package__}.{name}")() for name in CLASSES]
 CHECKS = {check.name: check for check in _checks}
 CODES = {code.name: code for check in _checks for code in check.codes}
+# Each stands around every cell's check, the first outermost.
+WRAPPERS: list[Wrapper] = [
+    pkgutil.resolve_name(f"{__package__}.{name}")
+    for name in ("serve.carrying:judge_as_deployed", "model.exports:judge_exported")
+]

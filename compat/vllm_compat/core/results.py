@@ -17,6 +17,10 @@ RESULTS_FILE = "results.json"
 STATUSES = ("pass", "fail", "unsupported", "untested", "error")
 SEVERITIES = ("error", "warning", "note")
 COVERAGE = {
+    "files": "its files",
+    "vocabulary": "the tokenizer against the embeddings",
+    "requests": "pooling requests",
+    "client": "the client",
     "config": "the configuration at its own length",
     "full-size-load": "the load at full size",
     "adapter-load": "the adapter's load at full size",
@@ -72,6 +76,7 @@ class Outcome:
     copies: dict[str, str] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)
     covered: list[str] = field(default_factory=list)
+    not_covered: list[dict[str, str]] = field(default_factory=list)
 
     @classmethod
     def of(cls, stop: NoVerdict) -> Outcome:
@@ -85,6 +90,11 @@ class Outcome:
     def has_its_files(self) -> bool:
         """A kept verdict may name files of an installation or a model that is gone."""
         return all(map(os.path.exists, self.copies.values()))
+
+    def add_gap(self, name: str, reason: str) -> None:
+        """Record that something applies and was not checked, which makes a pass partial."""
+        if (gap := {"name": name, "reason": reason}) not in self.not_covered:
+            self.not_covered.append(gap)
 
     def add(self, finding: Finding) -> None:
         if any(finding.id == known.id for known in self.findings):
@@ -130,6 +140,8 @@ class CellResult:
     tool_parser: str | None = None
     reasoning_parser: str | None = None
     deployment: str | None = None
+    # One {"name", "reason"} for each thing that applies and was not checked.
+    not_covered: list[dict[str, str]] = field(default_factory=list)
 
     @property
     def has_verdict(self) -> bool:

@@ -18,6 +18,7 @@ from vllm_compat.core.files import (
     read_text,
     write_atomically,
 )
+from . import hub
 from .exporters import Exporter
 from .repairs import Repair
 
@@ -82,6 +83,8 @@ class Model:
     repair: Repair | None = None
     # Whether it stands for a quantized model as that was before it was quantized.
     is_unquantized: bool = False
+    # Whether it stands for a copy in which the `oddly_saved` files are plain UTF-8.
+    is_resaved: bool = False
 
     @property
     def original(self) -> Model:
@@ -157,6 +160,19 @@ class Model:
     def has_weights(self) -> bool:
         is_there = self.on_hub or self.has(*WEIGHT_FILES)
         return is_there and not self.only_template
+
+    def folder_with_weights(self) -> Path:
+        """Return the folder that has the real weights, after downloading those of a hub model."""
+        assert self.folder is not None
+        return hub.with_weights(self.source) if self.on_hub else self.folder
+
+    def file_names(self) -> list[str]:
+        """Return the names of its top-level files, downloaded or not."""
+        if self.folder is None:
+            return []
+        if self.on_hub:
+            return [n for n in hub.file_names(self.source, self.folder.name) if "/" not in n]
+        return sorted(path.name for path in self.folder.iterdir())
 
     @property
     def has_tokenizer(self) -> bool:
@@ -242,7 +258,7 @@ class Model:
             self.requests,
             (self.exporter, self.variant, self.lora),
             self.own_adapter and self.own_adapter.fingerprint,
-            (self.repair, self.is_unquantized),
+            (self.repair, self.is_unquantized, self.is_resaved),
             (revision, stamps),
         )
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vllm_compat.checks.base import Check
@@ -20,14 +20,15 @@ from vllm_compat.matrix.tables import Origin, Table, read_matrix
 GROUP_KEYS = (*AXES, *DEFAULTS, "exclude", "expect")
 
 
-def plan(matrices: list[str], flags: dict[str, Any], settings: Settings) -> list[Cell]:
-    """The cells of these files, or of the flags alone. A flag replaces the files' own axis."""
+def plan(matrices: Sequence[str | Table], flags: dict[str, Any], settings: Settings) -> list[Cell]:
+    """The cells of these files or tables, or of the flags alone. A flag replaces the files' own axis."""
     if settings.require_gpu and settings.device == "cpu":
         raise UsageError("A GPU cannot be required of a run on the device 'cpu'.")
     given = Table({key: value for key, value in flags.items() if value}, Origin())
     codes = {name: [code.name for code in check.codes] for name, check in CHECKS.items()}
     cells: dict[str, Cell] = {}
-    for matrix in [read_matrix(name) for name in matrices] or [Table({}, Origin())]:
+    tables = [one if isinstance(one, Table) else read_matrix(one) for one in matrices]
+    for matrix in tables or [Table({}, Origin())]:
         groups = matrix.allow_only((*GROUP_KEYS, "group")).tables("group", GROUP_KEYS)
         named = named_values([matrix, *groups, given])
         for own in [[matrix, group] for group in groups] or [[matrix]]:

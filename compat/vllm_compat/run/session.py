@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 import traceback
 from collections.abc import Callable
@@ -9,10 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from vllm_compat.checks.context import Context
-from vllm_compat.checks.model import exports
-from vllm_compat.checks.registry import CHECKS
-from vllm_compat.checks.serve import carrying
-from vllm_compat.core.errors import Killed, NoUsableGpu, NoVerdict, Unsupported
+from vllm_compat.checks.registry import CHECKS, WRAPPERS
+from vllm_compat.core.errors import Killed, NoUsableGpu, NoVerdict
 from vllm_compat.core.results import CellResult, Outcome
 from vllm_compat.core.secrets import scrub
 from vllm_compat.core.settings import Settings
@@ -106,24 +105,19 @@ class Session:
 
     def _run(self, cell: Cell) -> Outcome:
         context = self.context.for_cell(cell)
-        cell, notes = carrying.with_server_options(cell, context)
-        check, cell = CHECKS[cell.check], exports.carry_out(cell, context)
-        try:
+
+        def run_check(cell: Cell) -> Outcome:
+            check = CHECKS[cell.check]
             outcome = check.run(cell, context)
-        except Unsupported as stop:
-            if not cell.deployment:
-                raise
-            outcome = Outcome.of(stop)
-        if notes:
-            outcome.details = {
-                **outcome.details,
-                "notes": [*notes, *outcome.details.get("notes", ())],
-            }
-        if outcome.status == "fail" and not outcome.timed_out:
-            for finding, fix in check.fixes(cell, outcome, context):
-                fix.attach(finding, outcome)
-        carrying.fail_if_refused(cell, outcome)
-        return outcome
+            if outcome.status == "fail" and not outcome.timed_out:
+                for finding, fix in check.fixes(cell, outcome, context):
+                    fix.attach(finding, outcome)
+            return outcome
+
+        judge: Callable[[Cell], Outcome] = run_check
+        for wrapper in reversed(WRAPPERS):
+            judge = functools.partial(wrapper, context, judge)
+        return judge(cell)
 
     def _result(self, cell: Cell, outcome: Outcome, environment: Environment | None) -> CellResult:
         model, runs_engine = cell.model, cell.needs is Needs.ENGINE
@@ -157,6 +151,7 @@ class Session:
             details=outcome.details,
             adapter=model.own_adapter.source if model and model.own_adapter else None,
             covered=outcome.covered,
+            not_covered=outcome.not_covered,
             for_gpu=cell.for_gpu.source if cell.for_gpu else None,
             deployment=cell.deployment.name if cell.deployment else None,
             tool_parser=cell.tool_parser,

@@ -34,7 +34,7 @@ NAMED_TOKEN = re.compile(r"tokenizer\.(\w+_token)(?:_id)?\b")
 def processor_class_for(folder: Path, trust: bool) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     if type(config) not in transformers.PROCESSOR_MAPPING:
-        raise LookupError(f"transformers has no processor for {config.model_type}")
+        raise NotImplementedError(f"transformers has no processor for {config.model_type}")
     return transformers.PROCESSOR_MAPPING[type(config)]
 
 

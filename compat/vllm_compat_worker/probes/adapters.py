@@ -89,4 +89,4 @@ def try_merge(folder: Path, into: Path, model_class: str, trust: bool) -> None:
     output = "last_hidden_state" if merged.base_model is merged else "logits"
     first, second = (forward(model, [5, 6, 7], output) for model in (adapted, merged))
     if not torch.allclose(first, second, atol=1e-3):
-        raise ValueError("PEFT's merge differs from its adapter")
+        raise NotImplementedError("PEFT's merge differs from its adapter")

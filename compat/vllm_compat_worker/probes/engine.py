@@ -16,6 +16,10 @@ from ..releases.engine_api import as_objects, import_model_class
 MAX_STEPS = 100
 
 
+class Unfinished(TimeoutError):
+    """The engine keeps a request for ever."""
+
+
 @implements(protocol.describe_release)
 def describe_release() -> Release:
     return {
@@ -113,4 +117,4 @@ def finish_requests(llm: Any) -> None:
         if not llm.llm_engine.has_unfinished_requests():
             return
         llm.llm_engine.step()
-    raise TimeoutError(f"the request was still unfinished after {MAX_STEPS} engine steps")
+    raise Unfinished(f"the request was still unfinished after {MAX_STEPS} engine steps")

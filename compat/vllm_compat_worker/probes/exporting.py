@@ -43,7 +43,7 @@ def make_adapter(folder: Path, model_class: str, trust: bool, settings: dict[str
     before = forward(adapted, [5, 6, 7], output)
     merged = adapted.merge_and_unload()
     if not torch.allclose(before, forward(merged, [5, 6, 7], output), atol=1e-3):
-        raise ValueError("PEFT's merge differs from its adapter")
+        raise NotImplementedError("PEFT's merge differs from its adapter")
     reference = folder / "reference"
     shutil.copytree(base, reference, ignore=shutil.ignore_patterns("*.safetensors*", "*.bin*"))
     merged.generation_config = transformers.GenerationConfig()

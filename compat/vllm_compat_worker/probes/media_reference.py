@@ -41,6 +41,10 @@ TYPE_INPUTS = ("token_type_ids", "mm_token_type_ids")
 DECODER_TOKENS = [110, 120, 130]
 
 
+class MissingPlaceholder(ValueError):
+    """The processor and the config disagree about the token that stands for an item."""
+
+
 @implements(protocol.media_taken)
 def media_taken(model_class: str, kinds: list[str]) -> list[str]:
     """Those of `kinds` that the class takes, as far as its signature says."""
@@ -197,7 +201,9 @@ def media_log_probabilities(
             _media_logits(model, inputs, own, own)
             values, gap = [], math.inf
         if repeated is not None and named is not None and named not in own:  # It was ignored.
-            raise ValueError(f"the prompt lacks the config's {request['kind']} token, {named}")
+            raise MissingPlaceholder(
+                f"the prompt lacks the config's {request['kind']} token, {named}"
+            )
         results.append(
             {
                 "prompt": own,
@@ -220,7 +226,7 @@ def _scores(
     steps = _media_logits(model, inputs, own, prompt + later, len(later) + 1)
     if later and any(name in inputs for name in TYPE_INPUTS):
         if (_media_logits(model, inputs, own, prompt)[0] - steps[0]).abs().max() > MAX_LEAK:
-            raise ValueError("its prompt sees later tokens, so one pass cannot score them")
+            raise NotImplementedError("its prompt sees later tokens, so one pass cannot score them")
     asked = zip(steps, generation["candidates"])
     return [step.log_softmax(-1)[candidates].tolist() for step, candidates in asked]
 

@@ -89,14 +89,18 @@ def log_probabilities(
     """For each step of each answer, the log-probabilities of the same candidates."""
     model, _ = load_reference(**reference)
     if getattr(getattr(model.config, "text_config", None), "cross_attention_layers", None):
-        raise ValueError("vLLM runs it as an encoder-decoder, and adds a token to its prompt")
+        raise NotImplementedError(
+            "vLLM runs it as an encoder-decoder, and adds a token to its prompt"
+        )
     results: list[Any] = []
     for prompt, answer in zip(prompts, answers):
         said = answer["tokens"][:-1]
         steps = forward(model, prompt + said, "logits", len(said))[len(prompt) - 1 :]
         if not results and reference["dtype"] == "float32":
             if (forward(model, prompt, "logits")[-1] - steps[0]).abs().max() > MAX_LEAK:
-                raise ValueError("its prompt sees later tokens, so one pass cannot score them")
+                raise NotImplementedError(
+                    "its prompt sees later tokens, so one pass cannot score them"
+                )
         asked = zip(steps, answer["candidates"])
         results.append([step.log_softmax(-1)[candidates].tolist() for step, candidates in asked])
     return results

@@ -8,11 +8,13 @@ from pathlib import Path
 from packaging.version import Version
 
 from vllm_compat.checks import blame
+from vllm_compat.checks.base import Judge
 from vllm_compat.checks.context import Context
 from vllm_compat.core import cache
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Unsupported, Untested
 from vllm_compat.core.files import building, digest
+from vllm_compat.core.results import Outcome
 from vllm_compat.inputs.adapters import max_rank_for
 from vllm_compat.inputs.clients import find_client
 from vllm_compat.inputs.exporters import Exporter
@@ -24,6 +26,11 @@ from vllm_compat.runtime.index import projects, selection
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
 from .engine.model_folder import add_weights, lay_out
+
+
+def judge_exported(context: Context, judge: Judge, cell: Cell) -> Outcome:
+    """Judge the cell with the files that its exports write."""
+    return judge(carry_out(cell, context))
 
 
 def carry_out(cell: Cell, context: Context) -> Cell:

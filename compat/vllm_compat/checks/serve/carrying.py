@@ -5,8 +5,9 @@ import dataclasses
 import json
 import re
 
+from vllm_compat.checks.base import Judge
 from vllm_compat.checks.context import Context
-from vllm_compat.core.errors import Untested
+from vllm_compat.core.errors import Unsupported, Untested
 from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.matrix.setups import ANY_CARD
@@ -35,6 +36,21 @@ ELSEWHERE = re.findall(
     trust_remote_code
     """,
 )
+
+
+def judge_as_deployed(context: Context, judge: Judge, cell: Cell) -> Outcome:
+    """Judge a deployment's cell with the engine options of its command."""
+    if not cell.deployment:
+        return judge(cell)
+    cell, notes = with_server_options(cell, context)
+    try:
+        outcome = judge(cell)
+    except Unsupported as stop:
+        outcome = Outcome.of(stop)
+    if notes:
+        outcome.details = {**outcome.details, "notes": [*notes, *outcome.details.get("notes", ())]}
+    fail_if_refused(cell, outcome)
+    return outcome
 
 
 def with_server_options(cell: Cell, context: Context) -> tuple[Cell, list[str]]:

@@ -13,7 +13,7 @@ import psutil
 
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Unsupported, Untested
-from vllm_compat.inputs import adapters, hub
+from vllm_compat.inputs import adapters
 from vllm_compat.inputs.models import ADAPTER_CONFIG, WEIGHT_SUFFIXES, Model
 from vllm_compat.inputs.weights import Weights, shapes_in
 from vllm_compat.runtime.environments.overlay import Overlay
@@ -364,9 +364,7 @@ def _shrink_less(job: Job, subject: ModelFolder, count: Call[int], small_error: 
 
 
 def _link_weights(model: Model, folder: Path) -> None:
-    source = hub.with_weights(model.source) if model.on_hub else model.folder
-    assert source is not None
-    for path in source.iterdir():
+    for path in model.folder_with_weights().iterdir():
         if path.suffix in WEIGHT_SUFFIXES or path.name.endswith(".index.json"):
             (folder / path.name).unlink(missing_ok=True)
             (folder / path.name).symlink_to(path)

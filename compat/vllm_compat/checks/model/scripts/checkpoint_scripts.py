@@ -5,12 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from vllm_compat.checks.downloads import folder_code
 from vllm_compat.checks.flags import as_arguments
 from vllm_compat.checks.script import Script, literal
 from vllm_compat.core import cache
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.files import digest, write_atomically
-from vllm_compat.inputs.hub import SMALL_FILES
 from vllm_compat.inputs.models import QUANTIZATION_FILES, WEIGHT_SUFFIXES, Model
 from vllm_compat.inputs.weights import Weights
 from vllm_compat.runtime.environments.environment import Environment
@@ -92,7 +92,7 @@ def for_merge(
     trust = ", trust_remote_code=True" if inspection.options.get("trust_remote_code") else ""
     options = {k: v for k, v in inspection.options.items() if "lora" not in k}
     code = (
-        f"base = {_source(model, whole=True)}\nadapter = {_source(model.own_adapter, whole=True)}\n"
+        f"base = {folder_code(model, with_weights=True)}\nadapter = {folder_code(model.own_adapter, with_weights=True)}\n"
         f"{DESTINATION.format('folder', 'merged')}"
         f"{merging}base, adapter, folder, {model_class!r}, torch_dtype='auto'{trust})\n"
         f"FullSizeLoad(folder, {as_arguments(options)}).run()\n"
@@ -191,10 +191,10 @@ assert {condition}, {symptom.value!r}
             arguments = "".join(f",\n    {key}={literal(value)}" for key, value in changes.items())
             return (
                 DESTINATION.format(name, "repaired" if name == "folder" else "repaired-adapter")
-                + f"write_repaired({_source(model, whole=True)}, {name}, "
+                + f"write_repaired({folder_code(model, with_weights=True)}, {name}, "
                 f"{literal(weights.own_files)}, {literal(written)}{arguments})\n"
             )
-        source = _source(model, whole=not weights.remote)
+        source = folder_code(model, with_weights=not weights.remote)
         if not (written or weights.remote):
             return f"{name} = {source}\n"
         code = f"{name} = new_folder()\n"
@@ -212,7 +212,7 @@ assert {condition}, {symptom.value!r}
         if model.has_tokenizer:
             quantized = (*QUANTIZATION_FILES, *WEIGHT_SUFFIXES, ".index.json")
             without = f", without={quantized!r}" if model.is_unquantized else ""
-            code += f"link_files({_source(model, whole=False)}, folder, {{}}{without})\n"
+            code += f"link_files({folder_code(model, with_weights=False)}, folder, {{}}{without})\n"
         else:
             code += "generate_tokenizer(folder, with_template=False)\n"
             for name in sorted(model.small_files.keys() & set(QUANTIZATION_FILES)):
@@ -235,14 +235,3 @@ def _written_files(model: Model) -> dict[str, Any]:
     }
     written = {name: content for name, content in written.items() if "/" not in name}
     return {**written, model.config_name: model.config} if model.overrides else written
-
-
-def _source(model: Model, whole: bool) -> str:
-    assert model.folder is not None
-    if not model.on_hub:
-        return f"Path({str(model.folder)!r})"
-    patterns = [*SMALL_FILES, *(Weights(model).files if whole else ())]
-    arguments = (
-        f"{model.source!r}, revision={model.folder.name!r}, allow_patterns={literal(patterns)}"
-    )
-    return f"Path(huggingface_hub.snapshot_download({arguments}))"

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from vllm_compat.checks.downloads import folder_code
 from vllm_compat.checks.script import Script, assertion, indent, literal
 from vllm_compat.core.crash import Crash
 from vllm_compat.inputs.models import Model
@@ -152,7 +153,7 @@ def with_model(trial: Trial, own_tokenizer: bool = False) -> Script:
         _copy_export(script, model)
         script.add('folder = new_folder(copy_of=BESIDE / "model")')
     elif model.real_weights:
-        source = _real_folder(model, subject.folder)
+        source = folder_code(model, with_weights=True)
         script.add(
             "folder = new_folder()", f'link_files({source}, folder, {{"config.json": {{}}}})'
         )
@@ -172,7 +173,7 @@ def with_model(trial: Trial, own_tokenizer: bool = False) -> Script:
     if model.own_adapter and subject.adapter:
         script.places[subject.adapter] = 'folder / "adapter"'
         if model.real_weights:
-            script.places[subject.adapter] = _real_folder(model.own_adapter, subject.adapter)
+            script.places[subject.adapter] = folder_code(model.own_adapter, with_weights=True)
     return script
 
 
@@ -183,10 +184,3 @@ def _copy_export(script: Script, model: Model) -> None:
             script.places[folder] = f'BESIDE / "{name}"'
             for path in filter(Path.is_file, folder.rglob("*")):
                 script.copies[f"{name}/{path.relative_to(folder)}"] = path
-
-
-def _real_folder(model: Model, linked: Path) -> str:
-    if not model.on_hub:
-        return f"Path({str(model.folder)!r})"
-    names = literal(sorted({*model.small_files, *(path.name for path in linked.iterdir())}))
-    return f"Path(huggingface_hub.snapshot_download({model.source!r}, allow_patterns={names}))"

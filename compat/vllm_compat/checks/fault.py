@@ -1,0 +1,67 @@
+"""Something that a check found wrong, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar, cast
+
+from vllm_compat.core.crash import Crash
+from vllm_compat.core.results import Finding, Outcome
+from .fix import Fix
+from .script import Script
+
+Evidence = TypeVar("Evidence")
+
+
+@dataclass(frozen=True)
+class Fault(Generic[Evidence]):
+    """A fault, before it is reported as a finding.
+
+    Faults are equal when their code and cause are, whichever input showed them.
+    """
+
+    code: str
+    # What stays the same wherever this fault shows. The finding's id is made from it, so it never
+    # holds a sentence of ours.
+    cause: Any
+    message: str = field(default="", compare=False)
+    severity: str = field(default="error", compare=False)
+    layer: str = field(default="vllm", compare=False)
+    # The tensor, key, file or option at fault.
+    name: str | None = field(default=None, compare=False)
+    crash: Crash | None = field(default=None, compare=False)
+    # The line with which the reproduction ends, if it is not the crash's.
+    error: str | None = field(default=None, compare=False)
+    # The calls that showed it, as a reproduction.
+    script: Script | None = field(default=None, compare=False)
+    # What to do about it, for as long as no fix has been tried.
+    advice: str | None = field(default=None, compare=False)
+    # Goes into the finding's `details`.
+    details: dict[str, Any] = field(default_factory=dict, compare=False)
+    # Whatever else its own check needs, to shrink it or to mend it.
+    evidence: Evidence = field(default=cast(Any, None), compare=False)
+
+    @property
+    def is_error(self) -> bool:
+        return self.severity == "error"
+
+    def as_finding(self) -> Finding:
+        error = self.error or (self.crash.summary if self.crash else None)
+        finding = Finding.of(
+            self.code, self.cause, self.severity, self.layer, message=self.message, error=error
+        )
+        finding.name = self.name
+        if self.crash:
+            self.crash.locate(finding)
+        finding.details.update(self.details)
+        return finding
+
+    def report(self, outcome: Outcome) -> Finding:
+        """Add the fault to `outcome` as a finding, with its reproduction and its advice."""
+        finding = self.as_finding()
+        if self.script:
+            self.script.attach(finding, outcome)
+        if self.advice:
+            Fix(self.advice, None, None, None).attach(finding, outcome)
+        outcome.add(finding)
+        return finding
