@@ -9,10 +9,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from vllm_compat.checks import blame
-from vllm_compat.checks.model import client
-from vllm_compat.checks.model.engine import crash_rules
-from vllm_compat.checks.model.quantization import crashes as quantized
-from vllm_compat.checks.model.rehearsal import rules as rehearsal_rules
+from vllm_compat.checks.model.blame import card, client, engine
 from vllm_compat.checks.registry import CHECKS, CODES
 
 
@@ -31,10 +28,12 @@ def generated(root: Path) -> dict[Path, str]:
     results, verdicts = root / "docs/results.md", root / "docs/blame.md"
     schema = root / "compat/vllm_compat/schemas/matrix.json"
     codes = [f"| `{code.name}` | {code.meaning} |\n" for code in CODES.values()]
-    rules = with_rows(verdicts.read_text(), "| no verdict", rule_rows(crash_rules.NO_VERDICT))
-    rules = with_rows(rules, "| layer rule", rule_rows(crash_rules.LAYERS))
-    rules = with_rows(rules, "| rehearsal rule", rule_rows((*rehearsal_rules.OWN, *quantized.OWN)))
-    own = [rule for rule in client.NO_VERDICT if rule not in blame.RULES]
+    rules = with_rows(verdicts.read_text(), "| no verdict", rule_rows(engine.NO_VERDICT))
+    rules = with_rows(rules, "| layer rule", rule_rows(engine.LAYERS))
+    for_cards = dict.fromkeys((*card.REHEARSAL, *card.QUANTIZED_LOAD))
+    for_cards = [rule for rule in for_cards if rule not in engine.NO_VERDICT]
+    rules = with_rows(rules, "| rehearsal rule", rule_rows(for_cards))
+    for_clients = [rule for rule in client.NO_VERDICT if rule not in blame.RULES]
     text = schema.read_text()
     # Examples and not an enum, since any letter case is taken.
     for what, names in (("Checks to run.", CHECKS), ("A finding code.", CODES)):
@@ -42,7 +41,7 @@ def generated(root: Path) -> dict[Path, str]:
         text = re.sub(rf"{re.escape(start)}\[.*?\]", start + json.dumps(list(names)), text)
     return {
         results: with_rows(results.read_text(), "| `code` |", codes),
-        verdicts: with_rows(rules, "| client rule", rule_rows(own)),
+        verdicts: with_rows(rules, "| client rule", rule_rows(for_clients)),
         schema: text,
     }
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from vllm_compat.checks.model.engine.tolerances import FLOAT32_TOLERANCE
+from vllm_compat.checks.model.miniature.reference import FLOAT32_TOLERANCE
 from vllm_compat.core import cache
 from vllm_compat.runtime.environments import building
 from vllm_compat.runtime.environments.environment import Request

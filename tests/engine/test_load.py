@@ -282,7 +282,7 @@ def test_trouble_in_the_search_for_a_fix_keeps_the_verdict_and_is_not_remembered
     def fail(*arguments):
         raise api.HarnessError("The index is down.")
 
-    monkeypatch.setattr("vllm_compat.checks.model.fixes.releases.pins", fail)
+    monkeypatch.setattr("vllm_compat.checks.model.other_releases.later_transformers", fail)
     folder = checkpoint(vocab_size=512)
     (folder / "tokenizer.json").write_text('{"model": {}}')
     for _ in range(2):

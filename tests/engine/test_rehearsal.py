@@ -6,12 +6,11 @@ import json
 import pytest
 
 from vllm_compat.checks.context import Context
-from vllm_compat.checks.model.engine import options as our_options
-from vllm_compat.checks.model.engine.model_folder import lay_out
-from vllm_compat.checks.model.self_test import KNOWN_GOOD
+from vllm_compat.checks.model.miniature import options as our_options
+from vllm_compat.checks.model.miniature.folder import lay_out
 from vllm_compat.cli import main
 from vllm_compat.core.settings import Settings
-from vllm_compat.inputs.models import Model
+from vllm_compat.inputs.models import PLAIN_MODEL, Model
 from vllm_compat.run import scheduling
 from vllm_compat.runtime import gpus
 from vllm_compat.runtime.cards import find_card
@@ -180,7 +179,7 @@ def test_each_release_takes_our_own_cuda_options(release, name, newest, tmp_path
     glm = Model("arch:Glm4ForCausalLM", "refuses float16", None)
     with worker_on(release, newest) as worker:
         # Older releases take every model in float16.
-        for model in (KNOWN_GOOD, *([glm] if release in ("0.11.0", "latest") else [])):
+        for model in (PLAIN_MODEL, *([glm] if release in ("0.11.0", "latest") else [])):
             folder = tmp_path / model.architecture
             folder.mkdir()
             with worker.rehearsing(card.description()).job(600) as job:

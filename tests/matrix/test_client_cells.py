@@ -1,6 +1,8 @@
+import dataclasses
+
 import pytest
 
-from vllm_compat.checks.model.fixes.releases import neighbours
+from vllm_compat.checks.model.other_releases import neighbours
 from vllm_compat.core.errors import UsageError
 from vllm_compat.core.settings import Settings
 from vllm_compat.inputs import drivers
@@ -76,7 +78,8 @@ def test_another_package_adds_a_client(cells, tmp_path, monkeypatch):
 
 def test_the_nearest_releases_come_first_and_only_when_asked_for(cells):
     (cell,) = runnable(cells(clients="ms-swift==3.4.0"))
-    tried = [(c.runnable.version, c.environment.vllm) for c, _ in neighbours(cell, 3)]
+    changed = [dataclasses.replace(cell, **change.cell) for change in neighbours(cell, 3)]
+    tried = [(c.runnable.version, c.environment.vllm) for c in changed]
     assert tried[:3] == [("3.5.0", "0.8.5"), ("3.6.0", "0.8.5"), ("3.3.0", "0.8.5")]
     assert tried[3][0] == "3.4.0"
     assert tried[3][1] != "0.8.5"

@@ -1,7 +1,9 @@
+import dataclasses
+
 import pytest
 
 from vllm_compat.checks.context import Context
-from vllm_compat.checks.model.rehearsal.judging import without_card
+from vllm_compat.checks.model.stage import Subject
 from vllm_compat.core.errors import UsageError
 from vllm_compat.core.settings import Settings
 from vllm_compat.run.planning import plan
@@ -41,9 +43,11 @@ def test_cards_are_an_axis_that_a_matrix_can_exclude_from(index, tmp_path):
 def test_the_miniature_keeps_the_options_that_change_results(index):
     options = {"tensor_parallel_size": 4, "dtype": "half", "enforce_eager": False}
     cell = plan([], {**FLAGS, "gpus": ["t4"], "options": options}, Settings())[0]
-    assert without_card(cell).model.options == {"dtype": "half"}
+    assert Subject(cell, None, None, ["load"], None).model.options == {"dtype": "half"}
     context = Context(Settings(), "cuda", print)
-    assert [context.for_cell(c).device for c in (cell, without_card(cell))] == ["cpu", "cuda"]
+    assert [
+        context.for_cell(c).device for c in (cell, dataclasses.replace(cell, for_gpu=None))
+    ] == ["cpu", "cuda"]
 
 
 def test_a_wrong_value_is_refused_whichever_checks_are_chosen(index):

@@ -12,9 +12,9 @@ import psutil
 import pynvml
 import pytest
 
-from vllm_compat.checks.model.engine import client_run
-from vllm_compat.checks.model.engine.model_folder import ModelFolder
-from vllm_compat.checks.model.engine.options import engine_options
+from vllm_compat.checks.model.miniature import client_run
+from vllm_compat.checks.model.miniature.folder import ModelFolder
+from vllm_compat.checks.model.miniature.options import engine_options
 from vllm_compat.cli import main
 from vllm_compat.core.errors import NoUsableGpu
 from vllm_compat.inputs.models import Model

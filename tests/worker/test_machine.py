@@ -7,11 +7,10 @@ import types
 import pytest
 
 from vllm_compat.checks.flags import flag_words
-from vllm_compat.checks.model.engine.client_run import ClientRun
-from vllm_compat.checks.model.engine.model_folder import ModelFolder
-from vllm_compat.checks.model.engine.portable import portable
-from vllm_compat.checks.model.engine.trial import Trial
-from vllm_compat.checks.model.scripts import client_scripts
+from vllm_compat.checks.model.miniature.client_run import ClientRun
+from vllm_compat.checks.model.miniature.folder import ModelFolder
+from vllm_compat.checks.model.miniature.options import portable
+from vllm_compat.checks.model.miniature.trial import Trial
 from vllm_compat.checks.script import literal
 from vllm_compat.core.results import Outcome
 from vllm_compat.inputs.models import Model
@@ -53,12 +52,12 @@ print(os.environ["VLLM_WORKER_MULTIPROC_METHOD"], "torch" in sys.modules)
 @pytest.mark.parametrize("driver", [None, types.SimpleNamespace(file="driver.py")])
 def test_a_clients_reproduction_names_no_share_of_one_card(tmp_path, driver):
     environment = Environment(sys.executable, "3.11.0", {"vllm": "0.8.5"}, False)
-    worker = types.SimpleNamespace(environment=environment)
+    workspace = types.SimpleNamespace(environment=environment, gpu=H100)
     subject = ModelFolder(Model("arch:A", "a", None), tmp_path, False)
-    trial = Trial(worker, None, subject, FOUND_WITH, gpu=H100)
+    trial = Trial(workspace, subject, FOUND_WITH)
     runnable = types.SimpleNamespace(driver=driver, path=tmp_path / "client.py")
     run = ClientRun(runnable, trial, environment, {"flags": flag_words(FOUND_WITH)}, FOUND_WITH)
     outcome = Outcome("fail", "")
-    text = outcome.files[client_scripts.for_run(run).write("a", "repro", "", outcome)]
+    text = outcome.files[run.script().write("a", "repro", "", outcome)]
     assert ("0.05" in text, "share_here(4_294_967_296)" in text) == (False, True)
     assert "machine import share_here" in outcome.files["a/repro_tools.py"]

@@ -1,4 +1,4 @@
-from vllm_compat.checks.model.engine import wrappers
+from vllm_compat.checks.model.miniature import tensor_names
 from vllm_compat_worker.sizes.shrinking import shrink
 
 TEXT = {"hidden_size": 4096, "num_attention_heads": 32, "num_hidden_layers": 36}
@@ -32,4 +32,6 @@ def test_a_projector_takes_the_smaller_towers_merged_patches():
 def test_tensors_take_the_checkpoints_wrappers_and_nothing_else():
     built = {"visual.a.weight": [1], "model.norm.weight": [1], "visual.b.weight": [1]}
     real = {"model.visual.a.weight": [1], "model.norm.weight": [1], "vision.b.weight": [1]}
-    assert wrappers.as_in_checkpoint(built, real) == {"visual.a.weight": "model.visual.a.weight"}
+    assert tensor_names.as_in_checkpoint(built, real) == {
+        "visual.a.weight": "model.visual.a.weight"
+    }

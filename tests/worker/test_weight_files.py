@@ -12,7 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm_compat.checks.model.checkpoint import file_causes, values
+from vllm_compat.checks.model.checkpoint import file_causes
+from vllm_compat.checks.model.stages.weights import find_faults
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.weights import Weights
 from vllm_compat_worker.weights.formats import DamagedFile, Tensor, read_contents
@@ -118,7 +119,7 @@ def test_only_real_weights_are_read_whole(weights, real_weights):
     with open(found.folder / "model.safetensors", "r+b") as file:
         file.seek(-18_800_000, os.SEEK_END)  # Between the last two samples.
         file.write(struct.pack("<f", math.nan))
-    faults = values.find_faults(found, list(found.tensors.values()), [])
+    faults = find_faults(found, list(found.tensors.values()))
     assert [fault.severity for fault in faults] == ["error" if real_weights else "warning"]
 
 

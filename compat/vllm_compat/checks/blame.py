@@ -24,12 +24,16 @@ LEFT_OUT = re.compile(
     r"'(b12x|cuda|cudnn|cupy|cutlass|flashinfer|humming|instanttensor|nccl|PyNvVideoCodec|quack"
     r"|tilelang|tokenspeed_\w+|vllm_flash_attn)['.]"
 )
+# In Python's words. A compiled module, whose name starts with an underscore, may be left out.
+MISFIT_IMPORT = re.compile(r"cannot import name |No module named '(\w+\.)+[a-zA-Z]\w*'")
 GPU_BACKEND = re.compile(r"flash_?(infer|attn|attention)", re.IGNORECASE)
 PLATFORM_TEST = re.compile(r"current_platform\b|\bis_cpu\(|\bdevice_type\b|\.is_cuda\b|HAS_TRITON")
 WORKER = "vllm_compat_worker"
 STAND_INS = f"{WORKER}.standins"
 # A line of the worker that only passes the release's own call on.
 FORWARDING = re.compile(r"\b(func|real\w*)\(")
+# Every operation of a loader passes through this module, which raises what torch would.
+WATCHING_TORCH = f"{WORKER}.weights.tracking"
 # These only pass calls and imports through.
 STAND_IN_PLUMBING = (f"{STAND_INS}.hooks", f"{STAND_INS}.install")
 # A client's process under the out-of-memory killer, and instructions that this processor lacks.
@@ -135,7 +139,10 @@ def worker_bug(failure: Failure) -> NoVerdict | None:
     # A compiled library has no frames, so its own errors seem to come from its caller.
     package, dot, _ = crash.type.partition(".")
     is_foreign = bool(dot) and package not in stdlib_module_names
-    if is_foreign or FORWARDING.search(last.code) or crash.type == "NotImplementedError":
+    is_torchs = crash.type == "RuntimeError" and last.module == WATCHING_TORCH
+    if is_foreign or is_torchs or FORWARDING.search(last.code):
+        return None
+    if crash.type == "NotImplementedError":
         return None
     return HarnessError(f"The worker does not fit this release: {crash}")
 
@@ -188,6 +195,8 @@ def is_cpu_limit(crash: Crash) -> bool:
     conditions = [condition for index in deciding for condition in frames[index].conditions]
     if last.module.startswith(STAND_INS):
         return crash.type == "NotImplementedError"
+    if lacks_lora(crash):
+        return False
     return (
         bool(CPU_ONLY_NAME.search(last.module) or KERNEL_MODULE.search(last.module))
         or (crash.type == "ImportError" and crash.message.startswith("libcuda"))  # From the loader.
@@ -200,6 +209,23 @@ def is_cpu_limit(crash: Crash) -> bool:
         or last.function == "forward_cuda"
         or (not beneath and any(map(PLATFORM_TEST.search, conditions)))
     )
+
+
+def lacks_lora(crash: Crash) -> bool:
+    """Return whether the release has no LoRA for the model's class. Every device's runner asks that."""
+    tests = [test for frame in crash.frames[-1:] for test in (frame.code, *frame.conditions)]
+    return any("supports_lora(" in test for test in tests)
+
+
+def is_missing_package(crash: Crash) -> bool:
+    """Return whether an import failed for want of a package or a library, which one can install.
+
+    It is not so where an installed package lacks a name or a module: then the two do not fit.
+    """
+    if not crash.type.endswith(("ImportError", "ModuleNotFoundError")):
+        return False
+    is_about_kernels = KERNEL_MODULE.search(crash.message) or LEFT_OUT.search(crash.message)
+    return bool(is_about_kernels) or not MISFIT_IMPORT.match(crash.message)
 
 
 def is_refusal_of_model(crash: Crash, is_registered: bool) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast
 
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.results import Finding, Outcome
+from .change import Change
 from .fix import Fix
 from .script import Script
 
@@ -36,6 +38,10 @@ class Fault(Generic[Evidence]):
     script: Script | None = field(default=None, compare=False)
     # What to do about it, for as long as no fix has been tried.
     advice: str | None = field(default=None, compare=False)
+    # What may mend it, for the search to try in this order.
+    changes: Sequence[Change] = field(default=(), compare=False)
+    # The rule of blame that decided whose it is.
+    rule: str | None = field(default=None, compare=False)
     # Goes into the finding's `details`.
     details: dict[str, Any] = field(default_factory=dict, compare=False)
     # Whatever else its own check needs, to shrink it or to mend it.
@@ -53,6 +59,11 @@ class Fault(Generic[Evidence]):
         finding.name = self.name
         if self.crash:
             self.crash.locate(finding)
+            if finding.file is None and self.layer == "client" and self.crash.frames:
+                finding.file, finding.line = (
+                    self.crash.frames[-1].short_file,
+                    self.crash.frames[-1].line,
+                )
         finding.details.update(self.details)
         return finding
 

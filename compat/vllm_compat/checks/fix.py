@@ -1,9 +1,9 @@
 """A change that mends a finding. It is verified only if it was rerun and passed."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from vllm_compat.core.results import Finding, Outcome
-from vllm_compat.inputs.models import Model
 from .script import Script
 
 
@@ -14,16 +14,19 @@ class Fix:
     serve: str | None
     script: Script | None  # None for advice that could not be tried.
     install: str | None = None
-    # The model with the fix applied, where the fix is a change to it.
-    model: Model | None = None
     # The package that the fix shows to be at fault.
     culprit: str | None = None
+    # False where the script mends the fault, and the check then has no verdict.
+    is_verified: bool = True
 
     def attach(self, finding: Finding, outcome: Outcome) -> None:
-        title = f"Fix: {self.summary}"
-        path = self.script and self.script.write(f"repro/{finding.id}", "fix", title, outcome)
-        texts = {"summary": self.summary, "python": self.python, "serve": self.serve}
-        texts.update({"install": self.install} if self.install else {})
-        finding.fix = {**texts, "verified": path is not None, "script": path}
+        finding.fix = self.as_json(f"repro/{finding.id}", outcome)
         if self.culprit and finding.layer == "vllm":
             finding.layer = self.culprit
+
+    def as_json(self, folder: str, outcome: Outcome) -> dict[str, Any]:
+        """Return the fix as `results.json` has it, and add its script to the outcome's files."""
+        path = self.script and self.script.write(folder, "fix", f"Fix: {self.summary}", outcome)
+        texts = {"summary": self.summary, "python": self.python, "serve": self.serve}
+        texts.update({"install": self.install} if self.install else {})
+        return {**texts, "verified": path is not None and self.is_verified, "script": path}

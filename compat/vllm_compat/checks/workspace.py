@@ -11,6 +11,7 @@ from vllm_compat.runtime.gpus import Gpu
 from vllm_compat.runtime.workers import Job, Worker
 
 T = TypeVar("T")
+MAX_REMEMBERED = 128
 
 
 @dataclass
@@ -18,9 +19,8 @@ class Workspace:
     worker: Worker
     settings: Settings
     gpu: Gpu | None
-    # The package to blame when even a known-good model fails under the user's pins.
-    broken_by: str | None = None
     _latest: dict[str, tuple[Hashable, Any]] = field(default_factory=dict, repr=False)
+    _remembered: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @property
     def environment(self) -> Environment:
@@ -38,6 +38,14 @@ class Workspace:
         if result is None or not is_usable(result):
             self._latest.pop(kind, None)
             self.keep(kind, key, result := make())
+        return result
+
+    def remembered(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return the small result that `make` last gave for `key`. The longest unused are dropped."""
+        result: T = self._remembered.pop(key) if key in self._remembered else make()
+        self._remembered[key] = result
+        if len(self._remembered) > MAX_REMEMBERED:
+            del self._remembered[next(iter(self._remembered))]
         return result
 
     def keep(self, kind: str, key: Hashable, result: object) -> None:

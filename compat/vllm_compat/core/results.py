@@ -18,6 +18,9 @@ STATUSES = ("pass", "fail", "unsupported", "untested", "error")
 SEVERITIES = ("error", "warning", "note")
 COVERAGE = {
     "files": "its files",
+    "config-keys": "the keys of its config",
+    "tensors": "what becomes of each tensor",
+    "quantized-kernels": "the quantized kernels",
     "vocabulary": "the tokenizer against the embeddings",
     "requests": "pooling requests",
     "client": "the client",

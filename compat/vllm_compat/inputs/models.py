@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -85,6 +86,9 @@ class Model:
     is_unquantized: bool = False
     # Whether it stands for a copy in which the `oddly_saved` files are plain UTF-8.
     is_resaved: bool = False
+    # What a fix adds: new contents for some of its JSON files, and environment variables.
+    edited_files: dict[str, Any] = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
 
     @property
     def original(self) -> Model:
@@ -100,6 +104,12 @@ class Model:
     @property
     def sends_adapter(self) -> bool:
         return self.variant == "adapter" or self.own_adapter is not None
+
+    @property
+    def dispensable_options(self) -> list[str]:
+        """The options that a fix may leave out. Others say what is served, or on how many cards."""
+        needed = ("revision", "_parallel_size", *(["enable_lora"] if self.sends_adapter else []))
+        return [name for name in self.options if not name.endswith(needed)]
 
     def with_config(self, changes: dict[str, Any]) -> Model:
         return dataclasses.replace(self, overrides=merged(self.overrides, changes))
@@ -202,16 +212,28 @@ class Model:
     def optional_json(self, name: str) -> dict[str, Any]:
         if self.folder is None or not (self.folder / name).is_file():
             return {}
-        return read_json_object(self.folder / name, "model file")
+        return self.edited_files.get(name) or read_json_object(self.folder / name, "model file")
 
     @functools.cached_property
     def small_files(self) -> dict[str, Path]:
         """The config, tokenizer and pooling files, by path within the model."""
         return {
-            name: _plain_copy(path) if name in self.oddly_saved else path
+            name: self._rewritten_copy(name, path) if name in self.rewritten else path
             for name, path in self._own_files.items()
             if not (self.is_unquantized and name in QUANTIZATION_FILES)
         }
+
+    @property
+    def rewritten(self) -> list[str]:
+        """The small files that we use in another form than the one in which they were saved."""
+        return list(dict.fromkeys([*self.oddly_saved, *self.edited_files]))
+
+    def _rewritten_copy(self, name: str, path: Path) -> Path:
+        edited = self.edited_files.get(name)
+        text = json.dumps(edited, indent=2) if edited else read_text(path, "model file")
+        copy = cache.section("sources") / f"plain-{digest(text)}"
+        write_atomically(copy, text)
+        return copy
 
     @functools.cached_property
     def oddly_saved(self) -> list[str]:
@@ -258,20 +280,13 @@ class Model:
             self.requests,
             (self.exporter, self.variant, self.lora),
             self.own_adapter and self.own_adapter.fingerprint,
-            (self.repair, self.is_unquantized, self.is_resaved),
+            (self.repair, self.is_unquantized, self.is_resaved, self.edited_files, self.variables),
             (revision, stamps),
         )
 
 
 # Stands in for the model when a template comes without one.
 PLAIN_MODEL = Model("arch:LlamaForCausalLM", "a plain model", None)
-
-
-def _plain_copy(path: Path) -> Path:
-    text = read_text(path, "model file")
-    copy = cache.section("sources") / f"plain-{digest(text)}"
-    write_atomically(copy, text)
-    return copy
 
 
 def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:

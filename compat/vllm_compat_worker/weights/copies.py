@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .hollow import write_files
 from .names import Rule, lora_pairs, renamed
 
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".index.json")
@@ -30,8 +31,7 @@ def write_repaired(
             shutil.copyfile(path, folder / path.name)
         elif path.is_dir() and (path.name[0].isdigit() or path.name.endswith("templates")):
             shutil.copytree(path, folder / path.name, dirs_exist_ok=True)
-    for name, content in written.items():
-        (folder / name).write_text(json.dumps(content, indent=2))
+    write_files(folder, written)
     is_adapter = files[0].startswith("adapter_model") and not (source / "config.json").exists()
     if not is_adapter:  # With this file, transformers would take the copy for an adapter.
         (folder / "adapter_config.json").unlink(missing_ok=True)

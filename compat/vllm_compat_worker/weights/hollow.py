@@ -43,15 +43,21 @@ def write_fetched_ranges(ranges: Path, folder: Path) -> None:
                 file.write(base64.b64decode(piece))
 
 
+def write_files(folder: Path, contents: dict[str, Any]) -> None:
+    """Write each text as it is, and anything else as JSON."""
+    for name, content in contents.items():
+        text = content if isinstance(content, str) else json.dumps(content, indent=2)
+        (folder / name).write_text(text, encoding="utf-8")
+
+
 def link_files(
     source: Path, folder: Path, written: dict[str, Any], without: tuple[str, ...] = ()
 ) -> None:
-    """Fill `folder` with links to `source`, and with the `written` JSON files in place of theirs.
+    """Fill `folder` with links to `source`, and with the `written` files in place of theirs.
 
     Files whose names have an ending of `without` are left out.
     """
-    for name, content in written.items():
-        (folder / name).write_text(json.dumps(content, indent=2))
+    write_files(folder, written)
     for path in source.iterdir():
         is_wanted = not (path.name.startswith(".") or path.name.endswith(without))
         if not is_wanted or os.path.lexists(folder / path.name):

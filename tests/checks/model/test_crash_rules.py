@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_compat.checks.model.engine.crash_rules import find_layer, rule_out_others
-from vllm_compat.checks.model.engine.model_folder import ModelFolder
-from vllm_compat.checks.model.engine.trial import Trial
+from vllm_compat.checks.model.blame.engine import find_layer, rule_out_others
+from vllm_compat.checks.model.miniature.folder import ModelFolder
+from vllm_compat.checks.model.miniature.trial import Trial
 from vllm_compat.core.crash import Crash, Frame
 from vllm_compat.core.errors import NoVerdict
 from vllm_compat.core.settings import Settings

@@ -1,7 +1,7 @@
 import pytest
 
 from vllm_compat.checks.model.checkpoint.renames import match_names, rules_for
-from vllm_compat.checks.model.engine.tensor_names import differences
+from vllm_compat.checks.model.miniature.tensor_names import differences
 from vllm_compat_worker.weights.names import renamed
 
 

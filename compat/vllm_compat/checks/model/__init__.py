@@ -1,1 +1,1 @@
-"""The load and pooling checks: put a model into vLLM, and compare it with transformers."""
+"""The load and pooling checks: a pipeline of stages, whose answers make the verdict."""

@@ -1,24 +1,22 @@
-"""The load and pooling checks. Both look at the model's files, and then run it in an engine."""
+"""The load and pooling checks. Both put a model through the pipeline of stages."""
 
 from collections.abc import Iterator
 
-from vllm_compat.checks.base import Check, Code
+from vllm_compat.checks.base import HINDERED, Check, Code
 from vllm_compat.checks.context import Context
 from vllm_compat.checks.fix import Fix
-from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.errors import HarnessError
+from vllm_compat.core.files import digest
 from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.inputs.models import Model
 from vllm_compat.matrix.axes import Axes
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.runtime.cards import NamedCard
 from vllm_compat.runtime.environments.environment import Request
-from . import adapter, client, files, load, partial, pooling
-from .fixes.search import find_fixes
-from .quantization.cards import naming
-from .rehearsal import fixes as gpu_fixes
-from .rehearsal import judging
-from .self_test import engine_request, engine_workspace, self_test
+from . import pipeline
+from .fixes import find_fix
+from .self_test import engine_request, self_test
+from .verdict import verdict
 
 # A time limit is evidence of a hang only if a known-good model finishes well inside it.
 HANG_MARGIN = 2
@@ -45,44 +43,33 @@ class LoadCheck(Check):
     def cells(self, axes: Axes) -> Iterator[Cell]:
         for request in axes.environments:
             for model in axes.models_on(request):
-                yield from self._own_cells(axes, request, model)
+                yield from self._direct_cells(axes, request, model)
                 if model.kind == "generate":
                     yield from self._client_cells(axes, request, model)
 
     def run(self, cell: Cell, context: Context) -> Outcome:
-        assert cell.model is not None
-        workspace = engine_workspace(context, cell.environment)
-        if cell.for_gpu:
-            with naming(workspace, cell.for_gpu):
-                return judging.run(cell, workspace, context, lambda plain: self.run(plain, context))
-        if cell.model.is_bare_adapter:
-            outcome = adapter.run(cell.model, workspace)
-        else:
-            outcome = files.run(cell, workspace, lambda: _run_engine(cell, workspace, context))
-        partial.say_what_held(outcome)
-        if trial := workspace.kept("trial", cell.model.fingerprint):
-            outcome.details = {**trial.choices, **outcome.details}
-        seconds = self_test(context, engine_request(context, cell.environment)).seconds
-        if outcome.timed_out and context.settings.timeout < seconds * HANG_MARGIN:
+        request = engine_request(context, cell.environment)
+        tested = self_test(context, request)
+        workspace = context.workspace(request)
+        with pipeline.subject_of(cell, context, workspace, [self.name], tested.culprit) as subject:
+            outcome = verdict(pipeline.run(subject))
+        if outcome.timed_out and context.settings.timeout < tested.seconds * HANG_MARGIN:
             raise HarnessError(
-                f"--timeout is too short: a known-good model takes {seconds:.0f} s here."
+                f"--timeout is too short: a known-good model takes {tested.seconds:.0f} s here."
             )
+        # A refusal is no finding, so its fix goes into the cell's details.
+        if outcome.status == "unsupported" and subject.model.dispensable_options:
+            if fix := _fix_for(cell, outcome, context):
+                outcome.details["fix"] = fix.as_json(f"fixes/{digest(cell.id)[:8]}", outcome)
         return outcome
 
     def fixes(
         self, cell: Cell, outcome: Outcome, context: Context
     ) -> Iterator[tuple[Finding, Fix]]:
-        errors = [
-            f for f in outcome.findings if f.code.startswith("gpu.") and f.severity == "error"
-        ]
-        workspace = engine_workspace(context, cell.environment)
-        if not errors:
-            with naming(workspace, cell.for_gpu):
-                yield from find_fixes(judging.without_card(cell), outcome, context)
-        elif fix := gpu_fixes.search(cell, workspace):
-            yield errors[0], fix
+        if fix := _fix_for(cell, outcome, context):
+            yield from ((found, fix) for found in outcome.findings if found.severity == "error")
 
-    def _own_cells(self, axes: Axes, request: Request, model: Model) -> Iterator[Cell]:
+    def _direct_cells(self, axes: Axes, request: Request, model: Model) -> Iterator[Cell]:
         cards: list[NamedCard | None] = [*axes.cards] or [None]
         return (Cell(self.name, request, model, for_gpu=card) for card in cards)
 
@@ -109,12 +96,16 @@ class PoolingCheck(LoadCheck):
         for request in axes.environments:
             for model in axes.models_on(request):
                 if model.kind != "generate":
-                    yield from self._own_cells(axes, request, model)
+                    yield from self._direct_cells(axes, request, model)
                     yield from self._client_cells(axes, request, model)
 
 
-def _run_engine(cell: Cell, workspace: Workspace, context: Context) -> Outcome:
-    if cell.runnable:
-        return client.attempt(cell, workspace, context.environment(cell.environment))[0]
-    run = load.run if cell.check == LoadCheck.name else pooling.run
-    return run(cell, workspace)
+def _fix_for(cell: Cell, outcome: Outcome, context: Context) -> Fix | None:
+    """Return the fix that a model's load and pooling cells share, and note any trouble on the way."""
+    assert cell.model is not None
+    key = "fix", cell.environment, cell.model.fingerprint, cell.runnable, cell.for_gpu
+    fix, trouble = context.once(key, lambda: find_fix(cell, context))
+    if trouble and not fix:
+        outcome.details[HINDERED] = True
+        outcome.details["notes"].append(f"not every fix could be tried. {trouble}")
+    return fix

@@ -7,11 +7,9 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from vllm_compat.checks import blame
 from vllm_compat.checks.base import Judge
 from vllm_compat.checks.context import Context
 from vllm_compat.core import cache
-from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Unsupported, Untested
 from vllm_compat.core.files import building, digest
 from vllm_compat.core.results import Outcome
@@ -25,22 +23,23 @@ from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import projects, selection
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
-from .engine.model_folder import add_weights, lay_out
+from .attempt import Attempt
+from .miniature.folder import add_weights, lay_out
 
 
 def judge_exported(context: Context, judge: Judge, cell: Cell) -> Outcome:
     """Judge the cell with the files that its exports write."""
-    return judge(carry_out(cell, context))
+    return judge(_with_exports(cell, context))
 
 
-def carry_out(cell: Cell, context: Context) -> Cell:
+def _with_exports(cell: Cell, context: Context) -> Cell:
     model = cell.model
     for role in ("template", "base"):
         template: Template | None = getattr(cell, role)
         if template and template.exporter:
             original = (model and model.original) or (cell.base and cell.base.model) or PLAIN_MODEL
-            own = cell.base.variants.get("default") if cell.base and role == "template" else None
-            folder = _export(original, template.exporter, cell.environment, context, own)
+            text = cell.base.variants.get("default") if cell.base and role == "template" else None
+            folder = _export(original, template.exporter, cell.environment, context, text)
             written = Template(template.source, _template_in(folder / "merged"))
             cell = dataclasses.replace(cell, **{role: written})  # type: ignore[arg-type]
             if role == "template" and model and not cell.base:
@@ -59,7 +58,7 @@ def carry_out(cell: Cell, context: Context) -> Cell:
 
 
 def _with_base(cell: Cell, model: Model, folder: Path) -> Cell:
-    """What the model could do before the export, it must still do."""
+    """Give the cell the template from before the export, whose abilities the new one must keep."""
     variants = _template_in(folder / "base")
     return dataclasses.replace(cell, base=Template(model.source, variants)) if variants else cell
 
@@ -84,7 +83,7 @@ def _as_files(model: Model, folder: Path) -> Model:
 def _export(
     model: Model, exporter: Exporter, release: Request, context: Context, template: str | None
 ) -> Path:
-    """A folder with the `base`, its `adapter`, the `merged` export and PEFT's `reference`."""
+    """Return a folder with the `base`, its `adapter`, the `merged` export and PEFT's `reference`."""
     trust = context.settings.trust_remote_code
     if exporter.template and model.kind != "generate":
         raise Unsupported("LLaMA-Factory exports generative models; merge this one with peft.")
@@ -96,16 +95,13 @@ def _export(
     with building(folder) as partial:
         if partial:
             context.say(f"{model.name}: exporting with {exporter.source}")
-            with context.workspace(request).worker.job(
-                context.settings.timeout, uses_vllm=False
-            ) as job:
-                try:
-                    _run(job, model, exporter, partial, trust, template)
-                except Crash as crash:
-                    blame.rule_out_own_trouble(crash)
-                    raise Untested(
-                        f"{exporter.source} cannot export this model ({crash}); try another exporter."
-                    ) from None
+            worker, seconds = context.workspace(request).worker, context.settings.timeout
+            with worker.job(seconds, uses_vllm=False) as job, Attempt() as attempt:
+                _run(job, model, exporter, partial, trust, template)
+            if attempt.crash:
+                raise Untested(
+                    f"{exporter.source} cannot export this model ({attempt.crash}); try another exporter."
+                )
     return folder
 
 
@@ -113,16 +109,14 @@ def _run(
     job: Job, model: Model, exporter: Exporter, folder: Path, trust: bool, template: str | None
 ) -> None:
     (folder / "base").mkdir()
-    subject = lay_out(job, model, folder / "base", trust, "full" if model.real_weights else "small")
-    add_weights(job, subject)
-    if subject.no_reference:
-        raise Untested(
-            f"No adapter can be made: {subject.no_reference}; try another --transformers."
-        )
+    files = lay_out(job, model, folder / "base", trust, "full" if model.real_weights else "small")
+    add_weights(job, files)
+    if files.no_reference:
+        raise Untested(f"No adapter can be made: {files.no_reference}; try another --transformers.")
     if template and not model.has_tokenizer:
         path = folder / "base/tokenizer_config.json"
         path.write_text(json.dumps({**json.loads(path.read_bytes()), "chat_template": template}))
-    job.call(protocol.make_adapter(folder, str(subject.model_class), trust, model.lora))
+    job.call(protocol.make_adapter(folder, str(files.model_class), trust, model.lora))
     if exporter.template:
         job.call(protocol.merge_with_llamafactory(folder, exporter.template, trust))
     else:
@@ -130,7 +124,7 @@ def _run(
 
 
 def _environment_for(exporter: Exporter, release: Request, context: Context) -> Request:
-    """Beside the release, or else beside one of its own time: an old export meets any release."""
+    """Return where the exporter runs: beside the release, or else beside one of its own time."""
     if release.python:
         name, _, version = exporter.requirement.partition("==")
         installed = context.environment(release).packages.get(name)

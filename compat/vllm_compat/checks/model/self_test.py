@@ -7,43 +7,38 @@ from dataclasses import dataclass
 from vllm_compat.checks.context import Context
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core import cache
-from vllm_compat.core.errors import HarnessError, Killed, NoUsableGpu, NoVerdict
+from vllm_compat.core.errors import HarnessError
 from vllm_compat.core.files import digest
 from vllm_compat.core.results import Outcome
 from vllm_compat.core.settings import Settings
-from vllm_compat.inputs.models import Model
+from vllm_compat.inputs.models import PLAIN_MODEL
 from vllm_compat.matrix.cells import Cell
 from vllm_compat.runtime import gpu_workers
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat_worker import protocol
-from . import load
-
-KNOWN_GOOD = Model("arch:LlamaForCausalLM", "a known-good miniature", None)
+from . import pipeline
+from .verdict import verdict
 
 
 @dataclass(frozen=True)
 class SelfTest:
-    """How the known-good miniature fared. `broken` is its failure under the user's pins."""
+    """How the known-good miniature fared."""
 
     seconds: float
+    # Its failure under the user's pins, and the package to blame for that.
     broken: Outcome | None = None
     culprit: str | None = None
 
 
 def engine_request(context: Context, request: Request) -> Request:
-    """Leave out the client where it moves no key package, so that the two share a worker."""
+    """Return the environment in which a cell's engine runs.
+
+    That is the one without the client if the client moves no key package, so that cells with and
+    without it share a worker.
+    """
     alone = request.without_client
     is_same = context.environment(request).pins == context.environment(alone).pins
     return alone if is_same else request
-
-
-def engine_workspace(context: Context, request: Request) -> Workspace:
-    """A workspace whose environment has had its self-test."""
-    request = engine_request(context, request)
-    culprit = self_test(context, request).culprit
-    workspace = context.workspace(request)
-    workspace.broken_by = culprit
-    return workspace
 
 
 def self_test(context: Context, request: Request) -> SelfTest:
@@ -62,12 +57,19 @@ def _run(context: Context, request: Request) -> SelfTest:
     # A short --timeout is meant for the user's cells, and the first imports are slow.
     timeout = max(context.settings.timeout, Settings.timeout)
     patient = dataclasses.replace(context.settings, timeout=timeout)
+
+    def try_known_good(broken_by: str | None) -> Outcome:
+        cell = Cell("load", request, PLAIN_MODEL)
+        workspace = Workspace(context.workspace(request).worker, patient, gpu)
+        with pipeline.subject_of(cell, context, workspace, ["load"], broken_by) as subject:
+            return verdict(pipeline.run(subject))
+
     if gpu:
         with worker.job(timeout, uses_vllm=False) as job:
             gpu_workers.require_fit(gpu, *job.call(protocol.describe_build()))
     worker.start_job(timeout, uses_vllm=True).end()  # Imports are not timed.
     started = time.monotonic()
-    outcome = _try_known_good(request, Workspace(worker, patient, gpu))
+    outcome = try_known_good(None)
     seconds = time.monotonic() - started
     if outcome.status == "pass":
         cache.store("verdicts", key, seconds)
@@ -78,20 +80,10 @@ def _run(context: Context, request: Request) -> SelfTest:
         versions = {context.environment(r).packages["transformers"] for r in (stock, request)}
         culprit = "transformers" if len(versions) > 1 else "vllm"
         # Now that the pins are known to be the cause, no crash is put down to anything else.
-        worker = context.workspace(request).worker
-        outcome = _try_known_good(request, Workspace(worker, patient, gpu, culprit))
+        outcome = try_known_good(culprit)
         if outcome.status == "fail":
             return SelfTest(seconds, outcome, culprit)
     raise HarnessError(
         f"The environment fails its self-test on a known-good model. {outcome.reason}",
         outcome.details.get("blame"),
     )
-
-
-def _try_known_good(request: Request, workspace: Workspace) -> Outcome:
-    try:
-        return load.run(Cell("load", request, KNOWN_GOOD), workspace)
-    except (NoUsableGpu, Killed):
-        raise
-    except NoVerdict as stop:
-        return Outcome.of(stop)

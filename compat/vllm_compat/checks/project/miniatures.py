@@ -4,9 +4,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from vllm_compat.checks.model.engine.client_run import CONTEXT, options_for_clients
-from vllm_compat.checks.model.engine.model_folder import build, lay_out
-from vllm_compat.checks.model.engine.options import engine_options
+from vllm_compat.checks.model.miniature.client_run import CONTEXT, options_for_clients
+from vllm_compat.checks.model.miniature.folder import build, lay_out
+from vllm_compat.checks.model.miniature.options import engine_options
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import NoVerdict, UsageError

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from vllm_compat.checks.base import Check, Code
 from vllm_compat.checks.context import Context
 from vllm_compat.checks.fix import Fix
-from vllm_compat.checks.model import load
-from vllm_compat.checks.model.fixes.search import find_fixes
-from vllm_compat.checks.model.self_test import KNOWN_GOOD, engine_workspace, self_test
+from vllm_compat.checks.model.check import LoadCheck
+from vllm_compat.checks.model.self_test import self_test
 from vllm_compat.core.errors import HarnessError, Killed, Untested
 from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.inputs.models import PLAIN_MODEL
 from vllm_compat.matrix.axes import Axes
 from vllm_compat.matrix.cells import Cell, Needs
 from . import fixes, judging
@@ -71,13 +71,13 @@ class TemplateCheck(Check):
             broken = self_test(context, request).broken
             if not (broken and any(f.error == broken.findings[0].error for f in outcome.findings)):
                 return outcome
-        return load.run(_load_cell(cell), engine_workspace(context, request))
+        return LoadCheck().run(_load_cell(cell), context)
 
     def fixes(
         self, cell: Cell, outcome: Outcome, context: Context
     ) -> Iterator[tuple[Finding, Fix]]:
         if outcome.findings[0].code not in [code.name for code in self.codes]:
-            yield from find_fixes(_load_cell(cell), outcome, context)
+            yield from LoadCheck().fixes(_load_cell(cell), outcome, context)
             return
         survey = context.workspace(cell.environment).kept("survey", cell.id)
         if survey is None or (remedy := fixes.search(survey)) is None:
@@ -92,5 +92,5 @@ def _load_cell(cell: Cell) -> Cell:
     """With the cell's own model where it can run, so that its two cells share one finding."""
     model = cell.model
     if model is None or model.is_quantized or model.is_bare_adapter:
-        model = KNOWN_GOOD
+        model = PLAIN_MODEL
     return Cell("load", cell.environment, model)

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-from vllm_compat.checks.model.engine.model_folder import ODDLY_SAVED
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.errors import Unsupported, Untested
 from vllm_compat.core.results import Finding, Outcome
@@ -32,6 +31,10 @@ WITHOUT_TOKENIZER = (
 )
 WITHOUT_MEDIA = (
     "images, audio and other parts that are not text were left out of your conversations"
+)
+ODDLY_SAVED = (
+    "save {} as UTF-8 without a byte order mark, or transformers will misread it; "
+    "the verdict is for the file saved so"
 )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_compat.checks import blame
-from vllm_compat.checks.model.engine.model_folder import (
+from vllm_compat.checks.model.miniature.folder import (
     ModelFolder,
     lay_out,
     untrusted_code,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_compat.checks import blame
-from vllm_compat.checks.model.engine.model_folder import ModelFolder, lay_out
+from vllm_compat.checks.model.miniature.folder import ModelFolder, lay_out
 from vllm_compat.checks.template.renderer import RENDER_SECONDS
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_compat.checks import blame
-from vllm_compat.checks.model.engine.model_folder import ModelFolder
+from vllm_compat.checks.model.miniature.folder import ModelFolder
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Untested
 from vllm_compat.inputs.models import Model

@@ -1,1 +1,1 @@
-"""Find the faults of a checkpoint's own files, at full size, and say what caused them."""
+"""Load a checkpoint at its real size, and find in its files why that went wrong."""

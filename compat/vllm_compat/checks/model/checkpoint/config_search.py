@@ -12,7 +12,7 @@ from .full_size import Expected, FullSize
 
 MAX_TRIES = 16
 # A size of the tensors, and the size that the config calls for in its place.
-Gap = tuple[int, int]
+SizePair = tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class KeyChange:
 
 
 def misfits(real: Shapes, expected: Expected) -> set[str]:
-    """The names of tensors that are missing, unexpected or of another shape."""
+    """Return the names of tensors that are missing, unexpected or of another shape."""
     wanted = {**{n: expected.shapes[kept] for n, kept in expected.tied.items()}, **expected.shapes}
     return {n for n in real if real[n] != wanted.get(n)} | (expected.shapes.keys() - real.keys())
 
@@ -49,11 +49,11 @@ def find_key(
     return None
 
 
-def sizes_to_try(full: FullSize, gaps: list[Gap]) -> Iterator[KeyChange]:
-    """Keys that equal an expected size, then those that are a factor or a part of it."""
+def sizes_to_try(full: FullSize, gaps: list[SizePair]) -> Iterator[KeyChange]:
+    """Yield keys that equal an expected size, then those that are a factor or a part of it."""
     keys = [entry for entry in _entries(full) if type(entry[2]) is int and entry[2] > 0]
     keys = [entry for entry in keys if not re.search(r"_(id|index)$", entry[1])]
-    if labels := len(full.subject.settings.get("id2label") or ()):
+    if labels := len(full.files.settings.get("id2label") or ()):
         for real in {real for real, wanted in gaps if wanted == labels}:
             yield KeyChange(None, "num_labels", labels, real, label_names(real))
     for is_equal in (True, False):
@@ -64,18 +64,18 @@ def sizes_to_try(full: FullSize, gaps: list[Gap]) -> Iterator[KeyChange]:
 
 
 def switches_to_try(full: FullSize, words: set[str]) -> Iterator[KeyChange]:
-    """Keys that are true or false. Those that share a word with the tensors' names come first."""
+    """Yield each switch turned over, first those that share a word with the tensors' names."""
     keys = [entry for entry in _entries(full) if type(entry[2]) is bool]
     for scope, key, value in sorted(keys, key=lambda e: words.isdisjoint(e[1].split("_"))):
         yield _change(full, scope, key, value, not value)
 
 
 def _entries(full: FullSize) -> Iterator[tuple[str | None, str, Any]]:
-    """The file's own keys first, then transformers' defaults."""
-    subject = full.subject
+    """Yield the table, key and value of the file's own settings, and then of transformers' defaults."""
+    files = full.files
     config = {
-        **subject.config,
-        **{k: v for k, v in subject.settings.items() if k not in subject.config},
+        **files.config,
+        **{k: v for k, v in files.settings.items() if k not in files.config},
     }
     for key, value in config.items():
         if isinstance(value, dict) and key.endswith("_config"):
@@ -86,10 +86,9 @@ def _entries(full: FullSize) -> Iterator[tuple[str | None, str, Any]]:
 
 def _change(full: FullSize, scope: str | None, key: str, old: Any, new: Any) -> KeyChange:
     changes = {key: new}
-    if (
-        "layer" in key and type(old) is int
-    ):  # Lists with an entry for each layer go on as they were.
-        table = full.subject.config.get(scope, {}) if scope else full.subject.config
+    # Lists with an entry for each layer go on as they were.
+    if "layer" in key and type(old) is int:
+        table = full.files.config.get(scope, {}) if scope else full.files.config
         for name, value in table.items():
             if isinstance(value, list) and len(value) == old and "layer" in name:
                 changes[name] = list(itertools.islice(itertools.cycle(value), new))

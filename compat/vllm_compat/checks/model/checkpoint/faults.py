@@ -1,15 +1,16 @@
 """What is wrong with a checkpoint, how it shows, and what may mend it."""
 
-import dataclasses
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from vllm_compat.checks.change import Change
+from vllm_compat.checks.fault import Fault
 from vllm_compat.core.crash import Crash
-from vllm_compat.inputs.models import Model, merged
-from vllm_compat.inputs.repairs import Repair
 from vllm_compat.inputs.weights import Stored
+
+MERGE = Change("Merge the adapter into its base.", merges=True)
 
 
 class Symptom(enum.Enum):
@@ -36,33 +37,9 @@ class Symptom(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Change:
-    summary: str
-    config: dict[str, Any] = field(default_factory=dict)
-    options: dict[str, Any] = field(default_factory=dict)
-    repair: Repair | None = None
-    # Whether `config` and `repair` are the adapter's.
-    of_adapter: bool = False
-    # Options to do without.
-    left_out: tuple[str, ...] = ()
-
-    def applied_to(self, model: Model) -> Model:
-        kept = {name: value for name, value in model.options.items() if name not in self.left_out}
-        model = dataclasses.replace(model, options={**kept, **self.options})
-        if self.repair:  # The copy is not written, so its real weights cannot be run.
-            model = dataclasses.replace(model, real_weights=False)
-        if self.of_adapter and model.own_adapter:
-            return dataclasses.replace(model, own_adapter=self._to_files(model.own_adapter))
-        return self._to_files(model)
-
-    def _to_files(self, model: Model) -> Model:
-        repair = model.repair.then(self.repair) if model.repair and self.repair else self.repair
-        overrides = merged(model.overrides, self.config)
-        return dataclasses.replace(model, overrides=overrides, repair=repair or model.repair)
-
-
-@dataclass(frozen=True)
 class Cause:
+    """What in the files brings a symptom about."""
+
     name: str  # A tensor, a config key or a file.
     sentence: str
     # A change to try, or else advice that cannot be tried.
@@ -70,35 +47,40 @@ class Cause:
     advice: str | None = None
     # The tensors that it explains, by their names in the files.
     tensors: frozenset[str] = frozenset()
-    # For an adapter that PEFT can load: merging it into its base may help.
-    can_merge: bool = False
     layer: str = "checkpoint"
 
 
 @dataclass(frozen=True)
-class Fault:
+class Sign:
+    """Where a symptom shows, for its reproduction."""
+
     symptom: Symptom
-    cause: Cause
-    consequence: str
-    severity: str = "error"
-    crash: Crash | None = None
-    in_adapter: bool = False
-    # Where the symptom shows: a parameter, file or key by its name, or a tensor in its file.
+    # A parameter, file or key by its name, or else a tensor in its file.
     place: str | None = None
     stored: Stored | None = None
     # What the reproduction compares with: a span of bytes, a shape or a config.
-    evidence: Any = None
-    # Whether it shows in a quantized model's load for a described card.
-    is_on_card: bool = False
+    expected: Any = None
 
-    @property
-    def code(self) -> str:
-        stops = self.symptom in (Symptom.CRASH, Symptom.DAMAGED)
-        return "load.crash" if stops else "load.wrong-result"
 
-    @property
-    def message(self) -> str:
-        return f"{self.cause.sentence} {self.consequence}".strip()
+def fault_of(
+    sign: Sign, cause: Cause, consequence: str, severity: str = "error", crash: Crash | None = None
+) -> Fault[Sign]:
+    """Return the fault of a checkpoint's files. `Layout.reproducing` adds its script."""
+    stops = sign.symptom in (Symptom.CRASH, Symptom.DAMAGED)
+    return Fault(
+        "load.crash" if stops else "load.wrong-result",
+        (sign.symptom.name, cause.name, crash and crash.cause),
+        f"{cause.sentence} {consequence}".strip(),
+        severity,
+        cause.layer,
+        cause.name,
+        crash,
+        error=None if crash else f"AssertionError: {sign.symptom.value}",
+        advice=cause.change.description if cause.change and not cause.advice else cause.advice,
+        changes=[cause.change] if cause.change and severity == "error" else [],
+        rule="checkpoint-files",
+        evidence=sign,
+    )
 
 
 def some_of(names: Sequence[str], kind: str = "tensor") -> str:

@@ -1,10 +1,11 @@
 """Causes that lie in which files a folder has, and in whether they are whole."""
 
+from vllm_compat.checks.change import Change
 from vllm_compat.core.files import is_plain_utf8
 from vllm_compat.inputs.models import WEIGHT_FILES
 from vllm_compat.inputs.repairs import Repair
 from vllm_compat.inputs.weights import Weights
-from .faults import Cause, Change, some_of
+from .faults import Cause, some_of
 from .full_size import Load
 
 
@@ -27,6 +28,7 @@ def damage(weights: Weights) -> Cause | None:
 
 
 def no_tensors(weights: Weights) -> Cause | None:
+    """Find why the folder has no tensor that a loader could read, if it has none."""
     if weights.tensors:
         return None
     for name in weights.own_files:
@@ -59,32 +61,33 @@ def wrong_files(weights: Weights, load: Load) -> Cause | None:
     """Find why the loader took other files than the checkpoint's own, if it did."""
     if weights.model.repair:
         return None
-    index, own = weights.index_name, weights.own_files
-    foreign = [name for name in load.opened if name not in own]
+    index, saved = weights.index_name, weights.own_files
+    foreign = [name for name in load.opened if name not in saved]
     in_foreign = bool(load.current and load.current[0] in foreign)
     last_is_foreign = bool(load.crash and foreign and load.opened[-1] in weights.damage)
     if in_foreign or last_is_foreign:
         return leftover(weights, load.current[0] if load.current else load.opened[-1])
-    for name in own:
+    for name in saved:
         if load.current and load.current[1] in weights.contents[name].other_keys:
             sentence = f"{name} holds {load.current[1]!r}, which is no tensor, beside the weights."
             return Cause(name, sentence, Change("Save only the tensors.", repair=Repair()))
-    if not (weights.folder / index).is_file() or set(own) <= set(load.opened):
+    if not (weights.folder / index).is_file() or set(saved) <= set(load.opened):
         return None
     if not (weights.indexed_files and is_plain_utf8(weights.folder / index)):
         problem = "cannot be read as an index"
-    elif weights.indexed_files != own:
+    elif weights.indexed_files != saved:
         named = some_of(weights.indexed_files, "file")
-        problem = f"is stale: it names {named}, and the weights are in {some_of(own, 'file')}"
+        problem = f"is stale: it names {named}, and the weights are in {some_of(saved, 'file')}"
     else:
         return None
-    step = f"Delete {index}." if len(own) == 1 else f"Write {index} anew."
+    step = f"Delete {index}." if len(saved) == 1 else f"Write {index} anew."
     return Cause(index, f"{index} {problem}.", Change(step, repair=Repair()))
 
 
 def leftover(weights: Weights, name: str) -> Cause:
-    own = some_of(weights.own_files, "file")
+    """Return the cause for a file that the loader reads, and that is no part of the checkpoint."""
+    saved = some_of(weights.own_files, "file")
     sentence = (
-        f"vLLM reads {name} as well as {own}, because no index says which files are the model's."
+        f"vLLM reads {name} as well as {saved}, because no index says which files are the model's."
     )
     return Cause(name, sentence, Change(f"Move {name} out of the folder.", repair=Repair()))

@@ -5,23 +5,26 @@ import functools
 import json
 import re
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from vllm_compat.checks import blame
+from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash
-from vllm_compat.core.settings import Settings
 from vllm_compat.inputs.models import Model, merged
 from vllm_compat.inputs.weights import Shapes, Weights
 from vllm_compat.runtime.gpus import Gpu
 from vllm_compat.runtime.workers import Job, Worker
 from vllm_compat_worker import protocol
+from vllm_compat_worker.protocol import Call, Json
 from vllm_compat_worker.weights.hollow import link_files, write_fetched_ranges, write_safetensors
-from ..engine import reference_workers
-from ..engine.model_folder import lay_out
-from ..engine.options import engine_options
+from ..attempt import ask, reported
+from ..blame.card import lacks_values
+from ..miniature import reference
+from ..miniature.folder import lay_out
+from ..miniature.options import engine_options
 
 Source = tuple[str, str]  # A file's name and a tensor's.
 
@@ -58,53 +61,53 @@ class FullSize:
     """One model on one release. Raises `Crash` where vLLM does not even import."""
 
     def __init__(
-        self, worker: Worker, model: Model, gpu: Gpu | None, settings: Settings, scratch: Path
+        self, workspace: Workspace, model: Model, scratch: Path, gpu: Gpu | None = None
     ) -> None:
-        self.worker, self.model, self.settings, self._scratch = worker, model, settings, scratch
-        with worker.job(settings.timeout) as job:
+        self.workspace, self.model, self.gpu, self._scratch = workspace, model, gpu, scratch
+        with workspace.job() as job:
             self.known_options = job.call(protocol.describe_release())["options"]
-            trust = settings.trust_remote_code
-            self.subject = lay_out(job, model, self._new_folder(), trust, "full")
-        self.gpu = gpu
+            trust = workspace.settings.trust_remote_code
+            self.files = lay_out(job, model, self.new_folder(), trust, "full")
 
     @functools.cached_property
     def options(self) -> dict[str, Any]:
-        options = engine_options(self.subject, self.gpu, self.known_options)
+        options = engine_options(self.files, self.gpu, self.known_options)
         options.pop("load_format", None)
         return options
 
     def load(self, folder: Path, adapter: Path | None = None, **options: Any) -> Load:
         call = protocol.load_at_full_size(folder, {**self.options, **options}, adapter)
-        with self.worker.job(self.settings.timeout) as job:
-            try:
-                report = job.call(call)
-            except Crash as crash:
-                return Load("engine", crash)
-        load = Load(**{**report, "crash": report["crash"] and Crash.from_json(report["crash"])})
-        if load.crash:
-            blame.rule_out_own_trouble(load.crash)
+        return Load(**self.report(self.workspace.worker, call))
+
+    def report(self, worker: Worker, call: Call[Json]) -> Json:
+        """Call a probe that reports how far a load came, with its "crash" made a `Crash`."""
+        with worker.job(self.workspace.settings.timeout) as job:
+            report = ask(job, call, is_under_test=True)
+        if isinstance(report, Crash):
+            return {"stage": "engine", "crash": report}
+        if crash := reported(report["crash"]):
             # What follows differs from run to run: a folder of ours, or a set in any order.
             unstable = rf"{re.escape(str(self._scratch))}|\{{['\"]"
-            load.crash.message = re.split(unstable, load.crash.message)[0].rstrip()
-        return load
+            crash.message = re.split(unstable, crash.message)[0].rstrip()
+        return {**report, "crash": crash}
 
     def is_our_limit(self, crash: Crash) -> bool:
-        """Whether the crash comes from having no values, or no GPU."""
-        lacks_values = crash.type.endswith("NeedsValues") or "meta" in crash.message.lower().split()
-        if lacks_values or crash.ending:
+        """Return whether the crash comes from having no values, or no GPU."""
+        device = self.workspace.worker.device
+        if lacks_values(crash) or blame.worker_limit(blame.Failure(crash, device)):
             return True
-        return self.worker.device == "cpu" and blame.is_cpu_limit(crash)
+        return device == "cpu" and blame.is_cpu_limit(crash)
 
     def stage(self, weights: Weights) -> Path:
         """Return a folder of these weights for vLLM to load: the user's own, where that serves."""
         model = weights.model
-        if not (model.repair or weights.remote or model.overrides or model.oddly_saved):
+        if not (model.repair or weights.remote or changed_files(model)):
             return weights.folder
-        folder = self._new_folder()
+        folder = self.new_folder()
         if model.is_adapter:
             (folder / model.config_name).write_text(json.dumps(model.config))
         else:
-            link_files(self.subject.folder, folder, {})
+            link_files(self.files.folder, folder, {})
         if model.repair:
             tensors = {n: (s.tensor.dtype, s.tensor.shape) for n, s in weights.tensors.items()}
             name = "adapter_model.safetensors" if model.is_adapter else "model.safetensors"
@@ -118,52 +121,60 @@ class FullSize:
     @functools.cached_property
     def expected(self) -> Expected | None:
         with self.expecting() as expect:
-            return expect({})  # type: ignore[no-any-return]
+            return expect({})
 
     @contextlib.contextmanager
-    def expecting(self) -> Iterator[Any]:
-        """A function from changes of the config to the `Expected` tensors, or None."""
-        for worker in reference_workers.candidates(self.worker, self.model):
-            with worker.job(self.settings.timeout) as job:
+    def expecting(self) -> Iterator[Callable[[dict[str, Any]], Expected | None]]:
+        """Yield a function from changes of the config to the tensors that transformers then saves."""
+        for worker in reference.candidates(self.workspace.worker, self.model):
+            with worker.job(self.workspace.settings.timeout) as job:
                 if self._expect(job, {}):
                     yield functools.partial(self._expect, job)
                     return
         yield lambda changes: None
 
     def _expect(self, job: Job, changes: dict[str, Any]) -> Expected | None:
-        call = protocol.expected_tensors(
-            self.subject.folder, merged(self.subject.config, changes), self.subject.trust
-        )
-        with contextlib.suppress(Crash):
-            found = job.is_alive and job.call(call)
-            return Expected(**found) if found else None
-        return None
+        config = merged(self.files.config, changes)
+        found = ask(job, protocol.expected_tensors(self.files.folder, config, self.files.trust))
+        return Expected(**found) if isinstance(found, dict) else None
 
     @functools.cached_property
     def ideal_folder(self) -> Path | None:
-        """The same config with just the tensors that it calls for."""
+        """A folder with the same config, and just the tensors that it calls for."""
         if self.expected is None:
             return None
-        folder = self._new_folder()
-        link_files(self.subject.folder, folder, {})
+        folder = self.new_folder()
+        link_files(self.files.folder, folder, {})
         tensors = {name: ("F32", shape) for name, shape in self.expected.shapes.items()}
         write_safetensors(folder / "model.safetensors", tensors)
         return folder
 
     @functools.cached_property
     def control(self) -> Load | None:
-        """Load `ideal_folder`. What goes wrong there too is not the fault of the checkpoint's files."""
+        """The load of `ideal_folder`. What goes wrong there too is not the fault of the checkpoint's files."""
         return self.load(self.ideal_folder) if self.ideal_folder else None
 
-    def layer_settings(self, config: dict[str, Any]) -> dict[str, Any] | Crash:
-        """What vLLM builds from another config."""
-        folder = self._new_folder()
-        link_files(self.subject.folder, folder, {"config.json": config})
-        with self.worker.job(self.settings.timeout) as job:
-            try:
-                return job.call(protocol.layer_settings(folder, self.options))
-            except Crash as crash:
-                return crash
+    def layer_settings(self, files: dict[str, Any], saved: Path | None = None) -> Json | Crash:
+        """Return what vLLM builds with these JSON `files`, or with one file just as it was `saved`."""
+        folder = self.new_folder()
+        if saved:
+            (folder / saved.name).write_bytes(saved.read_bytes())
+        link_files(self.files.folder, folder, files)
+        with self.workspace.job() as job:
+            return ask(job, protocol.layer_settings(folder, self.options))
 
-    def _new_folder(self) -> Path:
+    def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch))
+
+
+def changed_files(model: Model) -> dict[str, Any]:
+    """Return the top-level files that a load gets in another form than the user saved, by name."""
+    is_as_saved = model.is_adapter and not model.is_resaved
+    names = [] if is_as_saved else [name for name in model.rewritten if "/" not in name]
+    files: dict[str, Any] = {name: model.small_files[name].read_text("utf-8") for name in names}
+    return {**files, model.config_name: model.config} if model.overrides else files
+
+
+def has_quantized_files(model: Model) -> bool:
+    """Return whether it was saved quantized, rather than being quantized as it loads."""
+    return replace(model, options={}).is_quantized

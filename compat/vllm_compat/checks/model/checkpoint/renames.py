@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from re import escape
 
 from vllm_compat_worker.weights.names import Rule, renamed
-from ..engine.tensor_names import spelt_anew
+from ..miniature.tensor_names import spelt_anew
 
 # By a part of a name, what probably put it there. These only word the message.
 WRAPPERS = {
@@ -23,7 +23,7 @@ WRAPPERS = {
 
 
 def match_names(real: Iterable[str], expected: Collection[str]) -> dict[str, str]:
-    """For each name that is not expected, the one absent name that it stands for."""
+    """Map each name that is not expected to the one absent name that it stands for."""
     names = list(real)
     absent = set(expected).difference(names)
     parts = {part for name in expected for part in name.split(".")}
@@ -47,7 +47,7 @@ def match_names(real: Iterable[str], expected: Collection[str]) -> dict[str, str
 
 
 def rules_for(mapping: dict[str, str], names: Iterable[str]) -> tuple[Rule, ...]:
-    """A few rules that do what `mapping` does to `names`, or else one for each name."""
+    """Return a few rules that do what `mapping` does to `names`, or else one for each name."""
     rules = tuple(dict.fromkeys(rule for pair in mapping.items() for rule in _steps(*pair)))
     if all(renamed(name, rules) == new for name, new in mapping.items()):
         after = [renamed(name, rules) for name in names]
@@ -57,12 +57,13 @@ def rules_for(mapping: dict[str, str], names: Iterable[str]) -> tuple[Rule, ...]
 
 
 def blame_for(mapping: dict[str, str]) -> str | None:
+    """Return the tool that probably put the surplus parts into the names."""
     added = {p for old, new in mapping.items() for p in set(old.split(".")) - set(new.split("."))}
     return next((who for part, who in WRAPPERS.items() if part in added), None)
 
 
 def _tails(name: str) -> list[str]:
-    """Longest first. A tail keeps the layer's number, and more than a bare "weight"."""
+    """Return the name's endings, longest first. Each has the layer's number, and more than "weight"."""
     parts = name.split(".")
     numbered = [index for index, part in enumerate(parts) if part.isdigit()]
     last = min(numbered[0] if numbered else len(parts), len(parts) - 2)
@@ -70,7 +71,7 @@ def _tails(name: str) -> list[str]:
 
 
 def _steps(old: str, new: str) -> Iterator[Rule]:
-    """One rule for each place at which the names differ."""
+    """Yield one rule for each place at which the names differ."""
     before, after = old.split("."), new.split(".")
     for kind, start, end, first, last in difflib.SequenceMatcher(None, before, after).get_opcodes():
         if kind != "equal":
@@ -93,6 +94,6 @@ def _rule(before: list[str], after: list[str]) -> Rule:
 
 
 def _shared(first: list[str], second: list[str]) -> int:
-    """How many parts the two begin with alike."""
+    """Return how many parts the two begin with alike."""
     differing = (n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))

@@ -5,13 +5,13 @@ import math
 import re
 from collections.abc import Iterator
 
+from vllm_compat.checks.change import Change
 from vllm_compat.inputs.models import ADAPTER_CONFIG, label_names
 from vllm_compat.inputs.repairs import Repair
 from vllm_compat.inputs.weights import Shapes, Weights
 from vllm_compat_worker.weights.names import lora_pairs, pattern
 from . import config_search, renames
-from .config_search import KeyChange
-from .faults import Cause, Change, some_of
+from .faults import Cause, some_of
 from .full_size import Expected, FullSize
 
 # Computed from the config, and saved only by old or foreign code.
@@ -24,7 +24,7 @@ NOT_GATHERED = "Save it again with the parameters gathered, or run DeepSpeed's z
 
 
 def explain(full: FullSize, weights: Weights, current: str | None) -> Cause | None:
-    """The cause that explains the `current` tensor, on which the loader stopped, or the first."""
+    """Return the cause that explains the `current` tensor, on which the loader stopped, or the first."""
     first = None
     for cause in _causes(full, weights):
         if current is None or current in cause.tensors:
@@ -34,6 +34,7 @@ def explain(full: FullSize, weights: Weights, current: str | None) -> Cause | No
 
 
 def emptied(real: Shapes) -> Cause | None:
+    """Find tensors that have a shape with a zero in it."""
     if not (empty := [name for name, shape in real.items() if shape and not math.prod(shape)]):
         return None
     sentence = (
@@ -82,6 +83,7 @@ def lost_quantization(name: str, tensors: frozenset[str] = frozenset()) -> Cause
 
 
 def _unmerged(weights: Weights) -> Cause | None:
+    """Find LoRA tensors among a model's weights."""
     real = weights.shapes
     pairs = lora_pairs(real)
     if not pairs:
@@ -152,14 +154,14 @@ def _misshaped(full: FullSize, real: Shapes, names: list[str]) -> Cause:
             sentence += f": it says {key.name} {key.old}, and the weights fit {key.new}"
         if key.key == "vocab_size":
             sentence += "; the embeddings were probably resized, and the config was not"
-        return Cause(name, f"{sentence}.", _setting(key), tensors=tensors)
+        return Cause(name, f"{sentence}.", Change.in_config(key.changes), tensors=tensors)
     sentence += "; it is transposed." if has == wanted[::-1] else "."
     advice = "Use the config.json that was saved with these weights."
     return Cause(name, sentence, advice=advice, tensors=tensors)
 
 
 def _score_head(full: FullSize, real: Shapes, missing: list[str]) -> Cause | None:
-    """A score head in the weights says what the checkpoint is, whatever its config says."""
+    """Find a classifier's head in the weights of what the config calls a generative model."""
     family, causal, _ = full.model.architecture.partition("ForCausalLM")
     if not causal or len(real.get("score.weight", ())) != 2 or set(missing) - {"lm_head.weight"}:
         return None
@@ -170,7 +172,7 @@ def _score_head(full: FullSize, real: Shapes, missing: list[str]) -> Cause | Non
         f"and config.json says {full.model.architecture}."
     )
     return Cause(
-        "score.weight", sentence, set_in_config(config), tensors=frozenset(["score.weight"])
+        "score.weight", sentence, Change.in_config(config), tensors=frozenset(["score.weight"])
     )
 
 
@@ -222,16 +224,8 @@ def surplus(full: FullSize, real: Shapes, extra: list[str]) -> Cause:
         )
     if key := config_search.find_key(full, real, set(inside or learnt), candidates):
         sentence += f", and the weights fit {key.name} {json.dumps(key.new)}."
-        return Cause(name, sentence, _setting(key), tensors=tensors)
+        return Cause(name, sentence, Change.in_config(key.changes), tensors=tensors)
     if inside:  # Without them, its layers would compute something else.
         advice = "Use the config.json, and the class, that these weights were saved with."
         return Cause(name, f"{sentence}.", advice=advice, tensors=tensors)
     return Cause(name, f"{sentence}.", drop, tensors=tensors)
-
-
-def set_in_config(config: dict[str, object]) -> Change:
-    return Change(f"Set {json.dumps(config)[1:-1]} in config.json.", config)
-
-
-def _setting(key: KeyChange) -> Change:
-    return set_in_config(key.changes)

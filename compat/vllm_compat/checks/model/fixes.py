@@ -1,0 +1,215 @@
+"""Find a fix for a load or pooling cell: choose what to search, run the changed cells, word the result."""
+
+import dataclasses
+import shlex
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from vllm_compat.checks.change import Change
+from vllm_compat.checks.context import Context
+from vllm_compat.checks.fix import Fix
+from vllm_compat.checks.flags import as_arguments, as_flags
+from vllm_compat.checks.script import Script
+from vllm_compat.core.errors import HarnessError, NoVerdict
+from vllm_compat.core.results import COVERAGE
+from vllm_compat.inputs.models import Model
+from vllm_compat.matrix.cells import Cell
+from . import other_releases, pipeline
+from .answers import Answers, Held, held_in
+from .checkpoint.scripts import REPAIRED
+from .merging import merge_miniatures
+from .search import MAX_CHANGES, Run, Step, changes_for, search
+from .self_test import engine_request, self_test
+from .verdict import verdict
+
+# An engine that starts and then gives wrong results is no fix, whichever cell it is for.
+BOTH_CHECKS = ("load", "pooling")
+POOLING_CALLS = {"embed": "embed", "classify": "classify", "token-scores": "encode"}
+COPY = "The script writes such a copy beside itself, or in a folder that you name."
+
+
+def find_fix(cell: Cell, context: Context) -> tuple[Fix | None, str | None]:
+    """Return the cell's fix, and any trouble of ours on the way, which must not cost its verdict."""
+    runner = Runner(cell, context)
+    try:
+        start, unproven = Run(cell, runner.answers_for(cell)), None
+        for changes, max_changes in _rounds(start, context):
+            found = search(start, changes, runner.rerun, max_changes)
+            if found and found.status == "pass":
+                return _as_fix(cell, found), None
+            unproven = unproven or found
+    except (HarnessError, OSError) as error:
+        return None, str(error)
+    return _as_fix(cell, unproven) if unproven else None, runner.trouble
+
+
+def _rounds(start: Run, context: Context) -> Iterator[tuple[Iterable[Change], int]]:
+    """Yield the changes to search, the likeliest and cheapest first, and how many may be chained."""
+    cell, request, errors = start.cell, start.cell.environment, start.errors
+    # No other library makes up for values or files that are not there, or for a card's memory.
+    is_beyond_libraries = any(
+        fault.code == "gpu.memory"
+        or (fault.layer == "checkpoint" and not (fault.crash or fault.changes))
+        for fault in errors
+    )
+    may_install = bool(errors) and not (request.python or is_beyond_libraries)
+    if may_install:
+        yield other_releases.stock_pins(request, context), 1
+    yield changes_for(start), MAX_CHANGES
+    if may_install:
+        if any(f.layer == "transformers" or f.details.get("tokenizer") for f in errors):
+            yield other_releases.later_transformers(request, context), 1
+        yield other_releases.neighbours(cell, context.settings.try_releases), 1
+    if errors and cell.runnable and cell.client and cell.check == "pooling":
+        summary = f"Get the results from vLLM's offline API, not through {cell.client.source}."
+        yield [Change(summary, cell={"runnable": None})], MAX_CHANGES
+
+
+class Runner:
+    """Applies changes to a cell, and runs the whole pipeline on each result once."""
+
+    def __init__(self, cell: Cell, context: Context) -> None:
+        self.context = context
+        self.trouble: str | None = None
+        self._request = engine_request(context, cell.environment)
+        self._seen = {self._key(cell)}
+
+    def rerun(self, run: Run, step: Step) -> Run | None:
+        cell = dataclasses.replace(run.cell, **step.change.cell)
+        assert cell.model is not None
+        model = step.change.applied_to(cell.model)
+        changed = dataclasses.replace(cell, model=model)
+        # Turning a scorer into an embedder would pass for nothing.
+        if model.kind != cell.model.kind and step.change.options:
+            return None
+        try:
+            if step.change.merges:
+                after = self._merged(run, step)
+            elif (key := self._key(changed)) not in self._seen:
+                self._seen.add(key)
+                after = Run(changed, self.answers_for(changed), (*run.steps, step))
+            else:
+                return None
+        except HarnessError as error:
+            self.trouble = str(error)
+            return None
+        except NoVerdict:
+            return None
+        if after and after.status == "error":
+            self.trouble = verdict(after.answers).reason
+        return after
+
+    def answers_for(self, cell: Cell) -> Answers:
+        request = engine_request(self.context, cell.environment)
+        # A pass proves another environment too, so only the cell's own has its self-test.
+        broken_by = self_test(self.context, request).culprit if request == self._request else None
+        workspace = self.context.workspace(request)
+        with pipeline.subject_of(cell, self.context, workspace, BOTH_CHECKS, broken_by) as subject:
+            return pipeline.run(subject)
+
+    def _merged(self, run: Run, step: Step) -> Run | None:
+        """Try a merge on miniatures, and the real base by itself. Both must pass.
+
+        Neither sees the real adapter, so this cannot answer for a second fault of that.
+        """
+        cell, model = run.cell, run.cell.model
+        assert model is not None
+        options = {name: value for name, value in model.options.items() if "lora" not in name}
+        base = dataclasses.replace(model, own_adapter=None, options=options)
+        if len(run.errors) > 1:
+            return None
+        if verdict(self.answers_for(dataclasses.replace(cell, model=base))).status != "pass":
+            return None
+        workspace = self.context.workspace(self._request)
+        with pipeline.subject_of(cell, self.context, workspace, BOTH_CHECKS) as subject:
+            if (merge := merge_miniatures(subject, base)) is None:
+                return None
+            answers = self.answers_for(dataclasses.replace(cell, model=merge[0], for_gpu=None))
+        if verdict(answers).status != "pass":
+            return None
+        answers[step.stage] = [Held(script=merge[1]), *answers[step.stage]]
+        merged = Model(merge[0].source, model.name, Path(merge[0].source), options=options)
+        return Run(dataclasses.replace(cell, model=merged), answers, (step,))
+
+    @staticmethod
+    def _key(cell: Cell) -> object:
+        return cell.model and cell.model.fingerprint, cell.environment, cell.runnable
+
+
+def _as_fix(cell: Cell, run: Run) -> Fix:
+    """Word the changes that led from `cell` to `run`. The fix is verified only if `run` passed."""
+    before, after, outcome = cell.model, run.cell.model, verdict(run.answers)
+    assert before is not None
+    assert after is not None
+    changes, script = [step.change for step in run.steps], _script_for(run)
+    is_verified = outcome.status == "pass"
+    sentences = [change.summary for change in changes]
+    if not changes[0].merges:
+        # A later change may undo an earlier one, so only the difference is told.
+        options = {name: None for name in before.options if name not in after.options}
+        options |= {k: v for k, v in after.options.items() if before.options.get(k) != v}
+        sentences.append(Change(options=options, variables=after.variables).description)
+    if any(change.repair or change.merges for change in changes):
+        sentences.append(COPY)
+    if not is_verified:
+        sentences.append(
+            f"That mends this fault, but the check then gives no verdict. {outcome.reason}"
+        )
+    elif not changes[0].install:
+        sentences.append(outcome.reason)
+        if gaps := dict.fromkeys(COVERAGE.get(g["name"], g["name"]) for g in outcome.not_covered):
+            sentences.append(f"Not covered: {'; '.join(gaps)}.")
+    summary = " ".join(filter(None, dict.fromkeys(sentences)))
+    if install := changes[0].install:
+        return Fix(summary, None, None, script, install, changes[0].culprit, is_verified)
+    python, serve = _python_for(after), _command_for(after)
+    if cell.runnable and not run.cell.runnable:
+        python += f".{POOLING_CALLS[after.kind]}(texts)"
+        # The server is what failed, if the client was one of its routes.
+        return Fix(
+            summary,
+            python,
+            None if cell.runnable.is_route else serve,
+            script,
+            is_verified=is_verified,
+        )
+    return Fix(summary, python, serve, script, is_verified=is_verified)
+
+
+def _script_for(run: Run) -> Script | None:
+    """Return the script of the stage that was mended last, or else of the next stage that has one.
+
+    If the user's files must be repaired, it is the stage whose script writes the copy.
+    """
+    step = next((step for step in reversed(run.steps) if step.change.repair), run.steps[-1])
+    stages = list(run.answers)
+    first = stages.index(step.stage)
+    for stage in [*stages[first:], *reversed(stages[:first])]:
+        for held in held_in(run.answers[stage]):
+            if held.script:
+                return held.script
+    return None
+
+
+def _python_for(model: Model) -> str:
+    source = repr(REPAIRED if model.repair else model.source) if model.folder else "model"
+    code = f"vllm.LLM({', '.join(filter(None, [source, as_arguments(model.options)]))})"
+    if model.own_adapter and model.kind == "generate":
+        request = f"vllm.lora.request.LoRARequest('adapter', 1, {_path_of(model.own_adapter)!r})"
+        code += f".generate(prompts, lora_request={request})"
+    return "; ".join([*(f"os.environ[{k!r}] = {v!r}" for k, v in model.variables.items()), code])
+
+
+def _command_for(model: Model) -> str:
+    """Return the `vllm serve` command. An architecture is nothing to serve, so it gets only flags."""
+    options, variables = model.options, [f"{k}={v}" for k, v in model.variables.items()]
+    if model.own_adapter:
+        options = {**options, "lora_modules": f"adapter={_path_of(model.own_adapter)}"}
+    if model.folder is None:
+        return "\n".join(filter(None, [*(f"export {v}" for v in variables), as_flags(options)]))
+    source = shlex.quote(REPAIRED if model.repair else model.source)
+    return " ".join([*variables, "vllm serve", source, as_flags(options)]).strip()
+
+
+def _path_of(adapter: Model) -> str:
+    return f"{REPAIRED}-adapter" if adapter.repair else adapter.source

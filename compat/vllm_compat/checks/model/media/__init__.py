@@ -1,1 +1,0 @@
-"""Images and audio go through the release's processor and towers, and agree with transformers."""

@@ -1,0 +1,369 @@
+"""Prepare the folder that vLLM loads for a model: a miniature, or the real weights."""
+
+import dataclasses
+import json
+import re
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from vllm_compat.core.crash import Crash
+from vllm_compat.core.errors import HarnessError, Unsupported, Untested
+from vllm_compat.inputs import adapters
+from vllm_compat.inputs.models import ADAPTER_CONFIG, WEIGHT_SUFFIXES, Model
+from vllm_compat.inputs.weights import Weights, shapes_in
+from vllm_compat.runtime.environments.overlay import Overlay
+from vllm_compat.runtime.workers import Job, Worker
+from vllm_compat_worker import protocol
+from vllm_compat_worker.protocol import Call
+from ..answers import Gap
+from ..attempt import Attempt, ask
+from . import reference, tensor_names
+
+# The weights, and a second copy while they are converted.
+BYTES_PER_PARAMETER = 8
+POSITION_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "model_max_length",
+)
+MEDIA_CONFIG = re.compile(r"(vision|audio|thinker|encoder|vlm|vq)\w*_config")
+# The keys by which a config shows that its model takes each kind of media.
+MEDIA_KEYS = {
+    "image": re.compile(r"(vision|visual|vlm|vq)\w*_config|img_processor|image_token_(id|index)"),
+    "audio": re.compile(r"(audio|speech|sound)\w*_config|audio_processor|num_mel_bins"),
+}
+PROCESSOR_FILES = "*processor_config.json"
+
+
+@dataclass
+class ModelFolder:
+    """A model as it is laid out for vLLM, and what was learnt in doing so."""
+
+    model: Model
+    folder: Path
+    trust: bool
+    config: dict[str, Any] = field(default_factory=dict)
+    full_config: dict[str, Any] = field(default_factory=dict)
+    # The full-size config as transformers reads it, with its defaults.
+    settings: dict[str, Any] = field(default_factory=dict)
+    model_class: str | None = None
+    parameters: int = 0
+    # Why transformers cannot give the right answer for it.
+    no_reference: str | None = None
+    config_error: Crash | None = None
+    # How the checkpoint's tensors differ from those that its config calls for.
+    tensor_changes: dict[str, Any] | None = None
+    # Whether the checkpoint has a head of its own, although its config ties it to the embeddings.
+    is_untied: bool = False
+    # On a GPU a miniature keeps its head size, and the release is asked whether float16 will do.
+    is_for_gpu: bool = False
+    takes_float16: bool = True
+    # Why a model that came without a processor could not be given one.
+    no_processor: str | None = None
+    # The folder of the adapter that requests carry.
+    adapter: Path | None = None
+    # The libraries that built it and know its answers, where the environment lacks them.
+    overlay: Overlay | None = None
+    notes: list[str] = field(default_factory=list)
+    # The ways in which it stands less well for the real model than a miniature should.
+    gaps: list[Gap] = field(default_factory=list)
+    # The calls that made its weights and its adapter, which a reproduction repeats.
+    calls: list[Call[None]] = field(default_factory=list)
+
+    def make(self, job: Job, call: Call[None]) -> None:
+        """Call a probe that writes into the folder, and record the call for reproductions."""
+        job.call(call)
+        self.calls = [*self.calls, call]
+
+    def config_call(self, size: str) -> Call[protocol.WrittenConfig]:
+        return protocol.write_config(
+            self.folder, self.full_config, size, self.trust, self.is_for_gpu
+        )
+
+    def setting(self, *names: str) -> list[int]:
+        """Return every whole number that the config has under one of `names`."""
+        configs = (self.settings, self.settings.get("text_config") or {}, self.config)
+        return [c[name] for c in configs for name in names if type(c.get(name)) is int]
+
+    def overlay_pin(self, package: str) -> str | None:
+        """Return the version of `package` that built the model, if it is not the environment's."""
+        pins = self.overlay.pins if self.overlay else ()
+        return next((p.partition("==")[2] for p in pins if p.startswith(f"{package}==")), None)
+
+    @property
+    def ties_embeddings(self) -> bool:
+        configs = (self.settings, self.settings.get("text_config") or {})
+        return any(config.get("tie_word_embeddings") for config in configs)
+
+    @property
+    def has_generated_tokenizer(self) -> bool:
+        # Weights without a tokenizer are a fault to keep; a lone config is a question about it.
+        return not (self.model.has_tokenizer or self.model.has_weights)
+
+    @property
+    def media(self) -> list[str]:
+        """What its config says that it takes besides text: "image", "audio" or both."""
+        config = {**self.settings, **self.config}
+        config.update(config.get("thinker_config") or {})
+        keys = [key for key, value in config.items() if value]
+        if config.get("vision_config", {}) is None:  # Its token is all that is left of a tower.
+            keys = [key for key in keys if not key.startswith("image_token")]
+        kinds = [kind for kind, key in MEDIA_KEYS.items() if any(map(key.fullmatch, keys))]
+        # An encoder that has no more telling name is for what the config has a token for.
+        is_heard = not kinds and any(key.startswith("audio_token_") for key in keys)
+        return ["audio"] if is_heard else kinds
+
+    @property
+    def has_own_processor(self) -> bool:
+        """Whether all that prepares its media is the user's. With weights, what is lacking is too."""
+        model = self.model
+        return model.has_weights or (model.has(PROCESSOR_FILES) and model.has_tokenizer)
+
+    @property
+    def lacks_processor(self) -> bool:
+        """Whether it takes images or sound, and its own files do not say how to prepare them.
+
+        Its text is then tried with those switched off, unless it has no other input.
+        """
+        if self.has_own_processor or (self.media and self.settings.get("is_encoder_decoder")):
+            return False
+        return any(map(MEDIA_CONFIG.fullmatch, {*self.config, *self.settings}))
+
+
+def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> ModelFolder:
+    """Write everything but the weights. The user's own files are never written to.
+
+    `size` is "tiny" (with few tokens too), "small", "wide" (the model's own widths), "deep"
+    (its own layers) or "full".
+    """
+    files = ModelFolder(model, folder, trust, adapter=model.adapter)
+    files.is_for_gpu = job.worker.device == "cuda"
+    for name, path in model.small_files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
+    config = model.config
+    if model.folder is None:
+        default = job.call(protocol.default_config(model.architecture, config))
+        if default is None:
+            raise _unknown_architecture(job, model)
+        if "vision_config" in default and "vision_config" not in config:
+            default = job.call(protocol.join_towers(default))
+        config = default
+    if files.has_generated_tokenizer:
+        if model.folder:
+            files.notes.append("it has no tokenizer, so a generated one was used")
+        job.call(protocol.generate_tokenizer(folder, with_template=model.folder is None))
+    files.full_config = config
+    write_config(job, files, size)
+    if files.is_for_gpu:
+        files.takes_float16 = job.call(protocol.takes_float16(folder, trust))
+    real, shrunk = _head_size(files.settings), _head_size({**files.settings, **files.config})
+    if real and real != shrunk:
+        reason = (
+            f"The miniature has a head size of {shrunk} in place of {real}, which the CPU lacks "
+            "and a GPU may refuse; try --for-gpu."
+        )
+        files.gaps.append(Gap(reason, name="gpu-start"))
+    return files
+
+
+def _head_size(config: dict[str, Any]) -> int | None:
+    width, heads = config.get("hidden_size"), config.get("num_attention_heads")
+    if "kv_lora_rank" in config or not (type(width) is type(heads) is int and heads):
+        return None
+    return int(config.get("head_dim") or width // heads)
+
+
+def write_config(job: Job, files: ModelFolder, size: str) -> None:
+    written = job.call(files.config_call(size))
+    files.config, files.settings = written["config"], written["defaults"]
+    files.config_error = files.no_reference = None
+    if written["unreadable"]:
+        files.config_error = Crash.from_json(written["unreadable"])
+        files.no_reference = f"transformers cannot read the config ({files.config_error})"
+
+
+def build(laid_out: ModelFolder, worker: Worker, size: str, seconds: float) -> ModelFolder:
+    """Add the weights and any adapter, with the best libraries that can. Raises `Crash`."""
+    model = laid_out.model
+    trouble: Crash | str | None = None
+    if laid_out.media and not laid_out.has_own_processor:
+        _add_processor(laid_out, worker, seconds)
+    for builder in reference.candidates(worker, model):
+        lists = {"notes": list(laid_out.notes), "gaps": list(laid_out.gaps)}
+        files = dataclasses.replace(laid_out, overlay=builder.overlay, **lists)  # type: ignore[arg-type]
+        with builder.job(seconds) as job, Attempt() as attempt:
+            write_config(job, files, size)
+            add_weights(job, files)
+            _add_adapter(job, files)
+        if attempt.crash and builder is worker:
+            raise attempt.crash
+        trouble = attempt.crash or files.no_reference
+        if builder is worker or not trouble:
+            files.config_error = files.config_error or laid_out.config_error
+            _record_older_reference(files, worker)
+            return files
+    raise Untested(f"PEFT cannot make a miniature of the adapter ({trouble}); try --real-weights.")
+
+
+def _add_processor(files: ModelFolder, worker: Worker, seconds: float) -> None:
+    """Generate a processor with the release's transformers. Some releases open one even for text."""
+    if files.no_reference:
+        files.no_processor = files.no_reference
+        return
+    call = protocol.generate_processor(files.folder, files.trust, files.has_generated_tokenizer)
+    with worker.job(seconds) as job, Attempt() as attempt:
+        files.make(job, call)
+    if attempt.crash:
+        files.no_processor = str(attempt.crash)
+    elif not files.model.has(PROCESSOR_FILES):
+        files.notes.append(
+            "it has no processor, so one was made from transformers' defaults and fitted to the "
+            "config"
+        )
+
+
+def _record_older_reference(files: ModelFolder, worker: Worker) -> None:
+    writer = reference.newer_writer(files.model, worker.environment)
+    if writer and not files.overlay_pin("transformers") and not files.no_reference:
+        reason = (
+            f"transformers {writer}, which saved it, could not be run beside this release, "
+            "so the release's own transformers gives the right answers."
+        )
+        files.gaps.append(Gap(reason, name="config-keys"))
+
+
+def _add_adapter(job: Job, files: ModelFolder) -> None:
+    adapter = files.model.own_adapter
+    if adapter is None or files.no_reference:
+        return
+    # With PEFT at hand, transformers would load a stray adapter in place of the model.
+    (files.folder / ADAPTER_CONFIG).unlink(missing_ok=True)
+    files.adapter = files.folder / "adapter"
+    if files.model.real_weights:
+        files.adapter.mkdir(exist_ok=True)
+        (files.adapter / ADAPTER_CONFIG).write_text(json.dumps(adapter.config))
+        _link_weights(adapter, files.adapter)
+        return
+    design, model_class = adapters.design_of(adapter), str(files.model_class)
+    files.make(job, protocol.add_adapter(files.folder, model_class, files.trust, design))
+
+
+def add_weights(job: Job, files: ModelFolder) -> None:
+    """Link the real weights or draw random ones, or else record why transformers has none."""
+    model = files.model
+    if model.real_weights:
+        _link_weights(model, files.folder)
+    if files.no_reference:
+        return
+    files.model_class = model_class = job.call(protocol.find_class(files.config, files.trust))
+    if model_class is None:
+        files.no_reference = f"this transformers has no {model.architecture}"
+        return
+    count = protocol.count_parameters(files.folder, model_class, files.trust)
+    if isinstance(parameters := ask(job, count), Crash):
+        files.config_error = _full_size_error(job, files, count)
+        if files.config_error:
+            files.no_reference = f"transformers cannot build the model ({files.config_error})"
+            return
+        parameters = _shrink_less(job, files, count, parameters)
+    files.parameters = parameters
+    needed, available = files.parameters * BYTES_PER_PARAMETER, psutil.virtual_memory().available
+    if needed > available:
+        sizes = f"{needed / 1e9:.0f} GB of memory, and {available / 1e9:.0f} GB is free"
+        advice = "leave out --real-weights" if model.real_weights else "free some"
+        raise Untested(
+            f"Comparing this model in float32 needs {sizes}; {advice}, or use a larger machine."
+        )
+    weights = Weights(model) if model.has_weights else None
+    files.is_untied = bool(
+        weights and files.ties_embeddings and tensor_names.separate_head(weights)
+    )
+    if not model.real_weights:
+        files.make(
+            job, protocol.add_weights(files.folder, model_class, files.trust, files.is_untied)
+        )
+        if files.media:
+            _adopt_wrappers(job, files, weights)
+        if weights and weights.tensors and not model.is_unquantized:
+            _adopt_tensor_names(job, files, weights)
+
+
+def _adopt_wrappers(job: Job, files: ModelFolder, weights: Weights | None) -> None:
+    built = shapes_in(files.folder / "model.safetensors")
+    if weights and weights.tensors and not files.model.is_unquantized:
+        renamed = tensor_names.as_in_checkpoint(built, weights.shapes)
+    else:
+        tower = files.settings.get("vision_config") or {}
+        renamed = tensor_names.as_published(built, tower.get("model_type"))
+    if renamed:
+        changes = {"renamed": renamed, "dropped": [], "added": {}}
+        files.make(job, protocol.rename_tensors(files.folder, changes))
+
+
+def _adopt_tensor_names(job: Job, files: ModelFolder, weights: Weights) -> None:
+    changes = tensor_names.differences(
+        shapes_in(files.folder / "model.safetensors"), weights.shapes
+    )
+    if changes is None:
+        files.notes.append(
+            "its tensor names could not be carried over, so only real weights test them"
+        )
+    elif any(changes.values()):
+        files.tensor_changes = changes
+        files.make(job, protocol.rename_tensors(files.folder, changes))
+
+
+def untrusted_code(files: ModelFolder, crash: Crash | None) -> Untested | None:
+    """Return why there is no verdict, if the model needs its own code and that may not run."""
+    in_tokenizer = crash is not None and crash.involves_tokenizer
+    has_tokenizer_code = "auto_map" in files.model.optional_json("tokenizer_config.json")
+    needs_model_code = files.no_reference and "auto_map" in files.config
+    if not files.trust and (needs_model_code or (in_tokenizer and has_tokenizer_code)):
+        return Untested("The model brings its own code, which runs only with --trust-remote-code.")
+    return None
+
+
+def _full_size_error(job: Job, files: ModelFolder, count: Call[int]) -> Crash | None:
+    """Return what stops transformers at the model's own sizes. Only that is the checkpoint's error."""
+    path = files.folder / "config.json"
+    path.write_text(json.dumps(files.settings))
+    with Attempt() as attempt:
+        job.call(count)
+    path.write_text(json.dumps(files.config))
+    return attempt.crash
+
+
+def _shrink_less(job: Job, files: ModelFolder, count: Call[int], small_error: Crash) -> int:
+    """Write a larger miniature that transformers can build, and return its number of parameters.
+
+    Sizes can be tied to each other in ways that we do not know.
+    """
+    for size in ("deep", "wide"):
+        written = job.call(files.config_call(size))
+        if not isinstance(parameters := ask(job, count), Crash):
+            files.config = written["config"]
+            return parameters
+    raise HarnessError(f"No miniature of {files.model.architecture} could be made ({small_error}).")
+
+
+def _link_weights(model: Model, folder: Path) -> None:
+    for path in model.folder_with_weights().iterdir():
+        if path.suffix in WEIGHT_SUFFIXES or path.name.endswith(".index.json"):
+            (folder / path.name).unlink(missing_ok=True)
+            (folder / path.name).symlink_to(path)
+
+
+def _unknown_architecture(job: Job, model: Model) -> Exception:
+    transformers = f"transformers {job.worker.environment.packages['transformers']}"
+    if model.architecture in job.call(protocol.describe_release())["architectures"]:
+        return Untested(
+            f"{transformers} has no default config for {model.architecture}; name a checkpoint."
+        )
+    return Unsupported(f"Neither this release nor its {transformers} has {model.architecture}.")

@@ -1,0 +1,105 @@
+"""The libraries that give a model's right answers, and how far from those vLLM may be."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from packaging.version import InvalidVersion, Version
+
+from vllm_compat.core.errors import HarnessError, Untested
+from vllm_compat.inputs.models import Model
+from vllm_compat.runtime.environments.environment import Environment
+from vllm_compat.runtime.environments.overlay import build_overlay
+from vllm_compat.runtime.environments.resolve import GRACE, timestamp
+from vllm_compat.runtime.index import projects
+from vllm_compat.runtime.workers import Worker
+from vllm_compat_worker.comparing import largest_gap
+
+# float32 kernels agree to about 1e-5, and harmless variants of an activation to 1e-3.
+# A wrong mask or rotation is off by more than 0.1.
+FLOAT32_TOLERANCE = 0.01
+ROUNDING_PER_POSITION = 2**-22
+HALF_TOLERANCES = {"float16": 0.03, "bfloat16": 0.15}
+HALF_NAMES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16", "auto": "bfloat16"}
+
+
+def stated_writer(model: Model) -> Version | None:
+    """Return the transformers that saved the config, if the config says."""
+    try:
+        return Version(str(model.config.get("transformers_version")))
+    except InvalidVersion:
+        return None
+
+
+def newer_writer(model: Model, environment: Environment) -> Version | None:
+    """Return the transformers that saved the config, if it is later than the environment's."""
+    writer, installed = stated_writer(model), Version(environment.packages["transformers"])
+    return writer if writer and writer.release > installed.release else None
+
+
+def writers_worker(worker: Worker, model: Model) -> Worker:
+    """Return a worker with the transformers that saved the model, or else with the newest."""
+    return _with_transformers(worker, stated_writer(model), [], is_dated=True)
+
+
+def candidates(worker: Worker, model: Model) -> Iterator[Worker]:
+    """Yield workers that may build the model and compute its answers, best first."""
+    writer, environment = newer_writer(model, worker.environment), worker.environment
+    extras = ["peft"] if model.own_adapter and "peft" not in environment.packages else []
+    # The newest PEFT knows every setting, but may not run beside an old transformers.
+    datings = (False, True) if extras else (True,)
+    for is_dated in datings if writer else ():
+        with contextlib.suppress(HarnessError):
+            yield _with_transformers(worker, writer, extras, is_dated)
+    if not extras:
+        yield worker
+        return
+    wanted = [f"transformers=={Version(environment.packages['transformers']).public}", *extras]
+    for cutoff in dict.fromkeys((None, environment.cutoff)):
+        yield worker.layered(build_overlay(environment, wanted, cutoff))
+
+
+def _with_transformers(
+    worker: Worker, writer: Version | None, extras: list[str], is_dated: bool
+) -> Worker:
+    release, cutoff = _release_for(writer), None
+    if is_dated and release.uploaded:
+        cutoff = max(timestamp(release.uploaded + GRACE), worker.environment.cutoff or "")
+    wanted = [f"transformers=={release.version}", *extras]
+    return worker.layered(build_overlay(worker.environment, wanted, cutoff))
+
+
+def _release_for(writer: Version | None) -> projects.Release:
+    """Return the release of that version. For a development version, it is the one that followed."""
+    releases = [
+        release
+        for version, release in projects.releases("transformers").items()
+        if not (version.is_prerelease or release.yanked)
+    ]
+    if not releases:
+        raise HarnessError("The package index has no transformers.")
+    return next((r for r in releases if writer and r.version >= writer), releases[-1])
+
+
+def tolerance(engine_dtype: str, expected: Any, compute: Callable[[str], Any]) -> float:
+    """Return the largest allowed gap. In half precision it grows with transformers' own rounding."""
+    dtype = HALF_NAMES.get(engine_dtype)
+    if dtype is None:
+        return FLOAT32_TOLERANCE
+    noise = largest_gap(expected, compute(dtype))
+    if not math.isfinite(noise):
+        raise Untested(
+            f"The model overflows {dtype} in transformers too, so it needs another dtype."
+        )
+    return max(HALF_TOLERANCES[dtype], 4 * noise)
+
+
+def relative_tolerance(engine_dtype: str) -> float:
+    """Return how far two answers to one prompt may differ, as a share of the largest value."""
+    return max(HALF_TOLERANCES.values()) if engine_dtype in HALF_NAMES else FLOAT32_TOLERANCE
+
+
+def rounding_at(position: int) -> float:
+    """Return what to allow besides at a late position. In float32, an angle's error grows with the position."""
+    return position * ROUNDING_PER_POSITION

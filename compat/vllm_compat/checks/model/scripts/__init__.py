@@ -1,1 +1,0 @@
-"""Write a standalone script for each finding."""

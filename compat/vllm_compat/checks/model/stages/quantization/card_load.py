@@ -1,0 +1,98 @@
+"""Put a quantized model to the release's loader, for a described card."""
+
+import re
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+from vllm_compat.checks.change import Change
+from vllm_compat.inputs.models import Model
+from vllm_compat.inputs.weights import Weights
+from vllm_compat.runtime.cards import NamedCard
+from vllm_compat.runtime.environments.overlay import Overlay, build_overlay
+from vllm_compat_worker import protocol
+from ...checkpoint.full_size import FullSize, Load
+from ...checkpoint.scripts import Layout
+from ...miniature.options import needed_options
+from ...stage import Subject
+from .settings import settings_of
+
+STAGES = ("engine", "model", "weights", "done")
+# Options about several cards, about memory, or about how the files are read.
+LEFT_OUT = re.compile(r"parallel|executor|offload|^load_format$")
+# Methods whose package vLLM asks its users to install.
+PACKAGES = ("bitsandbytes",)
+
+
+class Unfilled(TypedDict):
+    """A parameter without values, and the checkpoint's modules that should have filled it."""
+
+    parameter: str
+    modules: list[str]
+    is_sure: bool | None
+
+
+@dataclass
+class QuantizedLoad(Load):
+    """`vllm_compat_worker.weights.quantized` explains each further part."""
+
+    method: str | None = None
+    has_guessed: bool = False
+    quantized_layers: list[str] = field(default_factory=list)
+    gaps: list[Unfilled] = field(default_factory=list)
+    casts: dict[str, list[str]] = field(default_factory=dict)
+
+
+class CardLoad:
+    """One load. Without quantized tensors to load, the model is only built."""
+
+    def __init__(self, subject: Subject, model: Model, card: NamedCard) -> None:
+        self.subject, self.model, self.card = subject, model, card
+        self.settings = settings_of(model)
+        self.weights = weights = self._weights()
+        workspace, overlay = subject.workspace, self._overlay()
+        full = FullSize(workspace, model, subject.scratch)
+        options = {**needed_options(full.files, full.known_options), **model.options}
+        options = {name: value for name, value in options.items() if not LEFT_OUT.search(name)}
+        options.update({} if weights else {"load_format": "dummy"})
+        call = protocol.load_for_card(
+            full.stage(weights) if weights else full.files.folder, options
+        )
+        worker = workspace.worker.rehearsing(card.description(), overlay)
+        self.load = QuantizedLoad(**full.report(worker, call))
+        self.layout = Layout(
+            workspace.environment,
+            model,
+            weights,
+            config=full.files.config,
+            options=options,
+            card=card,
+            pins=overlay.pins if overlay else (),
+        )
+
+    def after(self, change: Change) -> "CardLoad":
+        return CardLoad(self.subject, change.applied_to(self.model), self.card)
+
+    def is_further_than(self, other: "CardLoad") -> bool:
+        """Return whether this load finished, or stopped later. One fault often hides the next."""
+        if not (self.load.crash and other.load.crash):
+            return not self.load.crash
+        reached = [(STAGES.index(a.load.stage), len(a.load.read)) for a in (self, other)]
+        return reached[0] > reached[1]
+
+    def _weights(self) -> Weights | None:
+        """Return its quantized tensors. Those that are quantized as they load were loaded on the CPU."""
+        model = self.model
+        if not model.has_weights or model.is_unquantized:
+            return None
+        if not self.settings and model.is_quantized:
+            return None
+        weights = Weights(model)
+        return weights if weights.files or not model.on_hub else None
+
+    def _overlay(self) -> Overlay | None:
+        environment = self.subject.workspace.environment
+        methods = self.model.options.get("quantization"), self.settings and self.settings.method
+        wanted = [p for p in PACKAGES if p in methods and p not in environment.packages]
+        if not wanted or environment.resolution == "existing":
+            return None
+        return build_overlay(environment, wanted, environment.cutoff)
