@@ -3,6 +3,8 @@ import shutil
 
 import pytest
 
+from vllm_compat_worker.weights.hollow import write_safetensors
+
 OLD, NEW = "llamafactory==0.9.0:glm4", "llamafactory==0.9.2:glm4"
 
 
@@ -19,9 +21,14 @@ def run(compat, checkpoint, root, tmp_path_factory):
         "base_model_name_or_path": "chat",
         "task_type": "CAUSAL_LM",
         "r": 16,
+        "lora_alpha": 16,
         "target_modules": ["q_proj", "v_proj"],
     }
     (folder / "adapter/adapter_config.json").write_text(json.dumps(config))
+    halves = {"A": [16, 3584], "B": [3584, 16]}
+    module = "base_model.model.model.layers.0.self_attn.q_proj"
+    tensors = {f"{module}.lora_{half}.weight": ("F32", shape) for half, shape in halves.items()}
+    write_safetensors(folder / "adapter/adapter_model.safetensors", tensors)
     (folder / "matrix.toml").write_text(f"""
         [[group]]
         vllm = "0.5.3"

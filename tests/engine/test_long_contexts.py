@@ -92,7 +92,8 @@ def test_a_window_that_only_vllm_applies_is_found(old):
 def test_what_cannot_be_compared_is_not_counted_as_covered(old):
     cell = old.cell(model="dynamic")
     assert "long-context" not in cell["covered"]
-    assert any("rope at long positions was not compared" in n for n in cell["details"]["notes"])
+    (gap,) = [gap for gap in cell["not_covered"] if gap["name"] == "long-context"]
+    assert gap["reason"].startswith("Rope at long positions was not compared")
 
 
 def test_without_a_class_to_compare_with_the_cell_says_what_held(old):

@@ -111,7 +111,7 @@ def test_images_that_the_options_switch_off_are_not_sent(compat, folder, tmp_pat
     off = ['--option=limit_mm_per_prompt={"image": 0, "video": 0}']
     cell = judge(compat, "0.8.5", "model", cwd=tmp_path, more=off).cell(model="model")
     assert (cell["status"], "images" in cell["covered"]) == ("pass", False)
-    assert "Images were not compared" in cell["reason"]
+    assert "images were not compared: the options switch that input off" in cell["details"]["notes"]
 
 
 def test_audio_with_and_without_an_encoder_decoder(compat, newest):

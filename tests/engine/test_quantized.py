@@ -62,7 +62,8 @@ def test_a_sound_checkpoint_passes_and_says_what_did_not_run(run, name):
     cell = run.cell(model=f"sound-{name}")
     assert (cell["status"], cell["findings"]) == ("pass", []), cell
     assert {"full-size-load", COVERED, "arithmetic"} <= set(cell["covered"])
-    assert any("H100" in n and "no quantized kernel ran" in n for n in cell["details"]["notes"])
+    (gap,) = [gap for gap in cell["not_covered"] if gap["name"] == "quantized-kernels"]
+    assert "H100" in gap["reason"]
 
 
 @thorough

@@ -23,11 +23,27 @@ def run(compat, checkpoint, tmp_path_factory):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("check", ["load", "template"])
-def test_the_verdict_is_the_clean_files_and_a_note_says_to_save_them_so(run, check, encoding):
-    clean, saved = (run.cell(name=name, check=check) for name in ("utf-8", encoding))
+def test_a_config_that_the_release_cannot_read_fails_and_has_a_tried_fix(run, encoding):
+    assert run.cell(name="utf-8", check="load")["status"] == "pass"
+    (finding,) = run.findings(run.cell(name=encoding, check="load"))
+    assert (finding["layer"], finding["name"]) == ("checkpoint", "config.json")
+    assert "byte order mark" in finding["message"]
+    assert finding["fix"]["verified"]
+    assert all(name in finding["fix"]["summary"] for name in EDITED)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_its_scripts_work(run, encoding):
+    (finding,) = run.findings(run.cell(name=encoding, check="load"))
+    run.assert_reproduces(finding)
+    run.assert_fix_works(finding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_template_gets_the_clean_files_verdict_and_a_note_says_to_save_them_so(run, encoding):
+    clean, saved = (run.cell(name=name, check="template") for name in ("utf-8", encoding))
     assert saved["status"] == clean["status"] == "pass"
-    assert saved["details"].get("capabilities") == clean["details"].get("capabilities")
+    assert saved["details"]["capabilities"] == clean["details"]["capabilities"]
     further = [note for note in saved["details"]["notes"] if note not in clean["details"]["notes"]]
     assert [note.split()[1] for note in further] == list(EDITED)
-    assert all("has no weights" in note for note in clean["details"]["notes"])
