@@ -49,7 +49,7 @@ sample = compiled("and-a-tied-flag")
 sample.config["tie_word_embeddings"] = True
 finish(sample)
 
-sample = Sample(OUT / "gpt2", "GPT2")
+sample = Sample(OUT / "gpt2", "GPT2", num_key_value_heads=2)
 sample.config["transformers_version"] = "4.43.0"
 sample.finish()
 adapter("for-llama", "owner/llama", "model.layers.0.self_attn.q_proj", 128)
