@@ -56,8 +56,7 @@ def is_confirmed(url: str, template: str, finding: dict[str, Any]) -> bool:
             "message", ""
         )
     return any(
-        (f.code, f.piece) == (finding["code"], finding["name"])
-        for f in find_faults(request, prompt)
+        (f.code, f.name) == (finding["code"], finding["name"]) for f in find_faults(request, prompt)
     )
 
 

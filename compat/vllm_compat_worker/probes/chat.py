@@ -38,7 +38,9 @@ def tokenize(tokenizer: Any, text: str) -> Tokens:
 @implements(protocol.limit_memory)
 def limit_memory(extra_bytes: int) -> None:
     in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (in_use + extra_bytes,) * 2)
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if limit == resource.RLIM_INFINITY or in_use + extra_bytes < limit:
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + extra_bytes,) * 2)
 
 
 @implements(protocol.render_with_transformers)

@@ -13,7 +13,7 @@ from vllm_compat.core.errors import HarnessError, Killed, Untested
 from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.matrix.axes import Axes
 from vllm_compat.matrix.cells import Cell, Needs
-from . import fixes, judging
+from . import fixes, verdict
 
 
 class TemplateCheck(Check):
@@ -57,7 +57,7 @@ class TemplateCheck(Check):
         """Judge the template. If the user's pins break every model, report that instead."""
         request = cell.environment
         try:
-            outcome = judging.run(cell, context.workspace(request))
+            outcome = verdict.judge(cell, context.workspace(request))
         except (HarnessError, Untested) as stop:
             if (
                 request.is_stock
@@ -89,7 +89,7 @@ class TemplateCheck(Check):
 
 
 def _load_cell(cell: Cell) -> Cell:
-    """With the cell's own model where it can run, so that its two cells share one finding."""
+    """Return a `load` cell, of the same model if that can run, so that both share one finding."""
     model = cell.model
     if model is None or model.is_quantized or model.is_bare_adapter:
         model = KNOWN_GOOD

@@ -37,7 +37,7 @@ def round_trip(
     result: Any = "Sunny",
     ids: bool = True,
 ) -> list[Message]:
-    """An assistant turn with `count` calls, and their results."""
+    """Return an assistant turn with `count` calls, and their results."""
     arguments = json.dumps({"city": city}, ensure_ascii=False) if as_text else {"city": city}
     calls, results = [], []
     for number, offered in enumerate(TOOLS[:count]):

@@ -1,82 +1,102 @@
-"""Tell what went wrong between a conversation and its prompt."""
+"""Find what went wrong between a conversation and its prompt."""
 
 import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from vllm_compat.checks.fault import Fault
 from vllm_compat.core.crash import Crash
 from .marks import CALL, LATER_CALL, RESULT, Marked, Piece
 from .shapes import Request
 
 Render = Callable[[Request], str]
 JINJA_SOURCES = ("<template>", "<unknown>")
+RUNAWAY = "template.runaway"
 
 
 @dataclass(frozen=True)
-class Fault:
-    """Faults with one cause compare equal, whichever conversation showed them."""
+class Rendering:
+    """The evidence of a fault in a template."""
 
-    code: str
-    what: str
+    request: Request
+    # The kind of text, the token or the error. It is part of the finding's id, so none is renamed.
+    label: str = ""
+    # The text whose absence from the prompt (if lost) or presence in it (if garbled) shows the fault.
+    sign: str = ""
     line: int | None = None
-    crash: Crash | None = field(default=None, compare=False)
-    # The request to send, and the text whose absence (if lost) or presence (if garbled) shows it.
-    shown_by: Request = field(default_factory=dict, compare=False)
-    sign: str = field(default="", compare=False)
-    piece: str | None = None
 
 
-def find_faults(request: Request, render: Render) -> list[Fault]:
+TemplateFault = Fault[Rendering]
+
+
+def fault_of(
+    code: str, shown: Rendering, piece: str | None = None, crash: Crash | None = None
+) -> TemplateFault:
+    """Make a fault that is equal to any other with its label and line, whichever the request."""
+    return Fault(code, (shown.label, shown.line), name=piece, crash=crash, evidence=shown)
+
+
+def find_faults(
+    request: Request, render: Render, skipped: Callable[[Crash], None] = lambda crash: None
+) -> list[TemplateFault]:
+    """Return the faults in the prompt that `render` makes of `request`.
+
+    Most are found by rendering a changed copy. The changes are ours, so a crash on a copy is no
+    fault of the template, and is passed to `skipped`.
+    """
     try:
         prompt = render(request)
     except Crash as crash:
         return [_from_crash(crash, request)]
-    faults = list(_literal_none(request, prompt, render))
+    faults: list[TemplateFault] = []
+    for search in (_literal_none(request, prompt, render), _lost_or_garbled(request, render)):
+        try:
+            faults += search
+        except Crash as crash:
+            skipped(crash)
+    return list(dict.fromkeys(faults))
+
+
+def is_runaway(crash: Crash) -> bool:
+    """Return whether rendering did not end, or outgrew a limit."""
+    return bool(crash.ending) or crash.type in ("MemoryError", "RecursionError", "OverflowError")
+
+
+def _lost_or_garbled(request: Request, render: Render) -> Iterator[TemplateFault]:
     marked = Marked(request)
-    try:
-        prompt = render(marked.request)
-    except Crash:  # The marks are ours, so this is not the template's fault.
-        return faults
+    prompt = render(marked.request)
     lost = [piece for piece in marked.pieces if piece.mark not in prompt.lower()]
     for piece in marked.pieces:
         kind = CALL if piece.kind == LATER_CALL else piece.kind
         if piece in lost:
             kind = kind if any(other.kind == CALL for other in lost) else piece.kind
-            faults.append(
-                Fault("template.lost", kind, None, None, marked.request, piece.mark, kind)
-            )
+            yield fault_of("template.lost", Rendering(marked.request, kind, piece.mark), kind)
         for how, sign in _garblings(piece):
             if sign in prompt:
-                faults.append(
-                    Fault(
-                        "template.garbled", f"{kind} {how}", None, None, marked.request, sign, kind
-                    )
-                )
+                shown = Rendering(marked.request, f"{kind} {how}", sign)
+                yield fault_of("template.garbled", shown, kind)
                 break
-    return list(dict.fromkeys(faults))
 
 
-def _from_crash(crash: Crash, request: Request) -> Fault:
+def _from_crash(crash: Crash, request: Request) -> TemplateFault:
+    if is_runaway(crash):
+        return fault_of(RUNAWAY, Rendering(request, crash.type), crash=crash)
     in_template = [frame for frame in crash.frames if frame.file in JINJA_SOURCES]
-    line = in_template[-1].line if in_template else None
-    if crash.ending or crash.type in ("MemoryError", "RecursionError", "OverflowError"):
-        return Fault("template.runaway", crash.type, None, crash, request)
+    label, line = crash.summary, in_template[-1].line if in_template else None
+    # `raise_exception` raises the base class; Jinja's other errors are subclasses.
+    is_refused = crash.type == "jinja2.exceptions.TemplateError"
     if crash.type.startswith("jinja2") and crash.line:
-        return Fault("template.crash", crash.summary, crash.line, crash, request)
-    # `raise_exception` raises the base class; Jinja's own errors are subclasses.
-    refused = crash.type == "jinja2.exceptions.TemplateError"
-    refused |= line is None and (crash.is_refusal or crash.type.endswith("ValidationError"))
-    what = (
-        crash.summary
-        if line
-        else re.sub(r"\d+ validation errors?", "validation errors", crash.summary)
-    )
-    return Fault("template.refused" if refused else "template.crash", what, line, crash, request)
+        line = crash.line  # The template does not compile.
+    elif line is None:
+        is_refused |= crash.is_refusal or crash.type.endswith("ValidationError")
+        label = re.sub(r"\d+ validation errors?", "validation errors", label)
+    code = "template.refused" if is_refused else "template.crash"
+    return fault_of(code, Rendering(request, label, line=line), crash=crash)
 
 
 def _garblings(piece: Piece) -> Iterator[tuple[str, str]]:
-    """Ways in which the piece could be mangled, each with the text that would give it away."""
+    """Yield each way in which the piece could be mangled, with the text that would show it."""
     quoted, escaped = json.dumps(piece.text, ensure_ascii=False), json.dumps(piece.text)
     yield "as a Python repr", f"': {piece.text!r}"
     if piece.kind in (CALL, LATER_CALL):
@@ -90,22 +110,14 @@ def _garblings(piece: Piece) -> Iterator[tuple[str, str]]:
         yield "with non-ASCII characters escaped", escaped[1:-1]
 
 
-def _literal_none(request: Request, prompt: str, render: Render) -> Iterator[Fault]:
+def _literal_none(request: Request, prompt: str, render: Render) -> Iterator[TemplateFault]:
+    """Yield a fault if a null content is printed as "None", where an empty one is not."""
     messages = request["messages"]
     if "None" not in prompt or all(message.get("content") is not None for message in messages):
         return
     filled = [{**m, "content": "" if m.get("content") is None else m["content"]} for m in messages]
-    try:
-        without = render({**request, "messages": filled})
-    except Crash:
-        return
-    for found in (
-        re.finditer(r"(?s).{0,12}None", prompt)
-        if prompt.count("None") > without.count("None")
-        else ()
-    ):
-        if found[0] not in without:
-            yield Fault(
-                "template.garbled", "null content as the word None", None, None, request, found[0]
-            )
-            return
+    without = render({**request, "messages": filled})
+    signs = [sign for sign in re.findall(r"(?s).{0,12}None", prompt) if sign not in without]
+    if signs and prompt.count("None") > without.count("None"):
+        shown = Rendering(request, "null content as the word None", signs[0])
+        yield fault_of("template.garbled", shown)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from vllm_compat.checks.fix import Fix
 from vllm_compat.checks.flags import as_flags
 from . import scripts
-from .faults import Fault
+from .faults import TemplateFault
 from .survey import Survey
 
 
@@ -17,23 +17,26 @@ class Remedy:
     serve: str | None
     survey: Survey
 
-    def mends(self, fault: Fault) -> bool:
-        """Whether the fault is gone with this change."""
+    def mends(self, fault: TemplateFault) -> bool:
+        """Return whether the fault is gone with this change."""
         return fault not in self.survey.witnesses
 
-    def for_fault(self, fault: Fault) -> Fix:
+    def for_fault(self, fault: TemplateFault) -> Fix:
         return Fix(self.summary, self.python, self.serve, scripts.for_fault(self.survey, fault))
 
 
 def search(survey: Survey) -> Remedy | None:
-    """The first change with which no conversation has an error."""
+    """Return the first change with which no conversation has an error."""
     errors = {fault for fault, witness in survey.witnesses.items() if witness.severity == "error"}
-    if not errors or any(fault.code == "template.runaway" for fault in errors):
+    if not errors or survey.runaways or not survey.renderer.job.is_alive:
         return None
     for remedy in _candidates(survey):
         remedy.survey.run()
+        if remedy.survey.renderer.ended_by:
+            return None
         left = remedy.survey.witnesses.values()
-        if any(map(remedy.mends, errors)) and all(w.severity != "error" for w in left):
+        is_clean = not remedy.survey.skipped and all(w.severity != "error" for w in left)
+        if is_clean and any(map(remedy.mends, errors)):
             return remedy
     return None
 
@@ -46,9 +49,8 @@ def _candidates(survey: Survey) -> Iterator[Remedy]:
         summary = f"Use the template of {cell.base.source}."
         yield Remedy(summary, None, serve, Survey(cell, renderer, cell.base.variants, False))
     for name in ("string", "openai") if renderer.via == "vllm" else ():
-        changed = Survey(
-            cell, dataclasses.replace(renderer, content_format=name), survey.variants, survey.is_own
-        )
+        formatting = dataclasses.replace(renderer, content_format=name)
+        changed = Survey(cell, formatting, survey.variants, survey.is_bundled)
         summary = f"Tell vLLM that the template takes content in the {name!r} format."
         serve = as_flags({"chat_template_content_format": name})
         yield Remedy(

@@ -17,7 +17,8 @@ from vllm_compat.core.errors import HarnessError, Unsupported, Untested
 from vllm_compat.inputs.models import PLAIN_MODEL, Model
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
-from vllm_compat_worker.protocol import HANDLER, TOKENIZER, Call, Prompt, TokenizerFacts
+from vllm_compat_worker.protocol import HANDLER, TOKENIZER, Answer, Call, Prompt, TokenizerFacts
+from .faults import is_runaway
 from .shapes import Request
 
 CONTROL_TEMPLATE = "control"
@@ -30,6 +31,16 @@ class UnusableTokenizer(Untested):
     """The model's tokenizer does not load. Its template can still be checked without it."""
 
 
+def rule_out_bug_in_rendering(crash: Crash) -> None:
+    """Raise `HarnessError` if a bug of ours crashed the rendering.
+
+    The rules about the machine are not asked: it is we who limit a rendering's memory, and an error
+    may quote a conversation about a full disk.
+    """
+    if not is_runaway(crash):
+        blame.apply((blame.stand_in_bug, blame.worker_bug), blame.Failure(crash, ""))
+
+
 @dataclass
 class Renderer:
     job: Job
@@ -39,6 +50,8 @@ class Renderer:
     # The calls that opened the tokenizer and, on vLLM's path, the server's handler.
     opening_calls: list[Call[Any]]
     content_format: str = "auto"
+    # The timeout or death that ended the process.
+    ended_by: Crash | None = field(default=None, init=False)
     _seen: dict[str, Prompt | Crash] = field(default_factory=dict, init=False)
 
     def render_call(self, request: Request, template: str | None, via: str = "") -> Call[Prompt]:
@@ -47,15 +60,11 @@ class Renderer:
         return protocol.render_with_transformers(TOKENIZER, request, template)
 
     def render(self, request: Request, template: str | None, via: str = "") -> Prompt:
-        """Render one conversation, with the tokenizer's own template if given None. Raises `Crash`."""
+        """Render one conversation; with the tokenizer's template if given None. Raises `Crash`."""
         key = json.dumps([request, hash(template), via])
         if key not in self._seen:
-            if not self.job.is_alive:
-                raise Crash(
-                    "ProcessDied", "an earlier conversation ended the process", ending="exit"
-                )
             try:
-                self._seen[key] = self.job.call(self.render_call(request, template, via))
+                self._seen[key] = self._call(self.render_call(request, template, via))
             except Crash as crash:
                 self._seen[key] = crash
         if isinstance(rendering := self._seen[key], Crash):
@@ -63,7 +72,17 @@ class Renderer:
         return rendering
 
     def tokenize(self, text: str) -> list[int]:
-        return self.job.call(protocol.tokenize(TOKENIZER, text))
+        return self._call(protocol.tokenize(TOKENIZER, text))
+
+    def _call(self, call: Call[Answer]) -> Answer:
+        if self.ended_by:
+            raise self.ended_by
+        try:
+            return self.job.call(call)
+        except Crash as crash:
+            rule_out_bug_in_rendering(crash)
+            self.ended_by = crash if crash.ending else None
+            raise
 
 
 def renderer_for(workspace: Workspace, model: Model | None, via: str) -> Renderer:
@@ -102,7 +121,7 @@ def _open(workspace: Workspace, model: Model | None, via: str) -> Renderer:
         job.call(protocol.limit_memory(RENDER_BYTES))
     except Crash as crash:
         blame.rule_out_own_trouble(crash)
-        if model and model.has_tokenizer and tokenizer is None:
+        if model and model.has_tokenizer and tokenizer is None and not crash.ending:
             raise UnusableTokenizer(f"Its tokenizer does not load here ({crash}).") from None
         raise _why_not(crash, subject if model else None) from None
     job.seconds = RENDER_SECONDS
@@ -110,7 +129,7 @@ def _open(workspace: Workspace, model: Model | None, via: str) -> Renderer:
 
 
 def _why_not(crash: Crash, subject: ModelFolder | None) -> Exception:
-    """Nothing here is the template's doing, since ours is the only one rendered so far."""
+    """Return why there is no verdict. Only our control template has been rendered so far."""
     if subject is None or any(frame.function == "<module>" for frame in crash.frames):
         return HarnessError(f"The environment cannot render a known-good template ({crash}).")
     if stop := untrusted_code(subject, crash):

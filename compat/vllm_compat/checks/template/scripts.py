@@ -4,7 +4,7 @@ from vllm_compat.checks.script import Script, assertion, literal
 from vllm_compat.inputs.models import PLAIN_CONFIG
 from vllm_compat.inputs.templates import choose_variant
 from vllm_compat_worker import protocol
-from .faults import Fault
+from .faults import RUNAWAY, TemplateFault
 from .renderer import RENDER_BYTES, Renderer
 from .survey import Survey
 from .tokens import configured_stops
@@ -36,27 +36,27 @@ ASSERTIONS = {
 }
 
 
-def error_of(fault: Fault) -> str:
-    """The line with which the fault's reproduction ends."""
+def error_of(fault: TemplateFault) -> str:
+    """Return the line with which the fault's reproduction ends."""
     return fault.crash.summary if fault.crash else f"AssertionError: {ASSERTIONS[fault.code][1]}"
 
 
-def for_fault(survey: Survey, fault: Fault) -> Script:
-    renderer, request = survey.renderer, fault.shown_by
-    uses_own_files = renderer.subject.model.has_tokenizer and _needs_tokenizer(survey, fault)
+def for_fault(survey: Survey, fault: TemplateFault) -> Script:
+    renderer, request = survey.renderer, fault.evidence.request
+    uses_model_files = renderer.subject.model.has_tokenizer and _needs_tokenizer(survey, fault)
     template = survey.template_for(request)
-    if template is None and not uses_own_files:
+    if template is None and not uses_model_files:
         template = choose_variant(survey.variants, request)
-    script = _with_tokenizer(survey, fault, uses_own_files)
+    script = _with_tokenizer(survey, fault, uses_model_files)
     opening, *for_server = renderer.opening_calls
     script.add(script.call(opening), f"template = {literal(template)}")
     if fault.code == "template.missing":
         return script.add(_assertion(fault))
     if for_server:
-        config = renderer.subject.config if uses_own_files else PLAIN_CONFIG
+        config = renderer.subject.config if uses_model_files else PLAIN_CONFIG
         script.add(f'(folder / "config.json").write_text(json.dumps({literal(config)}))')
         script.add(*map(script.call, for_server))
-    if fault.code == "template.runaway":
+    if fault.code == RUNAWAY:
         script.add(script.call(protocol.limit_memory(RENDER_BYTES)))
     if fault.code == "template.no-stop":
         stops = configured_stops(renderer.subject.model)
@@ -71,7 +71,7 @@ def for_fault(survey: Survey, fault: Fault) -> Script:
     )
 
 
-def for_conflict(renderer: Renderer, fault: Fault) -> Script:
+def for_conflict(renderer: Renderer, fault: TemplateFault) -> Script:
     files = renderer.subject.model.small_files
     copies = {f"model/{n}": files[n] for n in ("chat_template.jinja", "tokenizer_config.json")}
     return Script(["dependencies = []"], copies=copies).add(
@@ -82,15 +82,15 @@ def for_conflict(renderer: Renderer, fault: Fault) -> Script:
     )
 
 
-def _with_tokenizer(survey: Survey, fault: Fault, uses_own_files: bool) -> Script:
-    """A script that has a tokenizer in `folder`: the model's own, or a generated one."""
+def _with_tokenizer(survey: Survey, fault: TemplateFault, uses_model_files: bool) -> Script:
+    """Start a script that has a tokenizer in `folder`: the model's, or a generated one."""
     subject = survey.renderer.subject
     script = Script.in_environment(survey.renderer.job.worker.environment)
     script.places[subject.folder] = "folder"
     # A transformers that is too old to find the model's template file must still be given it.
-    is_unread = fault.code == "template.missing" and survey.is_own
+    is_unread = fault.code == "template.missing" and survey.is_bundled
     for name, path in subject.model.small_files.items():
-        if uses_own_files or (is_unread and name.endswith(".jinja")):
+        if uses_model_files or (is_unread and name.endswith(".jinja")):
             script.copies[f"model/{name}"] = path
     script.stands_alone = survey.renderer.via == "transformers" and not (
         fault.crash and fault.crash.wrapped
@@ -98,17 +98,17 @@ def _with_tokenizer(survey: Survey, fault: Fault, uses_own_files: bool) -> Scrip
     script.add("scratch = tempfile.TemporaryDirectory()", "folder = Path(scratch.name)")
     if script.copies:
         script.add('shutil.copytree(Path(__file__).with_name("model"), folder, dirs_exist_ok=True)')
-    if not uses_own_files:
+    if not uses_model_files:
         script.add("save_byte_tokenizer(folder)")
     return script
 
 
-def _needs_tokenizer(survey: Survey, fault: Fault) -> bool:
+def _needs_tokenizer(survey: Survey, fault: TemplateFault) -> bool:
     if not survey.variants or fault not in survey.witnesses:
         return True
-    lines = survey.source.splitlines()
-    return fault.line is not None and fault.line <= len(lines) and "_token" in lines[fault.line - 1]
+    lines, line = survey.source.splitlines(), fault.evidence.line
+    return line is not None and line <= len(lines) and "_token" in lines[line - 1]
 
 
-def _assertion(fault: Fault) -> str:
-    return assertion(ASSERTIONS[fault.code][0].format(sign=fault.sign), error_of(fault))
+def _assertion(fault: TemplateFault) -> str:
+    return assertion(ASSERTIONS[fault.code][0].format(sign=fault.evidence.sign), error_of(fault))

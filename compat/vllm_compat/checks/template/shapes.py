@@ -67,7 +67,7 @@ def _of_message(message: dict[str, Any]) -> set[str]:
 
 
 def reads(template: str, pattern: str) -> bool:
-    """Whether the template's code, as opposed to its literal text, uses such a name."""
+    """Return whether the template's code, as opposed to its literal text, uses such a name."""
     code = " ".join(
         re.findall(
             r"\{[{%].*?(?:[%}]\}|\Z)", re.sub(r"(?s)\{#.*?(?:#\}|\Z)", "", template), re.DOTALL

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from vllm_compat.checks.generation import draw
@@ -12,7 +13,7 @@ from vllm_compat.inputs.templates import choose_variant
 from vllm_compat.matrix.cells import Cell
 from . import marks, shapes
 from .examples import by_capability
-from .faults import Fault, find_faults
+from .faults import RUNAWAY, TemplateFault, find_faults
 from .lines import line_that_prints
 from .renderer import Renderer
 from .shapes import Request
@@ -22,61 +23,74 @@ from .shapes import Request
 class Witness:
     """The conversation on which a fault matters most, and why it matters."""
 
-    fault: Fault
+    fault: TemplateFault
     request: Request
     severity: str
     why: str = ""
 
 
 class Survey:
+    """The conversations on which one template was tried, and the faults that they showed."""
+
     def __init__(
-        self, cell: Cell, renderer: Renderer, variants: dict[str, str], is_own: bool
+        self, cell: Cell, renderer: Renderer, variants: dict[str, str], is_bundled: bool
     ) -> None:
-        """`is_own` leaves the choice of template to the tokenizer and the release."""
-        self.cell, self.renderer, self.variants, self.is_own = cell, renderer, variants, is_own
+        """With `is_bundled`, the template comes with the tokenizer, or else with the release."""
+        self.cell, self.renderer = cell, renderer
+        self.variants, self.is_bundled = variants, is_bundled
         self.source = "\n".join(variants.values())
-        self.claims_tools, self.lists_tools = (
-            shapes.claims_tools(self.source),
-            shapes.lists_tools(self.source),
-        )
-        self.witnesses: dict[Fault, Witness] = {}
+        self.claims_tools = shapes.claims_tools(self.source)
+        self.lists_tools = shapes.lists_tools(self.source)
+        self.witnesses: dict[TemplateFault, Witness] = {}
         self.capabilities: dict[str, str] = {}
         self.tried = 0
-        self.reported: dict[str, Fault] = {}  # By the id of its finding.
+        # The crashes that kept a prompt from being searched for lost or garbled text.
+        self.skipped: list[Crash] = []
+        self.reported: dict[str, TemplateFault] = {}  # By the id of its finding.
 
     def template_for(self, request: Request) -> str | None:
-        return None if self.is_own else choose_variant(self.variants, request)
+        return None if self.is_bundled else choose_variant(self.variants, request)
 
     def prompt(self, request: Request) -> str:
-        return str(self.renderer.render(request, self.template_for(request))["text"])
+        return self.renderer.render(request, self.template_for(request))["text"]
 
-    def faults(self, request: Request) -> list[Fault]:
-        faults = find_faults(request, self.prompt)
+    def faults(
+        self, request: Request, skipped: Callable[[Crash], None] = lambda crash: None
+    ) -> list[TemplateFault]:
+        faults = find_faults(request, self.prompt, skipped)
         # A template that knows nothing of reasoning is right to leave it out.
-        return [f for f in faults if f.piece != marks.REASONING or "reasoning" in self.source]
+        return [f for f in faults if f.name != marks.REASONING or "reasoning" in self.source]
+
+    @property
+    def runaways(self) -> list[TemplateFault]:
+        return [fault for fault in self.witnesses if fault.code == RUNAWAY]
 
     def run(self) -> None:
         via = self.renderer.via
         for request in self.cell.conversations:
             self._try(request, "your conversation needs it")
         for capability, request in by_capability(via).items():
-            faults = self._try(
-                request, f"{capability} is required" if capability in self.cell.required else None
-            )
-            self.capabilities[capability] = (
-                faults[0].code.removeprefix("template.") if faults else "ok"
-            )
+            is_required = capability in self.cell.required
+            faults = self._try(request, f"{capability} is required" if is_required else None)
+            if faults is not None:
+                state = faults[0].code.removeprefix("template.") if faults else "ok"
+                self.capabilities[capability] = state
         for request in draw("template.strategies", via):
             self._try(request, None)
-        if self.witnesses and "ok" not in self.capabilities.values():
+        is_cut_short = self.renderer.ended_by and not self.runaways
+        if self.witnesses and "ok" not in self.capabilities.values() and not is_cut_short:
             first = next(iter(self.witnesses.values()))
             first.severity, first.why = "error", first.why or "no conversation comes through"
 
-    def _try(self, request: Request, need: str | None) -> list[Fault]:
-        if runaway := [fault for fault in self.witnesses if fault.code == "template.runaway"]:
-            return runaway
+    def _try(self, request: Request, need: str | None) -> list[TemplateFault] | None:
+        """Record the request's faults and return them, or None if nothing can be rendered any more.
+
+        `need` says why any fault in this request is an error.
+        """
+        if self.runaways or self.renderer.ended_by:
+            return self.runaways or None
         self.tried += 1
-        faults = self.faults(request)
+        faults = self.faults(request, self.skipped.append)
         for fault in faults:
             known = self.witnesses.get(fault)
             if known and known.severity == "error":
@@ -89,38 +103,33 @@ class Survey:
                 self.witnesses[fault] = witness
         return faults
 
-    def _severity(self, fault: Fault, request: Request) -> str:
-        if fault.code == "template.runaway":
+    def _severity(self, fault: TemplateFault, request: Request) -> str:
+        if fault.code == RUNAWAY:
             return "error"
         via, features = self.renderer.via, shapes.features(request)
         if not shapes.is_ordinary(request, via):
             # What any template would do with such a request belongs in the capability table.
-            is_universal = (fault.crash and not fault.line) or fault.piece in (
-                marks.VENDOR_DEFINITION,
-                marks.REASONING,
-            )
+            is_optional = fault.name in (marks.VENDOR_DEFINITION, marks.REASONING)
+            is_universal = is_optional or (fault.crash and not fault.evidence.line)
             return "note" if is_universal else "warning"
         unclaimed = bool(features & shapes.TOOL_USE) and not self.claims_tools
-        unlisted = fault.piece == marks.DEFINITION and not self.lists_tools
+        unlisted = fault.name == marks.DEFINITION and not self.lists_tools
         # A client that renders by itself, and has shown what it sends, never meets other shapes.
         unsent = via == "transformers" and bool(self.cell.conversations)
-        return (
-            "warning"
-            if fault.code == "template.refused" or unclaimed or unlisted or unsent
-            else "error"
-        )
+        is_excused = fault.code == "template.refused" or unclaimed or unlisted or unsent
+        return "warning" if is_excused else "error"
 
     def _base_prompt(self, request: Request) -> str:
         assert self.cell.base is not None
-        return str(self.renderer.render(request, self.cell.base.text_for(request))["text"])
+        return self.renderer.render(request, self.cell.base.text_for(request))["text"]
 
-    def base_handles(self, request: Request, fault: Fault) -> bool:
+    def base_handles(self, request: Request, fault: TemplateFault) -> bool:
         if self.cell.base is None:
             return False
         theirs = find_faults(request, self._base_prompt)
         if fault.crash:
             return not theirs
-        return not any(other.crash or other.piece == fault.piece for other in theirs)
+        return not any(other.crash or other.name == fault.name for other in theirs)
 
     def diff_from_base(self, request: Request) -> str | None:
         prompts = []
@@ -129,38 +138,33 @@ class Survey:
                 prompts.append(render(request).splitlines())
             except Crash as crash:
                 prompts.append([f"({crash})"])
-        return (
-            "\n".join(
-                difflib.unified_diff(prompts[0], prompts[1], "base", "this", lineterm="", n=1)
-            )
-            or None
-        )
+        lines = difflib.unified_diff(prompts[0], prompts[1], "base", "this", lineterm="", n=1)
+        return "\n".join(lines) or None
 
-    def line_of(self, fault: Fault) -> int | None:
-        """Lost text has no line, since nothing prints it."""
-        template = choose_variant(self.variants, fault.shown_by)
+    def line_of(self, fault: TemplateFault) -> int | None:
+        """Return the template's line that crashes or garbles. No line prints a text that is lost."""
+        shown = fault.evidence
+        template = choose_variant(self.variants, shown.request)
         if fault.code != "template.garbled" or template is None:
-            return fault.line
+            return shown.line
 
         def render(text: str) -> str:
-            return str(self.renderer.render(fault.shown_by, text)["text"])
+            return self.renderer.render(shown.request, text)["text"]
 
-        return line_that_prints(fault.sign if fault.piece else "None", template, render)
+        return line_that_prints(shown.sign if fault.name else "None", template, render)
 
-    def is_vllms_doing(self, fault: Fault, request: Request) -> bool:
-        """Whether the template is fine when transformers is handed the same conversation."""
+    def is_vllms_doing(self, fault: TemplateFault, request: Request) -> bool:
+        """Return whether the template is fine when transformers is handed the same conversation."""
         if self.renderer.via != "vllm" or fault.code == "template.garbled":
             return False
         if fault.crash:
-            return fault.line is None
+            return fault.evidence.line is None
 
         def directly(request: Request) -> str:
-            return str(
-                self.renderer.render(request, self.template_for(request), "transformers")["text"]
-            )
+            return self.renderer.render(request, self.template_for(request), "transformers")["text"]
 
         theirs = find_faults(_with_parsed_arguments(request), directly)
-        return not any(other.crash or other.piece == fault.piece for other in theirs)
+        return not any(other.crash or other.name == fault.name for other in theirs)
 
 
 def _with_parsed_arguments(request: Request) -> Request:

@@ -1,30 +1,29 @@
-"""Faults that show only with the model's own tokenizer."""
+"""Faults that show only with the model's tokenizer."""
 
 import re
 from collections.abc import Iterator
 
-from vllm_compat.core.crash import Crash
 from vllm_compat.inputs.models import Model
 from .examples import by_capability
-from .faults import Fault
+from .faults import Rendering, TemplateFault, fault_of
 from .renderer import Renderer
 
 TURN_MARKER = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|<(?:start|end)_of_\w+>")
 
 
-def token_faults(renderer: Renderer, template: str | None) -> Iterator[Fault]:
+def token_faults(renderer: Renderer, template: str | None) -> Iterator[TemplateFault]:
+    """Yield a doubled BOS, an unknown marker and a missing stop. Raises `Crash`."""
     examples = by_capability(renderer.via)
     request, finished = examples["multi-turn"], examples["no-generation-prompt"]
-    try:
-        rendering, last_turn = (renderer.render(r, template) for r in (request, finished))
-    except Crash:  # Reported as a fault of its own.
-        return
+    rendering, last_turn = (renderer.render(r, template) for r in (request, finished))
     text, bos = rendering["text"], renderer.tokenizer["bos"]
     if bos is not None and rendering["first_ids"][:2] == [bos, bos]:
-        yield Fault("template.doubled-bos", "the beginning-of-sequence token", shown_by=request)
+        yield fault_of(
+            "template.doubled-bos", Rendering(request, "the beginning-of-sequence token")
+        )
     for marker in dict.fromkeys(TURN_MARKER.findall(text)):
         if marker not in renderer.tokenizer["added"] and len(renderer.tokenize(marker)) > 1:
-            yield Fault("template.unknown-marker", marker, shown_by=request, sign=marker)
+            yield fault_of("template.unknown-marker", Rendering(request, marker, marker))
             break
     _, answer, question = (message["content"] for message in request["messages"])
     # Some templates end the latest answer with another token than earlier ones.
@@ -36,11 +35,11 @@ def token_faults(renderer: Renderer, template: str | None) -> Iterator[Fault]:
     special = [names[index] for index in ids if names.get(index, "").strip()]
     stops = {renderer.tokenizer["eos"], *configured_stops(renderer.subject.model)}
     if special and not stops.intersection(ids):
-        yield Fault("template.no-stop", special[0], shown_by=request, sign=special[0])
+        yield fault_of("template.no-stop", Rendering(request, special[0], special[0]))
 
 
 def configured_stops(model: Model) -> list[int]:
-    """The ids on which generation stops, besides the tokenizer's EOS."""
+    """Return the ids on which generation stops, besides the tokenizer's EOS."""
     # vLLM reads config.json's only where there is no generation config.
     configured = (model.optional_json("generation_config.json") or model.config).get("eos_token_id")
     listed = configured if isinstance(configured, list) else [configured]

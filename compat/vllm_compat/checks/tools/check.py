@@ -3,14 +3,16 @@
 import itertools
 from collections.abc import Iterator
 
+from vllm_compat.checks import blame
 from vllm_compat.checks.base import Check, Code
 from vllm_compat.checks.context import Context
+from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Unsupported, Untested
 from vllm_compat.core.results import Outcome
 from vllm_compat.inputs.parsers import NONE
 from vllm_compat.matrix.axes import Axes
 from vllm_compat.matrix.cells import Cell, Needs
-from .judging import Judgement
+from .verdict import Judgement
 
 
 class ToolsCheck(Check):
@@ -47,3 +49,8 @@ class ToolsCheck(Check):
             return Judgement(cell, context.workspace(cell.environment)).run()
         except (Unsupported, Untested) as stop:  # As an outcome it is kept for the next run.
             return Outcome.of(stop)
+        except Crash as crash:  # No parser has a part in it, and it may not happen again.
+            blame.rule_out_own_trouble(crash)
+            raise Untested(
+                f"The template, its tokenizer or the server without parsers did not finish ({crash})."
+            ) from None

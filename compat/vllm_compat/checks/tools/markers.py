@@ -12,24 +12,27 @@ HARMONY = ("<|start|>", "<|channel|>", "<|message|>")
 
 
 def tokens_in(text: str) -> list[str]:
-    """A closing tag whose opening tag holds a name, such as `</function>`, is ordinary text."""
+    """Return the markers in the text that are likely to be tokens.
+
+    A closing tag whose opening tag holds a name, such as `</function>`, is ordinary text.
+    """
     found = dict.fromkeys(MARKER.findall(text))
     return [m for m in found if not m.startswith("</") or f"<{m[2:]}" in found]
 
 
 def is_barred(marker: str) -> bool:
-    """Tokenizers often mark these as special."""
+    """Return whether the marker has bars or no angle brackets, as special tokens often do."""
     return not marker.startswith("<") or "|" in marker or "｜" in marker
 
 
 def last_in(text: str) -> str | None:
-    """The marker with which the text ends."""
+    """Return the marker with which the text ends."""
     found: list[str] = MARKER.findall(text)
     return found[-1] if found and text.rstrip().endswith(found[-1]) else None
 
 
 def thinking_pair(source: str) -> tuple[str, str] | None:
-    """The markers that open and close thinking, where they mirror each other."""
+    """Return the markers that open and close thinking, where they mirror each other."""
     for marker in MARKER.findall(source):
         if THINKING.search(marker) and marker[1] not in "|｜" and not marker.endswith("|>"):
             name = marker[1:].removeprefix("/")
@@ -38,7 +41,7 @@ def thinking_pair(source: str) -> tuple[str, str] | None:
 
 
 def shared_start(first: str, second: str) -> int:
-    """The length of what both start with, which never ends inside a marker."""
+    """Return the length of what both start with, which never ends inside a marker."""
     pairs = enumerate(zip(first, second, strict=False))
     length = next((n for n, (a, b) in pairs if a != b), min(len(first), len(second)))
     inside = (m.start() for m in MARKER.finditer(first) if m.start() < length < m.end())

@@ -3,27 +3,31 @@
 from vllm_compat.checks.script import Script, assertion, literal
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import SERVER
-from .faults import WHOLE, Fault
+from .faults import WHOLE, Exchange, ReplyFault
 from .trial import Trial
 
 
-def error_of(fault: Fault) -> str:
-    """The line with which the fault's reproduction ends."""
+def error_of(fault: ReplyFault) -> str:
+    """Return the line with which the fault's reproduction ends."""
     if fault.crash:
         return fault.crash.summary
-    return f"AssertionError: the reply differs from what the model wrote ({fault.aspect})"
+    return f"AssertionError: the reply differs from what the model wrote ({fault.evidence.aspect})"
 
 
-def for_fault(trial: Trial, fault: Fault, *, is_fix: bool = False) -> Script:
-    """With `is_fix`, the trial has other parsers than those that showed the fault."""
-    script = _with_model(trial, fault)
+def for_fault(trial: Trial, fault: ReplyFault, *, is_fix: bool = False) -> Script:
+    """Return a script that repeats the fault's exchange.
+
+    With `is_fix`, the trial has other parsers than those that showed the fault.
+    """
+    exchange = fault.evidence
+    script = _with_model(trial, exchange)
     script.texts["template.jinja"] = trial.setup.template
     start = trial.subject.server.start_call(trial.setup)
-    sending = protocol.send_turn(SERVER, fault.request, fault.written, fault.chunk)
+    sending = protocol.send_turn(SERVER, exchange.request, exchange.written, exchange.chunk)
     script.add(
         'template = Path(__file__).with_name("template.jinja").read_bytes().decode()',
-        f"request = {literal(fault.request)}",
-        f"written = {literal(fault.written)}",
+        f"request = {literal(exchange.request)}",
+        f"written = {literal(exchange.written)}",
         script.call(protocol.open_scripted_server()),
     )
     script.add(
@@ -32,30 +36,30 @@ def for_fault(trial: Trial, fault: Fault, *, is_fix: bool = False) -> Script:
         ending_in=None if is_fix else fault.crash,
     )
     script.add("differences = reply_differences(request, written, reply)", "print(differences)")
-    if fault.aspect == "next-turn":
-        again = protocol.send_turn(SERVER, fault.request, fault.written, WHOLE)
+    if exchange.aspect == "next-turn":
+        again = protocol.send_turn(SERVER, exchange.request, exchange.written, WHOLE)
         sent = script.call(again, request="next_turn_request(request, reply)", written="written")
         script.add(f"reply = {sent}", 'print(reply["error"])')
         return script.add(assertion('not reply["error"]', error_of(fault)))
-    aspects = {fault.aspect, "error", "no-call"} if is_fix else {fault.aspect}
+    aspects = {exchange.aspect, "error", "no-call"} if is_fix else {exchange.aspect}
     return script.add(
         assertion(f"differences.keys().isdisjoint({sorted(aspects)})", error_of(fault))
     )
 
 
-def _with_model(trial: Trial, fault: Fault) -> Script:
-    own, tokenizer = trial.subject.own, trial.tokenizer
+def _with_model(trial: Trial, exchange: Exchange) -> Script:
+    laid_out, tokenizer = trial.subject.model_folder, trial.tokenizer
     script = Script.in_environment(trial.subject.server.worker.environment)
     script.places[tokenizer.folder] = "folder"
-    if tokenizer.design or own is None:
+    if tokenizer.design or laid_out is None:
         assert tokenizer.design is not None
         design = tokenizer.design.copy()
-        if not fault.case.tool_choice:  # A grammar may have the model write other words.
-            design["words"] = [word for word in design["words"] if word in fault.written["text"]]
+        if not exchange.case.tool_choice:  # A grammar may have the model write other words.
+            design["words"] = [word for word in design["words"] if word in exchange.written["text"]]
         generating = protocol.generate_marked_model(tokenizer.folder, design)
         return script.add("folder = new_folder()", script.call(generating))
-    script.copies = {f"model/{name}": path for name, path in own.model.small_files.items()}
+    script.copies = {f"model/{name}": path for name, path in laid_out.model.small_files.items()}
     return script.add(
         'folder = new_folder(Path(__file__).with_name("model"))',
-        f'(folder / "config.json").write_text(json.dumps({literal(own.config)}))',
+        f'(folder / "config.json").write_text(json.dumps({literal(laid_out.config)}))',
     )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from vllm_compat.core.errors import HarnessError, Untested
 from vllm_compat.inputs.parsers import AUTO, series_having
-from .faults import WHOLE, Fault
+from .faults import WHOLE, Exchange
 from .parsers import Parsers
 from .subject import Subject
 from .trial import Trial
@@ -16,27 +16,28 @@ from .trial import Trial
 # With how many of the reasoning parsers that fit a tool parser is looked for.
 REASONING_TRIES = 2
 # A start with a real tokenizer takes seconds, so the search ends once this many parsers fit.
-ENOUGH_WITH_OWN = 3
+ENOUGH_WITH_REAL = 3
 
 
 @dataclass
 class Found:
     trial: Trial
-    # By kind, the parsers that work in the place of the trial's own, best first.
+    # By kind, the parsers that work in the place of the trial's, best first.
     fitting: dict[str, list[str]] = field(default_factory=dict)
 
 
 class Search:
     def __init__(self, subject: Subject, *, is_scouting: bool = False) -> None:
-        """A scout uses generated tokenizers even where the model has its own."""
+        """With `is_scouting`, generated tokenizers are used even where the model has one."""
         self.subject = subject
         self._tokenizers = subject.generated if is_scouting else subject.tokenizers
-        self._scout = Search(subject, is_scouting=True) if subject.own and not is_scouting else None
+        needs_scout = subject.model_folder and not is_scouting
+        self._scout = Search(subject, is_scouting=True) if needs_scout else None
         self.undecided: dict[Parsers, Untested] = {}
         self._trials: dict[tuple[Parsers, int], Trial] = {}
 
     def best(self, parsers: Parsers) -> Trial:
-        """With the tokenizer that suits the parsers best, since a generated one is only a guess."""
+        """Return the trial with the tokenizer that suits best, since a generated one is a guess."""
         trials = []
         for number in range(len(self._tokenizers(parsers.tool is not None))):
             trials.append(trial := self._trial(parsers, number))
@@ -68,22 +69,22 @@ class Search:
         return Found(together[0], fitting)
 
     def nearest(self, wanted: Parsers) -> Trial:
-        """Of the trials that `find` made in vain, the one that came closest."""
+        """Return the trial that came closest, of those that `find` made in vain."""
         failed = [
-            (trial, trial.error)
+            (trial, trial.error.evidence)
             for (parsers, _), trial in self._trials.items()
             if parsers not in self.undecided and trial.error
             if wanted.reasoning == AUTO or parsers.reasoning == wanted.reasoning
         ]
 
-        def closeness(trial: Trial, error: Fault) -> tuple[int, ...]:
+        def closeness(trial: Trial, error: Exchange) -> tuple[int, ...]:
             is_read = error.aspect not in ("no-call", "swallowed-call", "leaked-reasoning")
-            is_whole = error.chunk is not WHOLE
+            works_whole = error.chunk is not WHOLE
             has_tool = trial.parsers.tool is not None
             return (
                 has_tool,
                 not is_broken(trial),
-                is_whole,
+                works_whole,
                 is_read,
                 *self._preference(trial.parsers),
             )
@@ -91,13 +92,13 @@ class Search:
         return max(failed, key=lambda pair: closeness(*pair))[0]
 
     def _fitting(self, choices: Iterable[Parsers]) -> list[Trial]:
-        """The trials without an error, best first."""
+        """Return the trials without an error, best first."""
         choices = list(choices)
-        if self._scout is None or len(choices) <= ENOUGH_WITH_OWN:
+        if self._scout is None or len(choices) <= ENOUGH_WITH_REAL:
             return self._ranked(choices)
         likely = [trial.parsers for trial in self._scout._ranked(choices)]
         fit = (trial for parsers in likely for trial in self._ranked([parsers]))
-        return list(itertools.islice(fit, ENOUGH_WITH_OWN)) or self._ranked(choices)
+        return list(itertools.islice(fit, ENOUGH_WITH_REAL)) or self._ranked(choices)
 
     def _ranked(self, choices: list[Parsers]) -> list[Trial]:
         if not choices:
@@ -125,7 +126,7 @@ class Search:
         return self._trials[parsers, number]
 
     def _preference(self, parsers: Parsers) -> tuple[int, int]:
-        """Of equals, one that is named after the model wins, and then the one in most releases."""
+        """Return a key that favours parsers named after the model, then those in most releases."""
         source = _letters(self.subject.source.rstrip("/").rpartition("/")[2])
         named = {kind: name for kind, name in vars(parsers).items() if name}
         likeness = sum(len(name) for name in named.values() if _letters(name) in source)
@@ -135,12 +136,12 @@ class Search:
 
 
 def is_broken(trial: Trial) -> bool:
-    """Whether the parsers fail before they read anything."""
-    return trial.error is not None and trial.error.aspect in ("start", "error")
+    """Return whether the parsers fail before they read anything."""
+    return trial.error is not None and trial.error.evidence.aspect in ("start", "error")
 
 
 def _has_markup(trial: Trial) -> bool:
-    return not trial.error and any(fault.aspect == "markup" for fault in trial.plain_faults)
+    return not trial.error and any(f.evidence.aspect == "markup" for f in trial.plain_faults)
 
 
 def _letters(name: str) -> str:

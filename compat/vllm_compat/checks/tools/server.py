@@ -1,6 +1,5 @@
 """A worker process that holds the release's server, and starts it anew for each set-up."""
 
-import contextlib
 import functools
 import shutil
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from vllm_compat.checks import blame
 from vllm_compat.checks.model.engine.model_folder import ModelFolder, lay_out
-from vllm_compat.checks.template.renderer import RENDER_SECONDS
+from vllm_compat.checks.template.renderer import RENDER_SECONDS, rule_out_bug_in_rendering
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError
@@ -46,7 +45,7 @@ class Setup:
 
 
 class Server:
-    """Cells share it. A process that a parser has ended or hung is replaced."""
+    """The server that a release's cells share. A process that a parser has ended or hung is replaced."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.worker, self.settings = workspace.worker.on_cpu(), workspace.settings
@@ -55,33 +54,30 @@ class Server:
         self._tokenizer: Path | None = None
         self._starts = 0
         self._model: ModelFolder | None = None
-        facts = self._call(protocol.describe_parsers())
+        facts = self._set_up(protocol.describe_parsers())
         self.names: dict[str, list[str]] = {kind: facts[kind] for kind in ("tool", "reasoning")}
         self.needs_switch: bool = facts["needs_switch"]
         self.can_be_scripted: bool = facts["can_be_scripted"]
 
     @classmethod
     def of(cls, workspace: Workspace) -> "Server":
-        try:
-            return workspace.latest("server", None, lambda: cls(workspace))
-        except Crash as crash:
-            blame.rule_out_own_trouble(crash)
-            raise HarnessError(f"The environment cannot import its server ({crash}).") from None
+        return workspace.latest("server", None, lambda: cls(workspace))
 
     @functools.cached_property
     def parser_markers(self) -> list[str]:
         """Every marker that one of the release's parsers knows."""
-        return [text for text in self._call(protocol.parser_strings()) if MARKER.fullmatch(text)]
+        return [text for text in self._set_up(protocol.parser_strings()) if MARKER.fullmatch(text)]
 
     def generated(self, design: TokenizerDesign) -> Path:
+        """Return the folder of a model that has a tokenizer of this design."""
         # vLLM remembers a tokenizer by its path.
         folder = self.worker.scratch / f"served-{digest(design)}"
-        if not folder.exists():
-            self._call(protocol.generate_marked_model(folder, design))
+        if not (folder / "generation_config.json").exists():  # It is written last.
+            self._set_up(protocol.generate_marked_model(folder, design))
         return folder
 
     def laid_out(self, model: Model) -> ModelFolder:
-        """The model's tokenizer and config, without its weights. Raises `Crash`."""
+        """Lay out the model's tokenizer and config, without its weights. Raises `Crash`."""
         folder = self.worker.scratch / f"served-{digest(model.fingerprint)}"
         if self._model is None or self._model.folder != folder:
             if self._model:
@@ -101,7 +97,11 @@ class Server:
     def render(self, folder: Path, request: Json, template: str) -> str:
         self.open_tokenizer(folder)
         call = protocol.render_with_transformers(TOKENIZER, request, template)
-        return self._call(call, RENDER_SECONDS)["text"]
+        try:
+            return self._call(call, RENDER_SECONDS)["text"]
+        except Crash as crash:
+            rule_out_bug_in_rendering(crash)
+            raise
 
     def is_one_token(self, folder: Path, text: str) -> bool:
         self.open_tokenizer(folder)
@@ -113,25 +113,25 @@ class Server:
         return parsers.flags(self.needs_switch)
 
     def start_call(self, setup: Setup) -> Call[None]:
-        flags = (
-            self.flags(setup.parsers) + ["--trust-remote-code"] * self.settings.trust_remote_code
-        )
+        flags = self.flags(setup.parsers)
+        if self.settings.trust_remote_code:
+            flags.append("--trust-remote-code")
         return protocol.start_scripted_server(SERVER, setup.folder, setup.template, flags)
 
     def start(self, setup: Setup) -> None:
-        """Raises `Crash` with whatever would stop the real server."""
+        """Start the server, unless it runs so already. Raises `Crash` with whatever stops it."""
         if self._job and self._starts >= MAX_STARTS:
             self._job.end()
         self._live_job()
         if setup != self._running:
             if not self._starts:
-                self._call(protocol.open_scripted_server())
+                self._set_up(protocol.open_scripted_server())
             self._running, self._starts = None, self._starts + 1
             self._call(self.start_call(setup))
             self._running = setup
 
     def send(self, setup: Setup, request: Json, written: Written, chunk: int | None) -> Reply:
-        """Raises `Crash` if the server does not start, hangs or dies."""
+        """Return the reply. Raises `Crash` if the server does not start, hangs or dies."""
         self.start(setup)
         try:
             return self._call(protocol.send_turn(SERVER, request, written, chunk), REPLY_SECONDS)
@@ -147,9 +147,18 @@ class Server:
         if self._job is None or not self._job.is_alive:
             self._job = self.worker.start_job(self.settings.timeout, uses_vllm=True)
             self._running, self._tokenizer, self._starts = None, None, 0
-            with contextlib.suppress(Crash):
-                self._job.call(protocol.limit_memory(EXTRA_BYTES))
+            self._set_up(protocol.limit_memory(EXTRA_BYTES))
         return self._job
+
+    def _set_up(self, call: Call[Answer]) -> Answer:
+        """Make a call in which no template or parser has a part, so that none gets the blame."""
+        try:
+            return self._call(call)
+        except Crash as crash:
+            if self._job:
+                self._job.end()  # It may be half set up.
+            blame.rule_out_own_trouble(crash)
+            raise HarnessError(f"The environment cannot set its server up ({crash}).") from None
 
     def _call(self, call: Call[Answer], seconds: float | None = None) -> Answer:
         job = self._live_job()

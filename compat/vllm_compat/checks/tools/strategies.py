@@ -28,7 +28,7 @@ PIECES = [
 ]
 KEYS = st.sampled_from(["city", "name", "arguments", "path", "max_days", "x"])
 # Formats without quotes cannot tell a string's outer spaces from their own.
-STRINGS = st.lists(st.sampled_from(PIECES), max_size=4).map(lambda own: "".join(own).strip())
+STRINGS = st.lists(st.sampled_from(PIECES), max_size=4).map("".join).map(str.strip)
 NUMBERS = st.integers(-1000, 10**10) | st.sampled_from([-0.25, 1.5, 1e-7])
 SCALARS = st.one_of(STRINGS, STRINGS, NUMBERS, st.booleans(), st.none())
 LISTS = st.lists(STRINGS, max_size=2) | st.lists(st.integers(0, 9), max_size=2)

@@ -10,6 +10,7 @@ from vllm_compat.checks import blame
 from vllm_compat.checks.model.engine.model_folder import ModelFolder
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Untested
+from vllm_compat.core.results import Outcome
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.templates import choose_variant, templates_in
 from vllm_compat.matrix.cells import Cell
@@ -27,45 +28,52 @@ CONTROL_TEMPLATE = "{{ messages[0].content }}:"
 @dataclass(frozen=True, eq=False)
 class Tokenizer:
     folder: Path
-    design: TokenizerDesign | None = None  # None for the model's own.
+    design: TokenizerDesign | None = None  # None for the model's tokenizer.
 
 
 class Subject:
+    """What a cell judges. `outcome` gathers the notes and gaps of all its trials."""
+
     def __init__(self, cell: Cell, server: Server) -> None:
-        self.server, self.notes = server, list[str]()
+        self.server, self.outcome = server, Outcome("pass", "", details={"notes": []})
         model = cell.model or (cell.template.model if cell.template else None)
         owner = cell.template or model
         self.source = owner.source if owner else ""
-        self._variants = cell.template.variants if cell.template else _own_variants(model)
+        self._variants = cell.template.variants if cell.template else _variants_of(model)
         if not self._variants:
             raise Untested("There is no chat template to show what the model writes.")
-        self.own = self._lay_out(model) if model and model.has_tokenizer else None
+        # None where a generated tokenizer has to stand in.
+        self.model_folder = self._lay_out(model) if model and model.has_tokenizer else None
         self._writers: dict[bool, Writer] = {}
         self._generated: dict[bool, list[Tokenizer]] = {}
 
     def writer(self, with_tools: bool) -> Writer:
         if with_tools not in self._writers:
             source = choose_variant(self._variants, {"tools": [] if with_tools else None}) or ""
-            folder = self.own.folder if self.own else self.server.generated(BLANK)
+            folder = self.model_folder.folder if self.model_folder else self.server.generated(BLANK)
             render = functools.partial(self.server.render, folder)
-            try:
-                self._writers[with_tools] = Writer(source, render, with_tools)
-            except Crash as crash:
-                raise Untested(f"The template does not finish rendering ({crash}).") from None
+            self._writers[with_tools] = Writer(source, render, with_tools)
         return self._writers[with_tools]
 
     def tokenizers(self, with_tools: bool) -> list[Tokenizer]:
-        return [Tokenizer(self.own.folder)] if self.own else self.generated(with_tools)
+        return (
+            [Tokenizer(self.model_folder.folder)]
+            if self.model_folder
+            else self.generated(with_tools)
+        )
 
     def generated(self, with_tools: bool) -> list[Tokenizer]:
-        """A template does not say which of its markers are special, or which others are tokens."""
+        """Return up to three guesses at the tokenizer.
+
+        A template does not say which of its markers are special, or which others are tokens.
+        """
         if with_tools not in self._generated:
             designs = _designs(self.writer(with_tools), self.server.parser_markers)
             self._generated[with_tools] = [Tokenizer(self.server.generated(d), d) for d in designs]
         return self._generated[with_tools]
 
     def require_control(self, with_tools: bool) -> None:
-        """A server that cannot pass plain text on without parsers says nothing about them."""
+        """Raise unless the server passes plain text on without parsers, which are else blameless."""
         folder = self.tokenizers(with_tools)[0].folder
         request = {"messages": [{"role": "user", "content": QUESTION}]}
         written: Written = {"text": ANSWER, "thinking": "", "turn": turn_of(text=ANSWER)}
@@ -75,9 +83,11 @@ class Subject:
             )
             trouble = "; ".join(reply_differences(request, written, reply).values())
         except Crash as crash:
+            if crash.ending:
+                raise
             blame.rule_out_own_trouble(crash)
             trouble = str(crash)
-        if trouble and self.own is None:
+        if trouble and self.model_folder is None:
             raise HarnessError(f"The server does not work here even without parsers ({trouble}).")
         if trouble:
             raise Untested(
@@ -87,16 +97,18 @@ class Subject:
 
     def _lay_out(self, model: Model) -> ModelFolder | None:
         try:
-            own = self.server.laid_out(model)
-            self.server.open_tokenizer(own.folder)
+            laid_out = self.server.laid_out(model)
+            self.server.open_tokenizer(laid_out.folder)
         except Crash as crash:
+            if crash.ending:
+                raise
             blame.rule_out_own_trouble(crash)
-            self.notes.append(f"its tokenizer does not load here ({crash})")
+            self.outcome.add_gap("tokenizer", f"Its tokenizer does not load here ({crash}).")
             return None
-        return own
+        return laid_out
 
 
-def _own_variants(model: Model | None) -> dict[str, str]:
+def _variants_of(model: Model | None) -> dict[str, str]:
     return next(iter(templates_in(model.folder).values()), {}) if model and model.folder else {}
 
 
@@ -116,11 +128,13 @@ def _designs(writer: Writer, of_parsers: list[str]) -> Iterator[TokenizerDesign]
         # A call's closing marker is not the turn's end.
         if not (written["turn"]["calls"] and markers.CLOSING.search(last))
     }
-    own = list(dict.fromkeys([*known, *stops]))
-    pieces = re.split("|".join(map(re.escape, ["\0", *sorted(own, key=len, reverse=True)])), sample)
+    tokens = list(dict.fromkeys([*known, *stops]))
+    pieces = re.split(
+        "|".join(map(re.escape, ["\0", *sorted(tokens, key=len, reverse=True)])), sample
+    )
     words = (word for piece in pieces for word in re.findall(WORD, piece))
     first: TokenizerDesign = {
-        "markers": own,
+        "markers": tokens,
         "special": [],
         "stops": list(stops),
         "words": list(dict.fromkeys(words)),

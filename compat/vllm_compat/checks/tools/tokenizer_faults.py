@@ -1,48 +1,37 @@
-"""Tell whether the model's own tokenizer keeps a parser from seeing a marker."""
+"""Tell whether the model's tokenizer keeps a parser from seeing a marker."""
 
 import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Untested
 from vllm_compat_worker.serving.differences import reply_differences
 from . import markers
-from .faults import Fault
+from .faults import Exchange
 from .trial import Trial
 
 
 @dataclass(frozen=True)
 class TokenizerFault:
     marker: str
-    cause: str
+    sentence: str
     advice: str
 
 
-def explain(trial: Trial, fault: Fault) -> TokenizerFault | None:
-    """Each cause is confirmed: with it taken away, the same turn comes back."""
-    own = trial.subject.own
-    if own is None:
+def explain(trial: Trial, exchange: Exchange) -> TokenizerFault | None:
+    """Return the tokenizer's part in a fault, if the same turn comes back once that is taken away."""
+    if (laid_out := trial.subject.model_folder) is None:
         return None
-    server, written = trial.subject.server, markers.tokens_in(fault.written["text"])
-    if fault.reply and fault.reply["skips_special_tokens"]:
-        request = {**fault.request, "skip_special_tokens": False}
-        reply = trial.send(request, fault.written, fault.chunk)
-        got = fault.reply["content"] + fault.reply["reasoning"]
-        dropped = [m for m in written if m not in got and server.is_one_token(own.folder, m)]
-        if dropped and not isinstance(reply, Crash):
-            if not reply_differences(request, fault.written, reply).keys() & {
-                fault.aspect,
-                "error",
-            }:
-                return TokenizerFault(
-                    dropped[0],
-                    f"The tokenizer marks {dropped[0]} as special, so it is dropped before the "
-                    "parser sees it.",
-                    'Set "special": false on the format\'s markers in tokenizer.json and '
-                    'tokenizer_config.json, or send "skip_special_tokens": false with each request.',
-                )
-    seen = markers.tokens_in((trial.writer.prompt_end(None) or "") + fault.written["text"])
-    missing = [marker for marker in seen if not server.is_one_token(own.folder, marker)]
+    if marker := _dropped_as_special(trial, exchange, laid_out.folder):
+        return TokenizerFault(
+            marker,
+            f"The tokenizer marks {marker} as special, so it is dropped before the parser sees it.",
+            'Set "special": false on the format\'s markers in tokenizer.json and '
+            'tokenizer_config.json, or send "skip_special_tokens": false with each request.',
+        )
+    seen = markers.tokens_in((trial.writer.prompt_end(None) or "") + exchange.written["text"])
+    missing = [m for m in seen if not trial.subject.server.is_one_token(laid_out.folder, m)]
     if missing and _works_with_generated(trial):
         return TokenizerFault(
             missing[0],
@@ -50,6 +39,21 @@ def explain(trial: Trial, fault: Fault) -> TokenizerFault | None:
             "Serve the tokenizer that the model was trained with, if that has these markers.",
         )
     return None
+
+
+def _dropped_as_special(trial: Trial, exchange: Exchange, folder: Path) -> str | None:
+    reply, written = exchange.reply, exchange.written
+    if isinstance(reply, Crash) or not reply["skips_special_tokens"]:
+        return None
+    request = {**exchange.request, "skip_special_tokens": False}
+    again = trial.send(request, written, exchange.chunk)
+    if isinstance(again, Crash):
+        return None
+    if reply_differences(request, written, again).keys() & {exchange.aspect, "error"}:
+        return None
+    got = reply["content"] + reply["reasoning"]
+    absent = (marker for marker in markers.tokens_in(written["text"]) if marker not in got)
+    return next((m for m in absent if trial.subject.server.is_one_token(folder, m)), None)
 
 
 def _works_with_generated(trial: Trial) -> bool:

@@ -56,7 +56,10 @@ def unusual_calls(closing_marker: str | None) -> list[Case]:
     second = call_with({"zone": "CET"}, "get_time")
     named = {"type": "function", "function": {"name": PLAIN_CALL["name"]}}
     return [
-        *(Case(f"a call with {what}", turn_of(call_with(own))) for what, own in arguments.items()),
+        *(
+            Case(f"a call with {what}", turn_of(call_with(args)))
+            for what, args in arguments.items()
+        ),
         Case("two calls in one turn", turn_of(PLAIN_CALL, second)),
         Case("two calls of one function", turn_of(PLAIN_CALL, call_with({"city": "Rome"}))),
         Case("text beside a call", turn_of(PLAIN_CALL, text="Let me look it up.")),
@@ -67,21 +70,22 @@ def unusual_calls(closing_marker: str | None) -> list[Case]:
 
 
 def tools_for(turn: Turn) -> list[Json]:
-    """Formats without quotes rely on the schema for the types."""
+    """Return the tools that the turn calls. Formats without quotes take types from the schema."""
+    arguments = {call["name"]: call["arguments"] for call in turn["calls"] or [PLAIN_CALL]}
     return [
         {
             "type": "function",
-            "function": {"name": name, "description": "Look it up", "parameters": _schema(own)},
+            "function": {"name": name, "description": "Look it up", "parameters": _schema(args)},
         }
-        for name, own in {c["name"]: c["arguments"] for c in turn["calls"] or [PLAIN_CALL]}.items()
+        for name, args in arguments.items()
     ]
 
 
 def _schema(value: Any) -> Json:
     schema: Json = {"type": TYPES[type(value)]}
     if isinstance(value, dict):
-        own = {key: {**_schema(item), "description": "A value"} for key, item in value.items()}
-        schema.update(properties=own, required=list(value))
+        fields = {key: {**_schema(item), "description": "A value"} for key, item in value.items()}
+        schema.update(properties=fields, required=list(value))
     elif isinstance(value, list):
         schema["items"] = _schema(value[0] if value else "")
     return schema

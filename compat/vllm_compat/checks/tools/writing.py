@@ -42,7 +42,7 @@ class Spelling:
         return message
 
 
-SPELLINGS = [Spelling(*own) for own in itertools.product((False, True), (False, True), ("", None))]
+SPELLINGS = [Spelling(*way) for way in itertools.product((False, True), (False, True), ("", None))]
 
 
 class Writer:
@@ -68,7 +68,7 @@ class Writer:
         return request
 
     def prompt_end(self, thinking: bool | None) -> str | None:
-        """What follows the user's question in the generation prompt."""
+        """Return what follows the user's question in the generation prompt."""
         text = self._text(self.request(turn_of(), thinking))
         return text.rpartition(QUESTION)[2] if text and QUESTION in text else None
 
@@ -87,10 +87,10 @@ class Writer:
         return self.write(turn_of(text=ANSWER, reasoning=REASONING), thinking) is not None
 
     def write(self, turn: Turn, thinking: bool | None = None) -> Written | None:
-        """None if the template does not show the whole turn."""
+        """Return the turn as the model writes it, or None if the template does not show it all."""
         text, thought = self._continuation(turn, thinking), turn["reasoning"]
         if thought and thought not in (text or ""):
-            text = self._with_own_thinking(turn, thinking)
+            text = self._with_added_thinking(turn, thinking)
         if text is None or not _shows(text, turn):
             return None
         end = rf"{re.escape(thought)}\s*(?:{markers.MARKER.pattern})?" if thought else "(?!)"
@@ -98,8 +98,11 @@ class Writer:
         block = re.match(rf"(?s).*?(?:{end})\s*", text)
         return {"text": text, "thinking": block[0] if block else "", "turn": turn}
 
-    def _with_own_thinking(self, turn: Turn, thinking: bool | None) -> str | None:
-        """Many templates name the markers of thinking only to open it, or to cut it from the history."""
+    def _with_added_thinking(self, turn: Turn, thinking: bool | None) -> str | None:
+        """Write the reasoning between the template's markers, ahead of the rest of the turn.
+
+        Many templates name those markers only to open the thinking, or to cut it from the history.
+        """
         if self.pair is None or self.pair[1] in (self.prompt_end(thinking) or ""):
             return None
         opening, closing = self.pair

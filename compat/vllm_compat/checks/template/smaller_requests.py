@@ -1,30 +1,31 @@
-"""Cut a failing conversation down, whether it was generated or is the user's own."""
+"""Cut a failing conversation down, whether it was generated or is the user's."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .faults import Fault
+from vllm_compat.checks.shrinking import shrink
+from .faults import TemplateFault
 from .shapes import Request, features
 
-MAX_ATTEMPTS = 200
+MAX_TRIES = 200
 SHORT_TEXT = 24
 
 
-def shrink(
-    request: Request, fault: Fault, faults_of: Callable[[Request], list[Fault]]
-) -> tuple[Request, Fault]:
+def smallest_request(
+    request: Request, fault: TemplateFault, faults_of: Callable[[Request], list[TemplateFault]]
+) -> tuple[Request, TemplateFault]:
     """Return the smallest request found that has an equal fault, and that fault."""
     # A crash is tied to its line. Anything else could be caused anew by a stranger shape.
-    allowed = None if fault.code == "template.crash" and fault.line else features(request)
-    attempts = iter(range(MAX_ATTEMPTS))
-    while True:
-        candidates = (c for c in _smaller(request) if allowed is None or features(c) <= allowed)
-        for candidate, _ in zip(candidates, attempts, strict=False):
-            if same := next((found for found in faults_of(candidate) if found == fault), None):
-                request, fault = candidate, same
-                break
-        else:
-            return request, fault
+    may_change_shape = fault.code == "template.crash" and fault.evidence.line
+    shape = features(request)
+
+    def candidates(larger: Request) -> Iterator[Request]:
+        return (found for found in _smaller(larger) if may_change_shape or features(found) <= shape)
+
+    def same_fault(candidate: Request) -> TemplateFault | None:
+        return next((found for found in faults_of(candidate) if found == fault), None)
+
+    return shrink(request, fault, candidates, same_fault, MAX_TRIES)
 
 
 def _smaller(request: Request) -> Iterator[Request]:

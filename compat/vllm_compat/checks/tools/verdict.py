@@ -10,17 +10,17 @@ from vllm_compat.checks.fix import Fix
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Unsupported, Untested
-from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.core.results import Outcome
 from vllm_compat.inputs.parsers import AUTO, FLAGS, NONE, first_release
 from vllm_compat.matrix.cells import Cell
 from vllm_compat_worker.protocol import Json, Reply
 from . import markers, scripts, tokenizer_faults
-from .faults import Fault
+from .faults import ReplyFault
 from .parsers import Parsers
 from .search import Found, Search, is_broken
 from .server import Server
 from .subject import Subject
-from .trial import Trial
+from .trial import NOT_SHOWN, Trial
 from .turns import ANSWER, PLAIN_CALL, REASONING, turn_of
 
 GENERATED = "its tokenizer is generated from its markers; name the model to check its own"
@@ -28,6 +28,8 @@ MAX_NAMES = 5
 
 
 class Judgement:
+    """The judging of one cell. `run` gives its outcome."""
+
     def __init__(self, cell: Cell, workspace: Workspace) -> None:
         named = (
             None if name == NONE else name for name in (cell.tool_parser, cell.reasoning_parser)
@@ -35,18 +37,18 @@ class Judgement:
         self.cell, self.wanted, self.server = cell, Parsers(*named), Server.of(workspace)
         self._require_parsers()
         self.subject = Subject(cell, self.server)
-        self.search, self.notes = Search(self.subject), self.subject.notes
-        self.outcome = Outcome("pass", "", details={"notes": self.notes})
+        self.search, self.outcome = Search(self.subject), self.subject.outcome
+        self.notes: list[str] = self.outcome.details["notes"]
 
     def run(self) -> Outcome:
         wanted, unshown = self._shown()
         self.subject.require_control(wanted.tool is not None)
-        self.notes += [] if self.subject.own else [GENERATED]
+        self.notes += [] if self.subject.model_folder else [GENERATED]
         trial = self._choose(wanted) if AUTO in vars(wanted).values() else self.search.best(wanted)
-        if not self.subject.own and is_broken(trial) and not _answers(trial):
+        if not self.subject.model_folder and is_broken(trial) and not _answers(trial):
             raise Untested(
                 f"With a generated tokenizer, {trial.parsers} cannot run at all: "
-                f"{trial.error and trial.error.description}. Name the model, to use its own."
+                f"{trial.error and trial.error.message}. Name the model, to use its own."
             )
         faults, remedy = trial.faults, None
         if trial.error and AUTO not in vars(wanted).values():
@@ -64,7 +66,10 @@ class Judgement:
             self.outcome.details["reasoning_field"] = field
             self.notes.append(f"vLLM {self.cell.environment.vllm} returns reasoning as `{field}`")
         for reason, cases in trial.untried.items():
-            self.notes.append(f"not tried, since {reason}: {'; '.join(cases)}")
+            if reason == NOT_SHOWN:  # The model was not trained to write these.
+                self.notes.append(f"not tried, since {reason}: {'; '.join(cases)}")
+            else:
+                self.outcome.add_gap("turns", f"Not tried, since {reason}: {'; '.join(cases)}.")
         return self.outcome
 
     def _require_parsers(self) -> None:
@@ -83,7 +88,7 @@ class Judgement:
             )
 
     def _shown(self) -> tuple[Parsers, str | None]:
-        """The parsers for which the template shows something to parse, and what it leaves open."""
+        """Return the parsers for which the template shows something, and why any is left out."""
         wanted, unshown = self.wanted, None
         writer = self.subject.writer(wanted.tool is not None)
         thought = REASONING if writer.must_think(None) else ""
@@ -118,7 +123,7 @@ class Judgement:
         return wanted, unshown
 
     def _choose(self, wanted: Parsers) -> Trial:
-        """The trial of the best parsers, or else one that shows what happens without them."""
+        """Return the trial of the best parsers, or else one that shows what happens without them."""
         found = self.search.find(wanted)
         if found is None and wanted == Parsers(AUTO) and self.subject.writer(True).may_think(None):
             found = self.search.find(Parsers(AUTO, AUTO))
@@ -133,68 +138,70 @@ class Judgement:
             raise Untested(f"No parser was found to fit, and not all could be judged. {stop}")
         return self.search.nearest(wanted)
 
-    def _other_parsers(self, tried: Parsers, fault: Fault) -> Found | None:
-        """Parsers with which no plain case fails. As few as possible are changed."""
+    def _other_parsers(self, tried: Parsers, fault: ReplyFault) -> Found | None:
+        """Find parsers with which no plain case fails, changing as few as possible."""
         tool, reasoning = tried.tool, tried.reasoning
         writer = self.subject.writer(tool is not None)
         thinks = any(map(writer.may_think, (None, *writer.other_modes)))
         choices = [Parsers(AUTO, reasoning)] * bool(tool)
         if thinks or reasoning:
             other = Parsers(tool, AUTO if thinks else None)
-            choices.insert(0 if fault.is_about_reasoning else len(choices), other)
+            choices.insert(0 if fault.evidence.is_about_reasoning else len(choices), other)
             choices += [Parsers(AUTO, other.reasoning)] * bool(tool)
         return next(filter(None, map(self.search.find, choices)), None)
 
     def _flags(self, trial: Trial) -> str:
         return shlex.join(self.server.flags(trial.parsers))
 
-    def _report(self, trial: Trial, fault: Fault, remedy: Found | None) -> None:
-        message, layer = f"With {trial.parsers}, {fault.sentence}.", "vllm"
-        if fault.is_error and AUTO in vars(self.wanted).values():
+    def _report(self, trial: Trial, fault: ReplyFault, remedy: Found | None) -> None:
+        exchange, parsers, source = fault.evidence, trial.parsers, self.subject.source
+        message, layer, name = f"With {parsers}, {fault.message}.", "vllm", parsers.tool
+        if exchange.is_about_reasoning or not parsers.tool:
+            name = parsers.reasoning
+        if is_best := fault.is_error and AUTO in vars(self.wanted).values():
             message = f"None of this release's parsers reads the template's format. {message}"
-        if fault.is_error and (fault.chunk is None or fault.crash) and fault.aspect != "error":
+        if (
+            fault.is_error
+            and (exchange.chunk is None or fault.crash)
+            and exchange.aspect != "error"
+        ):
             layer = "template"
-        if fault.code == "reasoning.leaked" and not trial.parsers.reasoning:
-            message = f"Without a reasoning parser, {fault.sentence}; `--reasoning-parser auto` finds one."
-            layer = "template"
-        cause = tokenizer_faults.explain(trial, fault) if fault.is_error else None
-        if cause:
-            message, layer = f"{message} {cause.cause}", "checkpoint"
-        finding = Finding.of(
-            fault.code,
+        if fault.code == "reasoning.leaked" and not parsers.reasoning:
+            message = (
+                f"Without a reasoning parser, {fault.message}; `--reasoning-parser auto` finds one."
+            )
+            layer, parsers = "template", Parsers()  # It is the same under any tool parser.
+        culprit = tokenizer_faults.explain(trial, exchange) if fault.is_error else None
+        if culprit:
+            message, layer, name = f"{message} {culprit.sentence}", "checkpoint", culprit.marker
+        flags = remedy and self._flags(remedy.trial)
+        finding = dataclasses.replace(
+            fault,
             # Releases share a finding only if its fix holds for each.
-            (self.subject.source, message, remedy and self._flags(remedy.trial)),
-            "error" if fault.is_error else "warning",
-            layer,
+            cause=(source, vars(parsers), fault.cause, is_best, culprit and culprit.marker, flags),
             message=message,
+            layer=layer,
+            name=name,
             error=scripts.error_of(fault),
-            name=cause.marker if cause else _parser_at_fault(trial.parsers, fault),
-            file=self.subject.source if layer != "vllm" else None,
-            details={"written": fault.written["text"], "aspect": fault.aspect},
-        )
-        finding.details["parsers"] = vars(trial.parsers)
-        if reply := fault.reply:
+            script=scripts.for_fault(trial, fault),
+            advice=culprit.advice if culprit else None,
+            details={"aspect": exchange.aspect, "parsers": vars(trial.parsers)},
+        ).report(self.outcome)
+        finding.file, finding.line = source if layer != "vllm" else None, None
+        if isinstance(reply := exchange.reply, Crash):
+            finding.details["written"] = exchange.written["text"]
+        else:
             finding.details.update(written=reply["text"], reply=_as_message(reply))
             if reply["logged"] and layer == "vllm":
                 Crash.from_json(reply["logged"]).locate(finding)
-        elif fault.crash:
-            finding.details.update(fault.crash.evidence)
-        self.outcome.add(finding)
-        scripts.for_fault(trial, fault).attach(finding, self.outcome)
         if remedy:
             summary = f"Serve it with {remedy.trial.parsers}.{_alternatives(remedy)}"
             script = scripts.for_fault(remedy.trial, fault, is_fix=True)
             Fix(summary, None, self._flags(remedy.trial), script).attach(finding, self.outcome)
-        elif cause:
-            Fix(cause.advice, None, None, None).attach(finding, self.outcome)
-
-
-def _parser_at_fault(parsers: Parsers, fault: Fault) -> str | None:
-    return parsers.reasoning if fault.is_about_reasoning or not parsers.tool else parsers.tool
 
 
 def _as_message(reply: Reply) -> Json:
-    """Without the ids, which differ from run to run."""
+    """Return the reply as a chat message, without the calls' ids, which differ from run to run."""
     parts = {
         "content": reply["content"],
         reply["reasoning_field"] or "reasoning": reply["reasoning"],
@@ -205,9 +212,9 @@ def _as_message(reply: Reply) -> Json:
 
 
 def _answers(trial: Trial) -> bool:
-    """Whether even a plain answer gets through."""
+    """Return whether even a plain answer gets through."""
     case = next(case for case in trial.plain_cases if not case.turn["calls"])
-    return all(fault.aspect not in ("start", "error") for fault in trial.faults_of(case, (None,)))
+    return all(f.evidence.aspect not in ("start", "error") for f in trial.faults_of(case, (None,)))
 
 
 def _alternatives(found: Found) -> str:

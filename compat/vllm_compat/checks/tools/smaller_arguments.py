@@ -4,28 +4,30 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from vllm_compat.checks.shrinking import shrink
 from vllm_compat_worker.protocol import Json
-from .faults import Fault
+from .faults import ReplyFault
 
-MAX_ATTEMPTS = 30
+MAX_TRIES = 30
 
 
-def shrink(
-    arguments: Json, fault: Fault, fault_of: Callable[[Json], Fault | None]
-) -> tuple[Json, Fault]:
-    attempts = iter(range(MAX_ATTEMPTS))
-    while True:
-        # A call without arguments is a case of its own.
-        for smaller, _ in zip(filter(None, _smaller(arguments)), attempts, strict=False):
-            if (found := fault_of(smaller)) and found.code == fault.code:
-                arguments, fault = smaller, found
-                break
-        else:
-            return arguments, fault
+def smallest_arguments(
+    arguments: Json, fault: ReplyFault, fault_with: Callable[[Json], ReplyFault | None]
+) -> tuple[Json, ReplyFault]:
+    """Return the smallest arguments found that give a fault with the same code, and that fault."""
+
+    def same_fault(candidate: Json) -> ReplyFault | None:
+        found = fault_with(candidate)
+        return found if found and found.code == fault.code else None
+
+    # A call without arguments is a case of its own.
+    return shrink(
+        arguments, fault, lambda larger: filter(None, _smaller(larger)), same_fault, MAX_TRIES
+    )
 
 
 def kind_of(value: Any) -> str:
-    """Equal for smallest arguments that probably fail for one reason."""
+    """Return a key that is equal for smallest arguments that probably fail for one reason."""
     if isinstance(value, dict | list):
         items = value.values() if isinstance(value, dict) else value
         return f"{type(value).__name__}({', '.join(sorted(set(map(kind_of, items))))})"
