@@ -35,6 +35,7 @@ def describe(error: BaseException) -> dict[str, Any]:
         "message": str(root)[:MAX_MESSAGE],
         "deliberate": _raised_on_purpose(root),
         "line": getattr(root, "lineno", None),
+        "missing_module": root.name if isinstance(root, ModuleNotFoundError) else None,
         "wrapped": len(chain) > 1,
         "frames": frames[-MAX_FRAMES:],
     }

@@ -83,8 +83,10 @@ def test_flags_and_variables_are_judged_by_the_release(lines, release):
             assert all("deprecated" in finding["message"].lower() for finding in findings), row
         else:
             assert [finding["name"] for finding in findings] == [row.split()[0]]
-    for (own, gone), (cell, findings) in zip(VARIABLES.items(), judged[len(ROWS) :], strict=True):
-        names = [own.partition("=")[0]] * (at(release) >= at(gone))
+    for (setting, gone), (cell, findings) in zip(
+        VARIABLES.items(), judged[len(ROWS) :], strict=True
+    ):
+        names = [setting.partition("=")[0]] * (at(release) >= at(gone))
         assert (cell["status"], [finding["name"] for finding in findings]) == ("pass", names)
 
 
@@ -99,7 +101,17 @@ def test_successors_come_from_the_releases(lines):
 @pytest.fixture(scope="module")
 def older(lines):
     on_cards = [f"CUDA_VISIBLE_DEVICES={cards} vllm serve m -tp 2" for cards in ("0", "0,1")]
-    return lines(["vllm serve m --speculative-config.model a", *on_cards], "0.8.5")
+    elsewhere = ["vllm serve m --chat-template /absent/chat.jinja", "vllm serve m --port $PORT"]
+    return lines(["vllm serve m --speculative-config.model a", *on_cards, *elsewhere], "0.8.5")
+
+
+def test_a_file_that_is_not_here_is_forgiven_and_an_unknown_value_is_a_gap(older):
+    (absent, findings), (unknown, _) = older[3:]
+    assert (absent["status"], findings, absent["not_covered"]) == ("pass", [], [])
+    assert (unknown["status"], [gap["name"] for gap in unknown["not_covered"]]) == (
+        "pass",
+        ["values"],
+    )
 
 
 def test_a_release_without_dotted_flags_gets_json(older):
@@ -108,7 +120,7 @@ def test_a_release_without_dotted_flags_gets_json(older):
 
 
 def test_more_ranks_than_cards_is_a_warning(older):
-    (_, (few,)), (_, enough) = older[1:]
+    (_, (few,)), (_, enough) = older[1:3]
     assert (few["severity"], few["name"], enough) == ("warning", "-tp", [])
 
 
@@ -190,7 +202,7 @@ def test_a_selected_card_is_rehearsed_or_said_to_be_unknown(compat, checkpoint, 
     run = compat("deployment", "pods.yaml", *arguments, cwd=tmp_path)
     known, unknown = run.results["cells"]
     assert [finding["code"] for finding in run.findings(known)] == ["gpu.refused"]
-    assert "the card NVIDIA-Owl is not known" in run.stdout
+    assert "The card NVIDIA-Owl is not known" in str(unknown["not_covered"])
     assert unknown["for_gpu"] is None
 
 

@@ -72,10 +72,10 @@ def template_file():
 
 
 @scenario("open_tokenizer describe_tokenizer tokenize render_with_transformers")
-def template_of_a_model(checkpoint):
-    return cell_of(
-        "template", models=str(checkpoint()), templates=str(TEMPLATE), via="transformers"
-    )
+def template_of_a_model(checkpoint, folder):
+    (messages := folder / "chat.json").write_text('[{"role": "user", "content": "Hello"}]')
+    model = str(checkpoint())
+    return cell_of("template", models=model, base=model, via="transformers", messages=str(messages))
 
 
 @scenario(
@@ -136,7 +136,7 @@ def test_every_probe_has_a_scenario():
 @pytest.mark.parametrize(("name", "probe"), CASES)
 def test_a_fault_in_a_probe_is_no_plain_pass(injector_for, name, probe, fault):
     injector = injector_for(name)
-    assert is_plain_pass(injector.sound), injector.sound
+    assert is_plain_pass(injector.sound), injector.sound.reason
     assert injector.sites[probe], f"The scenario {name} never calls {probe}."
     wrong = []
     for site in injector.sites[probe]:

@@ -217,3 +217,4 @@ def test_a_folder_is_checked_with_whatever_it_has(compat, checkpoint):
         assert run.findings(cell, code="template.conflict"), cell
         assert bool(run.findings(cell, code="template.doubled-bos")) == (name == "no-config")
         assert ("without a tokenizer" in str(cell["details"]["notes"])) == (name != "no-config")
+        assert [gap["name"] for gap in cell["not_covered"]] == ["tokenizer"] * (name == "broken")

@@ -1,15 +1,9 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from vllm_compat.checks.template import shapes, strategies
-from vllm_compat.checks.template.examples import by_capability
-from vllm_compat.checks.template.faults import find_faults
-from vllm_compat.checks.template.shrinking import shrink
+from vllm_compat.checks.template import shapes
 from vllm_compat.core.errors import UsageError
-from vllm_compat.core.settings import CAPABILITIES
 from vllm_compat.inputs.conversations import read_conversations
 
 MESSAGES = [{"role": "system", "content": "Hi"}, {"role": "user", "content": "北京"}]
@@ -72,75 +66,6 @@ def test_a_malformed_file_names_the_cause_and_the_place(tmp_path, text, words):
     with pytest.raises(UsageError) as refusal:
         read(tmp_path, text)
     assert words in str(refusal.value)
-
-
-def faithful(request):
-    def texts(value):
-        if isinstance(value, dict | list):
-            return " ".join(map(texts, value.values() if isinstance(value, dict) else value))
-        return value if isinstance(value, str) else ""
-
-    return texts(request)
-
-
-@pytest.mark.parametrize("via", ["vllm", "transformers"])
-@given(data=st.data(), ordinary=st.booleans())
-def test_a_faithful_rendering_has_no_fault(via, data, ordinary):
-    request = data.draw(strategies.conversations(via, ordinary))
-    assert find_faults(request, faithful) == []
-    assert shapes.is_ordinary(request, via) or not ordinary
-
-
-def test_each_example_shows_its_capability():
-    examples = by_capability("vllm")
-    assert tuple(examples) == CAPABILITIES
-    assert all(
-        name in shapes.features(request) for name, request in examples.items() if name != "chat"
-    )
-
-
-def test_dropping_old_reasoning_is_no_loss():
-    request = by_capability("vllm")["multi-turn"]
-    request["messages"][1] = {
-        "role": "assistant",
-        "content": "<think>Hm</think>Yes",
-        "reasoning_content": "Hm",
-    }
-    assert (
-        find_faults(
-            request, lambda r: " ".join(m["content"].split("</think>")[-1] for m in r["messages"])
-        )
-        == []
-    )
-
-
-def test_a_literal_none_is_garbling_and_the_word_is_not():
-    request = by_capability("vllm")["null-content"]
-    (fault,) = find_faults(request, lambda r: " ".join(str(m["content"]) for m in r["messages"]))
-    assert fault.code == "template.garbled"
-    assert find_faults(request, lambda r: "None " + faithful(r)) == []
-
-
-def test_a_loss_is_shrunk():
-    def faults_of(request):
-        return find_faults(request, lambda r: faithful({**r, "tools": None}))
-
-    request = by_capability("vllm")["parallel-calls"]
-    smallest, _ = shrink(request, faults_of(request)[0], faults_of)
-    assert (len(smallest["messages"]), len(smallest["tools"])) == (1, 1)
-
-
-@pytest.mark.parametrize(
-    ("template", "claims"),
-    [
-        ("{% if tools %}{% endif %}", True),
-        ("{{ m['tool_calls'] }}", True),
-        ("Use no tools {# tools #}{{ 'no tools here' }}", False),
-        ("{{ m['tools'] }}", False),
-    ],
-)
-def test_only_code_claims_tool_support(template, claims):
-    assert shapes.claims_tools(template) == claims
 
 
 CLEAN = [{"role": "user", "content": "Owls?\nName one."}, {"role": "assistant", "content": "Barn."}]

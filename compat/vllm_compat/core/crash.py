@@ -43,6 +43,7 @@ class Crash(Exception):
     wrapped: bool = False
     line: int | None = None
     frames: list[Frame] = field(default_factory=list)
+    missing_module: str | None = None  # The name that a ModuleNotFoundError carries.
     ending: str | None = None  # "timeout", a signal's name, or "exit".
     seconds: float | None = None  # The limit that a timeout ran into.
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from packaging.version import Version
 
-from vllm_compat.checks.signature.judging import Checker
+from vllm_compat.checks.signature.checker import Checker
 from vllm_compat.core.errors import NoVerdict
 from vllm_compat.core.ranges import as_ranges
 from vllm_compat.core.results import Finding

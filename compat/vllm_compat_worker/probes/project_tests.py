@@ -39,7 +39,7 @@ _sessions: list[Any] = []
 
 @implements(protocol.start_tests)
 def start_tests(run: TestRun, scratch: Path, device: str) -> Collection:
-    """The session answers with what it collected, and this returns only after `finish_tests`."""
+    """Run pytest, which answers with what it collected. This returns only after `finish_tests`."""
     _set_up(run, scratch, device)
     import pytest
 
@@ -62,7 +62,7 @@ def _set_up(run: TestRun, scratch: Path, device: str) -> None:
     (scratch / "sitecustomize.py").write_text(text)
     paths = [str(scratch), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    os.environ["PATH"] = os.pathsep.join([*(f"{own}/bin" for own in folders), os.environ["PATH"]])
+    os.environ["PATH"] = os.pathsep.join([*(f"{root}/bin" for root in folders), os.environ["PATH"]])
     for name in [name for name in os.environ if name.startswith("PYTEST_")]:
         del os.environ[name]
     os.chdir(run["cwd"])
@@ -70,12 +70,12 @@ def _set_up(run: TestRun, scratch: Path, device: str) -> None:
     for folder in folders:
         site.addsitedir(folder)
     # The project comes before any release of it that the environment has.
-    sys.path[:] = [*(own for own in sys.path if own not in known), *known]
+    sys.path[:] = [*(path for path in sys.path if path not in known), *known]
 
 
 @implements(protocol.run_test)
 def run_test(name: str, following: str | None) -> Ended | None:
-    """None if the session has no such test. Fixtures that `following` shares are kept."""
+    """Run a test, keeping the fixtures that `following` shares. Return None if there is none."""
     ended: Ended | None = _sessions[0].run_test(name, following)
     return ended
 

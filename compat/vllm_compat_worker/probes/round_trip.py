@@ -23,7 +23,7 @@ MAX_MARKER = 48
 
 
 class LastException(logging.Handler):
-    """Parsers catch their own exceptions, and only log them."""
+    """Keeps the last exception that is logged, since parsers catch theirs and only log them."""
 
     error: BaseException | None = None
 
@@ -45,7 +45,7 @@ def describe_parsers() -> Json:
 
 @implements(protocol.parser_strings)
 def parser_strings() -> list[str]:
-    """The short strings in the parsers' sources, among which are the markers that they look for."""
+    """Return the short strings in the parsers' sources, which include their markers."""
     package = Path(vllm.__file__).parent
     files = [*package.glob("reasoning/*.py"), *package.glob("**/*parser*/**/*.py")]
     nodes = (node for file in files for node in ast.walk(ast.parse(file.read_bytes())))
@@ -70,7 +70,10 @@ def start_scripted_server(server: Any, folder: Path, template: str, flags: list[
 
 @implements(protocol.send_turn)
 def send_turn(server: Any, request: Json, written: Written, chunk: int | None) -> Reply:
-    """Whole without `chunk`, and else streamed with that many tokens at a time, or all for 0."""
+    """Have the model write the turn, and return the reply.
+
+    It is whole without `chunk`, and else streamed with that many tokens at a time, or all for 0.
+    """
     from ..serving.core import stop_tokens  # Only releases with V1 can import it.
 
     seen: Json = {"prompt_end": None, "skips_special_tokens": False, "text": written["text"]}
@@ -79,11 +82,11 @@ def send_turn(server: Any, request: Json, written: Written, chunk: int | None) -
         end = [int(token) for token in asked.prompt_token_ids[-PROMPT_END_TOKENS:]]
         seen["prompt_end"] = server.tokenizer.decode(end, clean_up_tokenization_spaces=False)
         seen["skips_special_tokens"] = asked.sampling_params.skip_special_tokens
-        ending, own = "", written.copy()
+        ending, unended = "", written.copy()
         for stop in (server.tokenizer.decode([token]) for token in stop_tokens(asked)):
-            if stop and stop in own["text"]:  # No grammar has the token that ends the turn.
-                own["text"], ending, _ = own["text"].partition(stop)
-        text = within_grammar(asked.sampling_params, own, server.parses_reasoning)
+            if stop and stop in unended["text"]:  # No grammar has the token that ends the turn.
+                unended["text"], ending, _ = unended["text"].partition(stop)
+        text = within_grammar(asked.sampling_params, unended, server.parses_reasoning)
         seen["text"] = None if text is None else text + ending
         return _following(server.tokenizer, seen["prompt_end"], seen["text"] or "")
 
@@ -101,7 +104,7 @@ def send_turn(server: Any, request: Json, written: Written, chunk: int | None) -
 
 
 def _following(tokenizer: Any, prompt: str, text: str) -> Tokens:
-    """Some tokenizers put a space ahead of a text that stands alone."""
+    """Return the tokens of `text` after `prompt`. Alone, it may get a space ahead of it."""
     before, both, alone = (
         tokenizer.encode(part, add_special_tokens=False) for part in (prompt, prompt + text, text)
     )

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import tempfile
+import traceback
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,16 +26,16 @@ MAX_ERROR = 2000
 
 
 class Refused(Exception):
-    pass
+    """The release refuses the command, where it would print an error and exit."""
 
 
 @implements(protocol.describe_flags)
 def describe_flags(entry: str) -> dict[str, FlagFacts] | None:
-    """By each spelling of each flag. None if the release has no such entry point."""
+    """Return the facts by each spelling of each flag, or None if there is no such entry point."""
     if (parser := parser_of(entry)[0]) is None:
         return None
-    own = server_parser(parser)
-    holders = (own, type(own), *own._action_groups)
+    server = server_parser(parser)
+    holders = (server, type(server), *server._action_groups)
     deprecated = [action for holder in holders for action in getattr(holder, "_deprecated", ())]
     return {
         flag: FlagFacts(
@@ -47,22 +48,22 @@ def describe_flags(entry: str) -> dict[str, FlagFacts] | None:
             is_deprecated=action in deprecated or bool(getattr(action, "deprecated", False)),
             keys=_keys_of(action.dest),
         )
-        for flag, action in own._option_string_actions.items()
+        for flag, action in server._option_string_actions.items()
     }
 
 
 def _keys_of(dest: str) -> list[str]:
-    """The fields of the class that an option such as `--pooler-config` fills."""
-    classes = {name.lower(): own for name, own in vars(vllm.config).items()}
-    own = classes.get(dest.replace("_", "")) if dest.endswith("_config") else None
-    return (
-        [field.name for field in dataclasses.fields(own)] if dataclasses.is_dataclass(own) else []
-    )
+    """Return the fields of the class that an option such as `--pooler-config` fills."""
+    classes = {name.lower(): member for name, member in vars(vllm.config).items()}
+    filled = classes.get(dest.replace("_", "")) if dest.endswith("_config") else None
+    if not dataclasses.is_dataclass(filled):
+        return []
+    return [field.name for field in dataclasses.fields(filled)]
 
 
 @implements(protocol.describe_defaults)
 def describe_defaults(entry: str) -> Json:
-    """By flag, those that are plain data."""
+    """Return the defaults that are plain data, by flag."""
     actions = server_parser(parser_of(entry)[0])._actions
     named = {
         next((f for f in a.option_strings if f.startswith("--")), ""): a.default for a in actions
@@ -72,7 +73,7 @@ def describe_defaults(entry: str) -> Json:
 
 @implements(protocol.parse_server_command)
 def parse_server_command(entry: str, words: list[str], config: Json, validate: bool) -> Parsed:
-    """`config` is what a file named by `--config` holds."""
+    """Return the parsed values or the refusal. `config` is what a file named by `--config` holds."""
     parser, at_entry = parser_of(entry)
     if parser is None:
         return Parsed(
@@ -94,6 +95,9 @@ def parse_server_command(entry: str, words: list[str], config: Json, validate: b
             if validate:
                 _validate(copy.deepcopy(args))
         except (Exception, SystemExit) as error:
+            raiser = traceback.extract_tb(error.__traceback__)[-1]
+            if raiser.filename == __file__ and not isinstance(error, Refused):
+                raise  # A bug of ours, and no fault of the command.
             text = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
             text = re.sub(r" at 0x[0-9a-f]+", "", text)  # It differs from run to run.
             return Parsed(
@@ -128,7 +132,7 @@ def _plain(values: Json) -> Json:
 
 @implements(protocol.read_variable)
 def read_variable(name: str, value: str | None) -> Json:
-    """Whether the release reads the variable, and its error if it refuses this value."""
+    """Return whether the release reads the variable, and its error if it refuses this value."""
     if read := (part("environment_variables", "envs") or {}).get(name):
         with mock.patch.dict(os.environ, {} if value is None else {name: value}):
             try:
@@ -137,5 +141,5 @@ def read_variable(name: str, value: str | None) -> Json:
                 return {"is_read": True, "error": " ".join(str(error).split())[:MAX_ERROR]}
         return {"is_read": True, "error": None}
     sources = (file.read_bytes() for file in Path(vllm.__file__).parent.rglob("*.py"))
-    nodes = (n for own in sources if name.encode() in own for n in ast.walk(ast.parse(own)))
+    nodes = (n for code in sources if name.encode() in code for n in ast.walk(ast.parse(code)))
     return {"is_read": any(getattr(node, "value", None) == name for node in nodes), "error": None}

@@ -22,11 +22,11 @@ GENERATED_TEMPLATE = """\
 
 @implements(protocol.generate_tokenizer)
 def generate_tokenizer(folder: Path, with_template: bool) -> None:
-    """Without `with_template`, any template that the folder already has is kept."""
+    """Write a tokenizer of bytes. Without `with_template`, the folder's template is kept."""
     path = folder / "tokenizer_config.json"
-    own = json.loads(path.read_bytes()).get("chat_template") if path.exists() else None
+    kept = json.loads(path.read_bytes()).get("chat_template") if path.exists() else None
     save_byte_tokenizer(folder)
-    template = GENERATED_TEMPLATE if with_template else own
+    template = GENERATED_TEMPLATE if with_template else kept
     path.write_text(json.dumps({**json.loads(path.read_bytes()), "chat_template": template}))
 
 
@@ -51,7 +51,7 @@ def generate_marked_model(folder: Path, design: TokenizerDesign) -> None:
     splitter = steps.Sequence([split, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     vocabulary = tokenizer.get_vocab()
-    for word, _ in (piece for own in design["words"] for piece in splitter.pre_tokenize_str(own)):
+    for word, _ in (piece for text in design["words"] for piece in splitter.pre_tokenize_str(text)):
         vocabulary.setdefault(word, len(vocabulary))
     tokenizer.model = tokenizers.models.BPE(vocabulary, [], ignore_merges=True)
     tokenizer.pre_tokenizer = splitter

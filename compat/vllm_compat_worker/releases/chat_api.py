@@ -67,7 +67,7 @@ class ChatHandler:
         )
 
     def _use_template(self, template: str | None, content_format: str) -> None:
-        """Later releases keep these settings on the renderer, and earlier ones on the handler."""
+        """Set the template: on the renderer in later releases, and on the handler in earlier ones."""
         settings, renderer = self.handler, self.known.get("renderer")
         if configure := getattr(renderer, "set_chat_template_config", None):
             settings = type(self.handler.chat_template_config)()
@@ -149,6 +149,6 @@ def _construct(kind: Any, known: dict[str, Any]) -> Any:
 
 
 def _raise_the_cause(message: Any, *args: Any, **kwargs: Any) -> None:
-    """An error response keeps only the text, and the traceback is the evidence."""
+    """Raise in place of making an error response, which would lose the traceback."""
     cause = message if isinstance(message, BaseException) else sys.exc_info()[1]
     raise cause or RequestRejected(message)

@@ -25,7 +25,7 @@ class Caught(BaseException):
 
 @functools.cache
 def parser_of(entry: str) -> tuple[Any, list[str]]:
-    """The parser, or None if there is no such entry point, and what was deprecated on the way."""
+    """Return the parser, or None if there is no such entry point, and notices that deprecate it."""
 
     def catch(parser: Any, *args: Any, **kwargs: Any) -> None:
         raise Caught(parser)
@@ -45,9 +45,9 @@ def parser_of(entry: str) -> tuple[Any, list[str]]:
 
 
 def _enter(entry: str) -> None:
-    own = importlib.metadata.distribution("vllm")
+    distribution = importlib.metadata.distribution("vllm")
     if entry == SERVE:
-        for script in own.entry_points:
+        for script in distribution.entry_points:
             if (script.group, script.name) == ("console_scripts", "vllm"):
                 script.load()()
     elif importlib.util.find_spec("vllm.entrypoints.openai") and importlib.util.find_spec(MODULE):
@@ -55,7 +55,7 @@ def _enter(entry: str) -> None:
 
 
 def server_parser(parser: Any) -> Any:
-    """The part of the parser that has the server's flags."""
+    """Return the part of the parser that has the server's flags."""
     commands = (a.choices for a in parser._actions if isinstance(a, argparse._SubParsersAction))
     return next(commands, {}).get(SERVE, parser)
 

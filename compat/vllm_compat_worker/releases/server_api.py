@@ -25,7 +25,7 @@ MANAGERS = {
 
 @functools.cache
 def part(name: str, *modules: str) -> Any:
-    """None if the release has no such part."""
+    """Return `name` from the first of these modules that has it, or None."""
     found = (member(f"vllm.{module}", name) for module in modules or MODULES)
     return next(filter(None, found), None)
 
@@ -42,7 +42,7 @@ def argument_parser() -> Any:
 
 
 def parser_names(kind: str) -> list[str]:
-    """The release's tool or reasoning parsers."""
+    """Return the release's tool or reasoning parsers."""
     if (manager := part(*MANAGERS[kind])) is None:
         return []
     if hasattr(manager, "list_registered"):
@@ -51,5 +51,5 @@ def parser_names(kind: str) -> list[str]:
 
 
 def has_second_engine() -> bool:
-    """Whether the server runs on V1 unless told otherwise."""
+    """Return whether the server runs on V1 unless told otherwise."""
     return hasattr(part("AsyncLLM", "v1.engine.async_llm"), "from_vllm_config")

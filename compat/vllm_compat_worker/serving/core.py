@@ -17,7 +17,7 @@ MAX_TURNS = 1000
 
 
 class ScriptedCore:
-    """Everything between this and the client is the release's: detokenizer, parsers and route."""
+    """Stands for the engine's core. The detokenizer, the parsers and the route are the release's."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self.resources = types.SimpleNamespace(engine_dead=False, stop_requested=False)
@@ -74,7 +74,7 @@ class ScriptedCore:
 
 
 def stop_tokens(request: Any) -> Tokens:
-    """The end-of-sequence token comes first."""
+    """Return the tokens that end the request, the end-of-sequence token first."""
     sampling, end = request.sampling_params, getattr(request, "eos_token_id", None)
     return [sampling.eos_token_id if end is None else end, *(sampling.stop_token_ids or ())]
 

@@ -9,7 +9,7 @@ from ..protocol import Json, Reply, ToolCall, Written
 
 
 def reply_differences(request: Json, written: Written, reply: Reply) -> dict[str, str]:
-    """By aspect of the reply, what is wrong with it."""
+    """Return what is wrong with the reply, by aspect."""
     if reply["error"]:
         return {"error": f"the request fails ({reply['error']})"}
     calls = _call_differences(request, written["turn"]["calls"], reply)
@@ -30,10 +30,10 @@ def _call_differences(request: Json, sent: list[ToolCall], reply: Reply) -> dict
     names = [call["function"]["name"] for call in got]
     if names != (wanted := [call["name"] for call in sent]):
         return {"names": f"the names are {names} in place of {wanted}"}
-    for call, own in zip(got, sent):
+    for call, meant in zip(got, sent):
         text = call["function"]["arguments"]
-        if not _is_json_of(text, own["arguments"]):
-            original = json.dumps(own["arguments"], ensure_ascii=False)
+        if not _is_json_of(text, meant["arguments"]):
+            original = json.dumps(meant["arguments"], ensure_ascii=False)
             return {"arguments": f"the arguments are {text!r} in place of {original!r}"}
     ids = [call["id"] for call in got]
     if not all(ids) or len(set(ids)) < len(ids):
@@ -54,7 +54,7 @@ def _is_json_of(text: str, arguments: Json) -> bool:
 
 
 def _typed(value: Any) -> Any:
-    """Python holds that true equals 1, and JSON does not."""
+    """Return a copy in which true does not equal 1, as in JSON."""
     if isinstance(value, dict):
         return {key: _typed(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -86,7 +86,7 @@ def _text_differences(written: Written, reply: Reply, is_call_read: bool) -> dic
 
 
 def next_turn_request(request: Json, reply: Reply) -> Json:
-    """What an agent sends once it has run the calls."""
+    """Return what an agent sends once it has run the calls."""
     calls = reply["calls"]
     message = {"role": "assistant", "content": reply["content"] or None, "tool_calls": calls}
     if field := reply["reasoning_field"]:

@@ -10,7 +10,7 @@ from ..protocol import Written
 
 
 def within_grammar(sampling: Any, written: Written, may_think: bool) -> str | None:
-    """None if the grammar forbids the model's own format, and does not say what else to write.
+    """Return the text, or None if the grammar forbids it and does not say what else to write.
 
     With a reasoning parser, a grammar holds only once the thinking has ended, but then at once:
     even the white space after the closing marker is subject to it.

@@ -36,7 +36,7 @@ ROUTE_ARGUMENTS = ("chat_template", "enable_auto_tool_choice", "tool_call_parser
 
 
 class ScriptedServer:
-    """It listens on no port: the client hands its requests to the app."""
+    """The release's app, with a client that hands it requests. It listens on no port."""
 
     def __init__(self) -> None:
         os.environ.update(SETTINGS)
@@ -105,7 +105,7 @@ class ScriptedServer:
 
 
 def compile_each_template_once() -> None:
-    """Each start compiles the chat template several times, which is most of what it costs."""
+    """Make Jinja remember what it compiled, since that is most of what a start costs."""
     compile_anew: Any = jinja2.Environment.compile
     compiled: dict[Any, Any] = {}
 
@@ -113,7 +113,7 @@ def compile_each_template_once() -> None:
         if args or kwargs or not isinstance(source, str):
             return compile_anew(environment, source, *args, **kwargs)
         names = ("extensions", "filters", "tests")
-        plain = [own for own in vars(environment).items() if isinstance(own[1], (str, bool))]
+        plain = [item for item in vars(environment).items() if isinstance(item[1], (str, bool))]
         key = source, type(environment), *plain, *(tuple(getattr(environment, n)) for n in names)
         if key not in compiled:
             compiled[key] = compile_anew(environment, source)

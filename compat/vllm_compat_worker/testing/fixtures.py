@@ -17,7 +17,7 @@ from ..protocol import Json
 
 
 def _ask(**question: Any) -> Json:
-    """The host lays a miniature out, since it knows how to find and read a model."""
+    """Return the host's answer. It lays a miniature out, since it can find and read a model."""
     __tracebackhide__ = True
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "answer.json")

@@ -116,7 +116,7 @@ class Session:
             item=item, nextitem=self._items.get(following or "")
         )
         reports = sorted(
-            self._reports, key=lambda own: (not own.failed, not own.skipped, own.when != "call")
+            self._reports, key=lambda r: (not r.failed, not r.skipped, r.when != "call")
         )
         ended = _ended(reports[0].outcome, _text_of(reports[0]), self._crash)
         ended["xfail"] = getattr(reports[0], "wasxfail", None)
@@ -128,7 +128,7 @@ class Session:
 
 
 def _has_engine() -> bool:
-    """An engine leaves state behind, on which a second one in the same process fails."""
+    """Return whether an engine has left its state here, on which a second one would fail."""
     if "torch" not in sys.modules:
         return False
     levels = vars(sys.modules.get("vllm.distributed.parallel_state", sys))

@@ -1,16 +1,16 @@
 """One of the user's own tests passes on a release."""
 
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from vllm_compat.checks import blame
 from vllm_compat.checks.base import Check, Code
 from vllm_compat.checks.context import Context
+from vllm_compat.checks.fault import Fault
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, NoVerdict, Untested
-from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.core.results import Outcome
 from vllm_compat.core.secrets import scrub
 from vllm_compat.inputs.suites import ProjectTest
 from vllm_compat.matrix.axes import Axes
@@ -43,6 +43,9 @@ class TestCheck(Check):
             return _failure(cell.test, crash, f"The test did not finish: {crash.message}.")
         outcome = _outcome(cell.test, ended, context.device)
         outcome.details[REPORT] = ended
+        if ended["is_spent"] or cell.test.following is None:
+            if trouble := runner.close():
+                outcome.add_gap("teardown", f"Its pytest session did not end well: {trouble}")
         return outcome
 
 
@@ -75,28 +78,38 @@ def asks_for_cuda(failure: blame.Failure) -> NoVerdict | None:
 
 def undeclared_requirement(failure: blame.Failure) -> NoVerdict | None:
     """The project imports a package that it does not declare, which says nothing of the release."""
-    crash = failure.crash
-    missing = re.fullmatch(r"No module named '(\w+)'", crash.message)
-    if missing and missing[1] != "vllm" and not crash.innermost("vllm"):
+    missing = failure.crash.missing_module
+    if missing and "." not in missing and missing != "vllm" and not failure.crash.innermost("vllm"):
         return HarnessError(
-            f"{missing[1]} is not in the release's environment; declare it as a requirement of the "
+            f"{missing} is not in the release's environment; declare it as a requirement of the "
             "project, or in the ini option compat_requirements."
         )
     return None
 
 
-RULES = (*blame.MACHINE, blame.stand_in_bug, blame.needs_gpu, asks_for_cuda, undeclared_requirement)
+RULES = (
+    *blame.MACHINE,
+    blame.stand_in_bug,
+    blame.needs_gpu,
+    asks_for_cuda,
+    undeclared_requirement,
+    blame.worker_bug,
+)
 
 
 def _failure(test: ProjectTest, crash: Crash, message: str) -> Outcome:
     root = test.suite.project or test.suite.root
-    own = [
+    frames = [
         f for f in crash.frames if Path(f.file).is_relative_to(root) and "-packages/" not in f.file
     ]
-    file = own[-1].file if own else test.suite.root / test.name.partition("::")[0]
-    place = {"file": os.path.relpath(file, test.suite.cwd), "line": own[-1].line if own else None}
-    finding = Finding.of(CODE, (place, crash.cause), "error", "client", message=message, **place)
-    finding.error, finding.details = crash.summary, {"timed_out": True} if crash.seconds else {}
-    outcome = Outcome("pass", "")
-    outcome.add(finding)
-    return outcome
+    path = frames[-1].file if frames else test.suite.root / test.name.partition("::")[0]
+    line = frames[-1].line if frames else None
+    file = os.path.relpath(path, test.suite.cwd)
+    # The words of a timeout or a death are ours, and so stay out of the id.
+    cause = {"file": file, "line": line}, crash.ending or crash.cause
+    details = {"timed_out": True} if crash.seconds else {}
+    finding = Fault(
+        CODE, cause, message, layer="client", error=crash.summary, details=details
+    ).as_finding()
+    finding.file, finding.line = file, line
+    return Outcome("fail", message, [finding])

@@ -31,9 +31,7 @@ def layer_of(suite: Suite, release: Request, context: Context) -> Layer:
         except HarnessError as stop:
             context.say(f"{stop} Its folder is put on the path instead.")
         folder = suite.project or suite.root
-        sites = (
-            [installed] if installed else [own for own in (folder / "src", folder) if own.is_dir()]
-        )
+        sites = [installed] if installed else list(filter(Path.is_dir, (folder / "src", folder)))
         if release.python:
             return Layer(release, sites)
         return Layer(
@@ -44,7 +42,7 @@ def layer_of(suite: Suite, release: Request, context: Context) -> Layer:
 
 
 def _installed(project: Path, environment: Environment) -> Path:
-    """An editable install, so that its layout, its metadata and its entry points are the real ones."""
+    """Return a folder with an editable install, which has the real layout and entry points."""
     declaring = [
         *(project / name for name in BUILD_FILES),
         *sorted(project.glob("requirements*.txt")),

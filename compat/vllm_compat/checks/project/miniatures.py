@@ -4,12 +4,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from vllm_compat.checks import blame
 from vllm_compat.checks.model.engine.client_run import CONTEXT, options_for_clients
 from vllm_compat.checks.model.engine.model_folder import build, lay_out
 from vllm_compat.checks.model.engine.options import engine_options
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash
-from vllm_compat.core.errors import NoVerdict, UsageError
+from vllm_compat.core.errors import Unsupported, Untested, UsageError
 from vllm_compat.core.files import digest
 from vllm_compat.inputs.model_lookup import find_model
 from vllm_compat_worker import protocol
@@ -22,7 +23,7 @@ class Miniatures:
         self._options: dict[str, dict[str, Any]] = {}
 
     def answer(self, question: dict[str, Any]) -> dict[str, Any]:
-        """What was asked for, or the reason to `skip` or to `fail`."""
+        """Return what was asked for, or the reason to `skip` or to `fail`. Raises `HarnessError`."""
         if "options_for" in question:
             return {"options": self._options.get(question["options_for"]) or self._plain_options()}
         source, config = question["model"], question["config"]
@@ -31,7 +32,9 @@ class Miniatures:
                 self._folders[key] = self._make(source, config)
         except UsageError as stop:
             return {"fail": str(stop)}
-        except (NoVerdict, Crash) as stop:
+        except (Unsupported, Untested, Crash) as stop:
+            if isinstance(stop, Crash):
+                blame.apply((blame.stand_in_bug, blame.worker_bug), blame.Failure(stop, ""))
             return {"skip": f"No miniature of {source} could be made: {stop}"}
         return {"folder": self._folders[key]}
 
@@ -43,8 +46,8 @@ class Miniatures:
             known = job.call(protocol.describe_release())["options"]
             subject = lay_out(job, model, folder, settings.trust_remote_code, "small")
             subject = build(subject, workspace.worker, "small", settings.timeout)
-        own = engine_options(subject, workspace.gpu, known)
-        self._options[str(folder)] = options_for_clients(subject, own, workspace.gpu)
+        options = engine_options(subject, workspace.gpu, known)
+        self._options[str(folder)] = options_for_clients(subject, options, workspace.gpu)
         return str(folder)
 
     def _plain_options(self) -> dict[str, Any]:

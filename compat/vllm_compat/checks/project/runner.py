@@ -1,14 +1,14 @@
 """Keep a pytest session open in a release's worker, and replace it when a test has spent it."""
 
-import contextlib
 import json
 import tempfile
 from pathlib import Path
 
+from vllm_compat.checks import blame
 from vllm_compat.checks.context import Context
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash
-from vllm_compat.core.errors import HarnessError, NoVerdict
+from vllm_compat.core.errors import HarnessError, Killed
 from vllm_compat.inputs.suites import ProjectTest, Suite, is_within
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.workers import Job
@@ -60,7 +60,7 @@ class Runner:
         return self._collection
 
     def run(self, test: ProjectTest) -> Ended:
-        """Raises `Crash` if the test ends its process, or does not end."""
+        """Return how the test ended. Raises `Crash` if it ends its process, or does not end."""
         if not (self._job and self._job.is_alive):
             self.collect()
         assert self._job is not None
@@ -69,8 +69,6 @@ class Runner:
             ended = _trouble_of(test.name, self._collection)
         if ended is None:
             raise HarnessError("The test was not collected a second time; its name may be random.")
-        if ended["is_spent"] or test.following is None:
-            self.close()
         return ended
 
     def _ended(self, job: Job, test: ProjectTest) -> Ended | None:
@@ -83,21 +81,29 @@ class Runner:
                     raise HarnessError(answer.get("skip", "The test's process ended."))
                 Path(question["answer_file"]).write_text(json.dumps(answer))
                 ended = job.call(protocol.resume())
-        except Crash:
+        except (Crash, HarnessError):
             job.end()
             raise
         return ended
 
-    def close(self) -> None:
-        """Let the fixtures that are left be torn down."""
-        if self._job and self._job.is_alive:
-            with contextlib.suppress(Crash, NoVerdict):
-                self._job.call(protocol.finish_tests())
+    def close(self) -> Crash | Killed | None:
+        """Tear down the fixtures that are left. Return what cut that short, unless it is our bug."""
+        if not (self._job and self._job.is_alive):
+            return None
+        try:
+            self._job.call(protocol.finish_tests())
+        except Killed as stop:
+            return stop
+        except Crash as crash:
+            blame.rule_out_own_trouble(crash)
+            return crash
+        finally:
             self._job.end()
+        return None
 
 
 def _trouble_of(name: str, collection: Collection) -> Ended | None:
-    """How the collection of the test's class, file or folder ended, if it failed or was skipped."""
+    """Return how the collection of the test's class, file or folder ended, if it failed or was skipped."""
     for place, ended in collection["files"].items():
         if is_within(name, place):
             return ended

@@ -7,8 +7,9 @@ import re
 
 from vllm_compat.checks.base import Judge
 from vllm_compat.checks.context import Context
+from vllm_compat.checks.fault import Fault
 from vllm_compat.core.errors import Unsupported, Untested
-from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.core.results import Outcome
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.matrix.setups import ANY_CARD
 from vllm_compat_worker.protocol import Json
@@ -42,62 +43,62 @@ def judge_as_deployed(context: Context, judge: Judge, cell: Cell) -> Outcome:
     """Judge a deployment's cell with the engine options of its command."""
     if not cell.deployment:
         return judge(cell)
-    cell, notes = with_server_options(cell, context)
+    remarks = Outcome("pass", "", details={"notes": []})
+    cell = with_server_options(cell, context, remarks)
     try:
         outcome = judge(cell)
     except Unsupported as stop:
         outcome = Outcome.of(stop)
-    if notes:
+    outcome.not_covered = [*remarks.not_covered, *outcome.not_covered]
+    if notes := remarks.details["notes"]:
         outcome.details = {**outcome.details, "notes": [*notes, *outcome.details.get("notes", ())]}
     fail_if_refused(cell, outcome)
     return outcome
 
 
-def with_server_options(cell: Cell, context: Context) -> tuple[Cell, list[str]]:
-    """The cell with the options of the rewritten command, and notes on what was left out."""
+def with_server_options(cell: Cell, context: Context, remarks: Outcome) -> Cell:
+    """Return the cell with the rewritten command's options. What is left out is added to `remarks`."""
     if not (cell.deployment and cell.model and cell.needs is Needs.ENGINE):
-        return cell, []
+        return cell
     reviewed = review(cell, context)
     if reviewed.proof is None:
         raise Untested("The release refuses the command, and no rewrite of it was taken.")
     options = {dest: _value(reviewed, dest) for dest in reviewed.dests.values() if dest in CARRIED}
     options = {dest: value for dest, value in options.items() if value is not None}
-    flags = {own.name: reviewed.dests.get(own.name) for own in reviewed.rewritten if own.flag}
+    flags = {o.name: reviewed.dests.get(o.name) for o in reviewed.rewritten if o.flag}
     left = [flag for flag, dest in flags.items() if dest not in (*options, *ELSEWHERE)]
     left = [flag for flag in left if flag[2:].replace("-", "_") not in ELSEWHERE]
-    notes = [f"checked without {', '.join(left)}"] * bool(left)
-    if any(problem.is_error for problem in reviewed.problems):
-        notes.append("checked with the options of the rewritten command")
+    if left:
+        remarks.add_gap("options", f"It was checked without {', '.join(left)}.")
+    if any(fault.is_error for fault in reviewed.faults):
+        remarks.details["notes"].append("checked with the options of the rewritten command")
     label, card = cell.deployment.launch.host.card, cell.for_gpu
     if label and (card is None or card.source == ANY_CARD):
         name = cell.deployment.shown(label)
-        notes.append(
-            f"the card {name} is not known, and was not judged; describe it with --for-gpu"
-        )
+        remarks.add_gap("gpu-start", f"The card {name} is not known; describe it with --for-gpu.")
     elif card and card.source == ANY_CARD:
-        notes.append("the file names no card, so memory is not judged; name yours with --for-gpu")
+        remarks.add_gap("gpu-memory", "The file names no card; name yours with --for-gpu.")
     options |= {"enable_lora": True} if cell.model.own_adapter else {}
-    return dataclasses.replace(cell, model=dataclasses.replace(cell.model, options=options)), notes
+    return dataclasses.replace(cell, model=dataclasses.replace(cell.model, options=options))
 
 
 def fail_if_refused(cell: Cell, outcome: Outcome) -> None:
-    """A server whose engine the release refuses does not start, so its deployment fails."""
+    """Turn a deployment's `unsupported` load into a failure, since its server would not start."""
     if cell.deployment and cell.check == "load" and outcome.status == "unsupported":
-        word, reason = cell.deployment.launch.head[-1], outcome.reason
-        place = {"file": word.source.name, "line": word.line}
-        message = f"The release refuses to start this server. {reason}"
-        outcome.add(
-            Finding.of("load.crash", (place, reason), "error", "vllm", message=message, **place)
-        )
+        word = cell.deployment.launch.head[-1]
+        cause = word.source.name, word.line, outcome.details.get("blame")
+        message = f"The release refuses to start this server. {outcome.reason}"
+        finding = Fault("load.crash", cause, message).report(outcome)
+        finding.file, finding.line = word.source.name, word.line
 
 
 def _value(reviewed: Review, dest: str) -> object:
-    """A value that the release turns into an object of its own is taken as the JSON that was given."""
+    """Return an option's parsed value, or the JSON that was given if that is no plain data."""
     if dest in reviewed.values:
         return reviewed.values[dest]
     merged: Json = {}
-    for own in (own for own in reviewed.rewritten if reviewed.dests.get(own.name) == dest):
+    for option in (o for o in reviewed.rewritten if reviewed.dests.get(o.name) == dest):
         with contextlib.suppress(ValueError, TypeError):
-            key, value = own.flag.partition(".")[2], json.loads(own.value or "")
+            key, value = option.flag.partition(".")[2], json.loads(option.value or "")
             merged |= {key: value} if key else value
     return merged or None

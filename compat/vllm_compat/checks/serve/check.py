@@ -21,15 +21,17 @@ class ServeCheck(Check):
 
     def cells(self, axes: Axes) -> Iterator[Cell]:
         if deployment := axes.deployment:
-            own = (request for request in axes.environments if request.vllm == deployment.release)
-            baseline = next(own, axes.environments[0])
+            pinned = (
+                request for request in axes.environments if request.vllm == deployment.release
+            )
+            baseline = next(pinned, axes.environments[0])
             for request in axes.environments:
                 other = baseline if baseline.vllm != request.vllm else None
                 yield Cell(self.name, request, deployment=deployment, baseline=other)
 
     def run(self, cell: Cell, context: Context) -> Outcome:
         # First, since this thread's worker may have to go to the other release for it.
-        before = defaults.of(cell.baseline, context) if cell.baseline else None
+        before = defaults.of(cell.baseline, context) if cell.baseline else {}
         reviewed = review(cell, context)
         outcome = findings.outcome_of(reviewed, context.environment(cell.environment))
         defaults.compare(cell, before, reviewed, context, outcome)

@@ -1,8 +1,9 @@
 """The defaults that differ between two releases, for the options that a command leaves unset."""
 
+from vllm_compat.checks import blame
 from vllm_compat.checks.context import Context
 from vllm_compat.core import cache
-from vllm_compat.core.errors import NoVerdict
+from vllm_compat.core.errors import Killed, NoVerdict, Unsupported
 from vllm_compat.core.files import digest
 from vllm_compat.core.results import Outcome
 from vllm_compat.inputs.server_options import as_name
@@ -13,43 +14,50 @@ from vllm_compat_worker.protocol import MODULE, SERVE, Json
 from .parser import job_in
 from .review import Review
 
+OUR_BUGS = [blame.name_of(rule) for rule in (blame.worker_bug, blame.stand_in_bug)]
 
-def of(request: Request, context: Context) -> Json | None:
-    """By flag. None if that release cannot be asked, which its own cell explains."""
+
+def of(request: Request, context: Context) -> Json | NoVerdict:
+    """Return a release's defaults by flag, or why it cannot be asked. A bug of ours is raised."""
 
     def ask() -> Json:
         key = f"defaults-{digest(context.environment(request).identity, cache.harness_digest())}"
         found: Json | None = None if request.python else cache.load("verdicts", key)
         if found is None:
             with job_in(context.workspace(request)) as job:
-                entry = SERVE if job.call(protocol.describe_flags(SERVE)) else MODULE
+                entries = (e for e in (SERVE, MODULE) if job.call(protocol.describe_flags(e)))
+                if (entry := next(entries, None)) is None:
+                    raise Unsupported(f"vLLM {request.vllm} has no server.")
                 found = job.call(protocol.describe_defaults(entry))
             cache.store("verdicts", key, found)
         return found
 
     try:
         return context.once(("defaults", request), ask)
-    except NoVerdict:
-        return None
+    except NoVerdict as stop:
+        if isinstance(stop, Killed) or stop.rule in OUR_BUGS:
+            raise
+        return stop
 
 
 def compare(
-    cell: Cell, before: Json | None, review: Review, context: Context, outcome: Outcome
+    cell: Cell, before: Json | NoVerdict, review: Review, context: Context, outcome: Outcome
 ) -> None:
-    own = review.deployment.release
+    """Add the defaults that differ from the baseline's, which are `before`, to the outcome."""
+    pinned = review.deployment.release
     if cell.baseline is None:
-        if own and own != cell.environment.vllm:
-            outcome.details["notes"].append(f"add --vllm {own} to list the defaults that differ")
+        if pinned and pinned != cell.environment.vllm:
+            outcome.details["notes"].append(f"add --vllm {pinned} to list the defaults that differ")
         return
     after = of(cell.environment, context)
-    if before is None or after is None:
-        outcome.details["notes"].append(
-            f"its defaults could not be compared with {cell.baseline.vllm}'s"
-        )
+    if isinstance(before, NoVerdict) or isinstance(after, NoVerdict):
+        stop = before if isinstance(before, NoVerdict) else after
+        reason = f"Its defaults could not be compared with {cell.baseline.vllm}'s. {stop}"
+        outcome.add_gap("defaults", reason)
         return
     given = {
         *review.dests.values(),
-        *(as_name(own.name) for own in review.deployment.options),
+        *(as_name(option.name) for option in review.deployment.options),
         "model",
     }
     unset = (flag for flag in after if flag in before and as_name(flag) not in given)

@@ -1,9 +1,11 @@
 """Turn a review into a cell's findings, with the rewritten command as their fix."""
 
+import dataclasses
+
 from vllm_compat.checks.fix import Fix
 from vllm_compat.checks.script import Script
 from vllm_compat.core.files import digest
-from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.core.results import Outcome
 from vllm_compat.core.secrets import HIDDEN
 from vllm_compat.inputs.deployments.reading import STDIN
 from vllm_compat.inputs.deployments.words import UNKNOWN
@@ -22,48 +24,43 @@ def outcome_of(review: Review, environment: Environment) -> Outcome:
         outcome.reason = (
             f"The release takes every flag, as far as is known without {', '.join(undecided)}."
         )
-        notes.append(f"left undecided: {', '.join(undecided)}")
+        outcome.add_gap("values", f"These were left undecided: {', '.join(undecided)}.")
+    if deployment.missing_config:
+        outcome.add_gap("config-file", "The options in its config file were not judged.")
+    if review.doubt:
+        outcome.add_gap("model", review.doubt)
     command = None
-    if any(problem.summary for problem in review.problems):
+    if review.remedies:
         command = rewriting.command(deployment, review.entry, review.rewritten)
         outcome.details.update(serve=command, verified=review.proof is not None)
         _add_diff(review, outcome)
-    for problem in sorted(review.problems, key=lambda own: (own.place.source.name, own.place.line)):
-        place = {"file": problem.place.source.name, "line": problem.place.line}
-        finding = Finding.of(
-            problem.code,
+    for fault in sorted(
+        review.faults, key=lambda f: (f.evidence.word.source.name, f.evidence.word.line)
+    ):
+        spot = fault.evidence
+        finding = dataclasses.replace(
+            fault,
             # Releases share a finding only if its fix holds for each.
-            (place, problem.message, problem.summary and command),
-            "error" if problem.is_error else "warning",
-            "client",
-            message=problem.message,
-            error=problem.error and f"AssertionError: {problem.error}",
-            name=problem.name,
-            **place,
-        )
-        outcome.add(finding)
-        if problem.call:
-            _script(environment, problem.call).attach(finding, outcome)
-        if problem.summary:
+            cause=(fault.cause, spot.remedy and command),
+            script=_script(environment, spot.call) if spot.call else None,
+        ).report(outcome)
+        finding.file, finding.line = spot.word.source.name, spot.word.line
+        if spot.remedy:
             script = _script(environment, review.proof) if review.proof else None
-            Fix(problem.summary, None, command, script).attach(finding, outcome)
+            Fix(spot.remedy.summary, None, command, script).attach(finding, outcome)
     return outcome
 
 
 def _undecided(review: Review) -> list[str]:
-    """Each unknown value by its own name, and otherwise the flag that could not be judged."""
-    names: list[str] = []
-    for option in (own for own in review.undecided if own.values and not own.is_secret):
-        unknown = [c for word in option.typed for c in UNKNOWN.findall(word)]
-        names += (
-            map(review.deployment.shown, unknown) if unknown else [f"the value of {option.name}"]
-        )
-    # A command substitution may hold anything, secrets included.
-    return list(
-        dict.fromkeys(
-            n if n.startswith("the ") or " " not in n else n.split()[0] + " ...)" for n in names
-        )
-    )
+    """Name each unknown value, or else the flag whose value could not be judged."""
+    names = []
+    for option in review.undecided:
+        if option.values and not option.is_secret:
+            unknown = [review.deployment.shown(c) for w in option.typed for c in UNKNOWN.findall(w)]
+            # A command substitution may hold anything, secrets included.
+            shown = [f"{name.split()[0]} ...)" if " " in name else name for name in unknown]
+            names += shown or [f"the value of {option.name}"]
+    return list(dict.fromkeys(names))
 
 
 def _add_diff(review: Review, outcome: Outcome) -> None:

@@ -22,6 +22,7 @@ ANY_MODEL = Option("", ("model",))
 
 @contextlib.contextmanager
 def job_in(workspace: Workspace) -> Iterator[Job]:
+    """Yield a job in which any crash is an error, since the probes return a refusal as data."""
     try:
         with workspace.worker.on_cpu().job(workspace.settings.timeout) as job:
             yield job
@@ -43,7 +44,7 @@ class Parser:
 
     def call(self, options: Iterable[Option], validate: bool = True) -> Call[Parsed]:
         options = list(options)
-        words = [word for own in options if own.setting is None for word in own.typed]
+        words = [word for option in options if option.setting is None for word in option.typed]
         config: dict[str, Any] = {o.flag[2:]: json.loads(o.setting) for o in options if o.setting}
         return protocol.parse_server_command(self.entry, words, config, validate)
 
@@ -54,16 +55,16 @@ class Parser:
         return self.parse(options, validate)["error"]
 
     def with_model(self, options: list[Option]) -> list[Option]:
-        """`vllm serve` insists on one."""
-        is_named = any(not own.flag or own.name == "--model" for own in options)
+        """Add a placeholder if the options name no model, since `vllm serve` insists on one."""
+        is_named = any(not option.flag or option.name == "--model" for option in options)
         return options if is_named or self.entry != SERVE else [ANY_MODEL, *options]
 
     def takes(self, *options: Option) -> bool:
-        """Whether they parse when nothing else is there."""
+        """Return whether the options parse when nothing else is there."""
         return not self.error(self.with_model(list(options)), validate=False)
 
     def full_name(self, option: Option) -> str | None:
-        """argparse takes any beginning of a flag that no other flag shares."""
+        """Return the flag that is meant. argparse takes any beginning that no other flag shares."""
         if option.name in self.flags:
             return option.name
         longer = [flag for flag in self.flags if option.flag and flag.startswith(option.name)]
@@ -73,7 +74,7 @@ class Parser:
         return self.flags.get(self.full_name(option) or "")
 
     def regrouped(self, options: Iterable[Option]) -> Iterator[Option]:
-        """Words past those that a flag takes stand alone."""
+        """Yield the options, with any words past those that a flag takes standing alone."""
         for option in options:
             facts = self.facts(option)
             takes = None if option.setting or option.is_joined or not facts else facts["takes"]

@@ -1,4 +1,4 @@
-"""Make the changes in the user's own text, and hand them back as a diff.
+"""Make the changes in the user's text, and hand them back as a diff.
 
 How a word must be quoted depends on all that encloses it. So each way is tried, and the one counts
 after which the file reads as the rewritten command.
@@ -48,10 +48,10 @@ class Edit:
 
 
 def diff_of(review: Review) -> str | None:
-    """None if the changes cannot be placed in the file."""
+    """Return the changes as a diff of the user's files, or None if they cannot be placed there."""
     deployment = review.deployment
     edits = list(_edits(deployment, review.changes))
-    if any(problem.entry == SERVE for problem in review.problems):
+    if any(remedy.entry == SERVE for remedy in review.remedies):
         edits += _for_serve(deployment)
     sources = list(dict.fromkeys(edit.word.source for edit in edits))
     for quote, separator in itertools.product(QUOTES, SEPARATORS):
@@ -66,7 +66,7 @@ def diff_of(review: Review) -> str | None:
 
 def _edits(deployment: Deployment, changes: list[rewriting.Change]) -> Iterator[Edit]:
     launch = deployment.launch
-    gone = [word for own in changes if own.old and not own.new for word in own.old.words]
+    gone = [word for c in changes if c.old and not c.new for word in c.old.words]
     yield from (Edit(word, []) for word in gone)
     last = next((word for word in reversed(launch.words) if word not in gone), launch.head[-1])
     for change in changes:
@@ -124,13 +124,13 @@ def _edited(source: Source, edits: list[Edit], quote: Quote, separator: str | No
     ):
         start, end = edit.word.extent
         between = separator or "\n" + source.text[source.text.rfind("\n", 0, start) + 1 : start]
-        words = [own if edit.is_verbatim else quote(own) for own in edit.texts]
+        words = edit.texts if edit.is_verbatim else list(map(quote, edit.texts))
         if edit.is_addition:
             text = text[:end] + "".join(between + word for word in words) + text[end:]
         elif words:
             text = text[:start] + between.join(words) + text[end:]
         else:
-            end -= len(own := text[start:end]) - len(own.rstrip())
+            end = start + len(text[start:end].rstrip())
             text = text[:start] + GONE + text[end:]
     return _tidied(text)
 
@@ -149,14 +149,14 @@ def _tidied(text: str) -> str:
 
 
 def _reads_as(deployment: Deployment, texts: dict[Source, str], rewritten: list[Option]) -> bool:
-    def essence(own: Deployment, options: list[Option]) -> list[list[str]]:
+    def essence(read: Deployment, options: list[Option]) -> list[list[str]]:
         typed = (option.typed for option in rewriting.for_entry(options, SERVE))
-        return sorted([own.shown(word)] for words in typed for word in words)
+        return sorted([read.shown(word)] for words in typed for word in words)
 
     edited = {source.name: text for source, text in texts.items()}
-    own = deployment.source
+    original = deployment.source
     source = dataclasses.replace(
-        own, text=edited.get(own.name, own.text), unknowns=[], edited=edited
+        original, text=edited.get(original.name, original.text), unknowns=[], edited=edited
     )
     with contextlib.suppress(UsageError, IndexError):
         again = deployments_in(source, deployment.given)[deployment.number]
@@ -165,7 +165,7 @@ def _reads_as(deployment: Deployment, texts: dict[Source, str], rewritten: list[
 
 
 def _diff(deployment: Deployment, source: Source, text: str) -> str:
-    """It has no lines of context, in which there could be secrets that are not recognized."""
+    """Return a diff without lines of context, which could hold secrets that we do not recognize."""
     secrets = sorted(deployment.secrets, key=len, reverse=True)
 
     def shown(line: str) -> str:
@@ -181,7 +181,7 @@ def _diff(deployment: Deployment, source: Source, text: str) -> str:
             else f"{line}\n\\ No newline at end of file\n"
         )
 
-    old, new = (re.findall(r".*\n|.+", own) for own in (source.text, text))
+    old, new = (re.findall(r".*\n|.+", whole) for whole in (source.text, text))
     lines = list(difflib.unified_diff(old, new, source.name, source.name, n=0))
     return "".join(
         lines[:2] + [line if line.startswith("@@") else shown(line) for line in lines[2:]]

@@ -36,9 +36,10 @@ class Sifted:
 
 
 def sift(parser: Parser, options: list[Option]) -> Sifted:
+    """Sort the options into those that are refused, accepted and undecided."""
     found, sent = Sifted(), dict[Option, Option]()
-    plugged = {PLUGINS.get(own.name) for own in options}
-    model = next((own for own in options if own.setting is None), None)
+    plugged = {PLUGINS.get(option.name) for option in options}
+    model = next((option for option in options if option.setting is None), None)
     for option in options:
         is_model = option is model and not option.flag and parser.entry == "serve"
         if option.is_known and option.name not in plugged:
@@ -62,7 +63,7 @@ def sift(parser: Parser, options: list[Option]) -> Sifted:
 
 
 def _stand_in(parser: Parser, option: Option) -> Option | None:
-    """The option with a value that the parser takes. One that it lacks is refused with any."""
+    """Return the option with a value that the parser takes; with any, for a flag that it lacks."""
     facts = parser.facts(option)
     texts = [*(facts["choices"][:1] if facts else ()), *PLACEHOLDERS]
     tries = [
@@ -75,7 +76,10 @@ def _stand_in(parser: Parser, option: Option) -> Option | None:
 
 
 def _sift_alone(parser: Parser, sent: dict[Option, Option], found: Sifted) -> None:
-    """The keys of one dotted flag make one value, so they are first tried together."""
+    """Parse each option alone, and take those that are refused out of `sent`.
+
+    The keys of one dotted flag make one value, so they are first tried together.
+    """
     units: dict[object, list[Option]] = {}
     for option in sent:
         units.setdefault(option.name if "." in option.flag else option, []).append(option)
@@ -85,7 +89,7 @@ def _sift_alone(parser: Parser, sent: dict[Option, Option], found: Sifted) -> No
         has_model |= not unit[0].flag
         while unit:
             lead = [ANY_MODEL] * is_stray
-            command = parser.with_model(lead + [sent[own] for own in unit])
+            command = parser.with_model(lead + [sent[option] for option in unit])
             parsed = parser.parse(command, validate=False)
             if (error := parsed["error"]) is None:
                 break
@@ -93,44 +97,49 @@ def _sift_alone(parser: Parser, sent: dict[Option, Option], found: Sifted) -> No
                 found.undecided += unit
                 faulty = unit
             else:
-                named = [own for own in unit if own.flag.rpartition(".")[2] in error]
+                named = [option for option in unit if option.flag.rpartition(".")[2] in error]
                 faulty = named[:1] if len(unit) > 1 and named else unit
                 found.refusals.append(Refusal(faulty, error, command))
-            for own in faulty:
-                del sent[own]
-            unit = [own for own in unit if own not in faulty]
+            for option in faulty:
+                del sent[option]
+            unit = [option for option in unit if option not in faulty]
 
 
 def _sift_together(parser: Parser, sent: dict[Option, Option], found: Sifted) -> None:
+    """Validate the options together, and take each smallest set that is refused out of `sent`."""
+
     def error_of(options: list[Option]) -> str | None:
-        return parser.error(parser.with_model([sent[own] for own in options]))
+        return parser.error(parser.with_model([sent[option] for option in options]))
 
     while error := error_of(needed := list(sent)):
         for option in list(needed):
-            if error_of(fewer := [own for own in needed if own is not option]) == error:
+            if error_of(fewer := [other for other in needed if other is not option]) == error:
                 needed = fewer
         if not needed:
             found.refusals.append(Refusal([], error, parser.with_model([]), True))
             return
-        if _forgive_paths(needed, sent, found, error):
+        if _forgive_a_path(parser, needed, sent):
             continue
-        needed.sort(key=lambda own: not any(value in error for value in own.values))
-        if any(own in found.undecided for own in needed):
-            found.undecided += [own for own in needed if own not in found.undecided]
+        needed.sort(key=lambda option: not any(value in error for value in option.values))
+        if any(option in found.undecided for option in needed):
+            found.undecided += [o for o in needed if o not in found.undecided]
         else:
-            command = parser.with_model([sent[own] for own in sent if own in needed])
+            command = parser.with_model([sent[option] for option in sent if option in needed])
             found.refusals.append(Refusal(needed, error, command, True))
         for option in needed:
             del sent[option]
 
 
-def _forgive_paths(
-    needed: list[Option], sent: dict[Option, Option], found: Sifted, error: str
-) -> bool:
-    """A file that the release misses here may well be where the server runs."""
+def _forgive_a_path(parser: Parser, needed: list[Option], sent: dict[Option, Option]) -> bool:
+    """Put a file that exists in the place of a path, if that ends the refusal. Return whether it did.
+
+    A file that the release misses here may well be where the server runs.
+    """
     for option in needed:
-        value = sent[option].value or ""
-        if option.flag and PATH.fullmatch(value) and value in error and value != os.devnull:
-            sent[option] = option.with_values(os.devnull)
-            return True
+        if option.flag and PATH.fullmatch(sent[option].value or ""):
+            existing = option.with_values(os.devnull)
+            command = [existing if other is option else sent[other] for other in needed]
+            if not parser.error(parser.with_model(command)):
+                sent[option] = existing
+                return True
     return False

@@ -1,5 +1,6 @@
 """Put one deployment to one release: what is wrong with it, and the command that mends that."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -11,9 +12,9 @@ from vllm_compat.inputs.deployments.reading import Deployment
 from vllm_compat.matrix.cells import Cell
 from vllm_compat_worker.protocol import MODULE, SERVE, Call, Json, Parsed
 from . import rewriting, surroundings
+from .faults import Remedy, ServeFault, fault_at, quoted
 from .flags import Flags
 from .parser import Parser, job_in
-from .problems import Problem, quoted
 from .refusals import sift
 
 ENTRY_NAMES = {SERVE: "vllm serve", MODULE: MODULE}
@@ -22,7 +23,7 @@ ENTRY_NAMES = {SERVE: "vllm serve", MODULE: MODULE}
 @dataclass
 class Review:
     deployment: Deployment
-    problems: list[Problem] = field(default_factory=list)
+    faults: list[ServeFault] = field(default_factory=list)
     undecided: list[Option] = field(default_factory=list)
     changes: list[rewriting.Change] = field(default_factory=list)
     rewritten: list[Option] = field(default_factory=list)  # For `vllm serve`, where there is that.
@@ -31,76 +32,95 @@ class Review:
     proof: Call[Parsed] | None = None
     values: Json = field(default_factory=dict)
     dests: dict[str, str] = field(default_factory=dict)  # By flag, as the release spells it.
+    doubt: str | None = None  # See `Flags.doubt`.
+
+    @property
+    def remedies(self) -> list[Remedy]:
+        return [fault.evidence.remedy for fault in self.faults if fault.evidence.remedy]
 
 
 def review(cell: Cell, context: Context) -> Review:
+    """Review the cell's deployment on its release, once for all the cells that share both."""
+
     def make() -> Review:
         assert cell.deployment is not None
         with job_in(context.workspace(cell.environment)) as job:
-            own = Parser(job, cell.deployment.launch.entry)
-            other = own if own.entry == SERVE else Parser(job, SERVE)
-            other = other if other.exists else Parser(job, MODULE)
-            if not other.exists:
-                raise Unsupported(f"vLLM {own.version} has no server.")
-            return _reviewed(cell.deployment, own, other)
+            given = Parser(job, cell.deployment.launch.entry)
+            target = given if given.entry == SERVE else Parser(job, SERVE)
+            target = target if target.exists else Parser(job, MODULE)
+            if not target.exists:
+                raise Unsupported(f"vLLM {given.version} has no server.")
+            return _reviewed(cell.deployment, given, target)
 
     return context.once((cell.deployment, cell.environment), make)
 
 
-def _reviewed(deployment: Deployment, own: Parser, target: Parser) -> Review:
-    """`own` has the file's entry point, and `target` that of the rewritten command."""
-    parser = own if own.exists else target
+def _reviewed(deployment: Deployment, given: Parser, target: Parser) -> Review:
+    """`given` has the file's entry point, and `target` that of the rewritten command."""
+    parser = given if given.exists else target
     options = list(parser.regrouped(deployment.options))
-    if not own.exists:
+    if not given.exists:
         options = rewriting.for_entry(options, target.entry)
     sifted = sift(parser, options)
-    kept = [own for own in options if all(own not in r.options[:1] for r in sifted.refusals)]
+    kept = [
+        option for option in options if all(option not in r.options[:1] for r in sifted.refusals)
+    ]
     flags = Flags(deployment, parser, kept)
     is_open = sifted.is_open or deployment.missing_config is not None
-    problems = [
-        *_of_entry(deployment, own, target),
+    faults = [
+        *_of_entry(deployment, given, target),
         *(flags.of_refusal(refusal, is_open) for refusal in sifted.refusals),
-        *(problem for pair in sifted.accepted.items() for problem in flags.of_accepted(*pair)),
+        *(fault for pair in sifted.accepted.items() for fault in flags.of_accepted(*pair)),
         *surroundings.of_variables(deployment, parser, kept),
         *surroundings.of_cards(deployment),
         *surroundings.of_adapters(deployment, parser, sifted, is_open),
     ]
-    found = Review(deployment, problems, sifted.undecided, entry=target.entry)
+    found = Review(deployment, faults, sifted.undecided, entry=target.entry, doubt=flags.doubt)
     _rewrite(found, options, flags, target)
     return found
 
 
-def _of_entry(deployment: Deployment, own: Parser, target: Parser) -> Iterator[Problem]:
-    launch, name = deployment.launch, ENTRY_NAMES[own.entry]
-    said = own.parse(own.with_model([]), validate=False)["said"] if own.exists else []
+def _of_entry(deployment: Deployment, given: Parser, target: Parser) -> Iterator[ServeFault]:
+    """Yield a fault if the release lacks the file's entry point, or has deprecated it."""
+    launch, name = deployment.launch, ENTRY_NAMES[given.entry]
+    said = given.parse(given.with_model([]), validate=False)["said"] if given.exists else []
     notices = [text for text in said if MODULE in text and launch.entry != IMAGE]
-    if notices or not own.exists:
+    if notices or not given.exists:
         message = quoted(notices[0]) if notices else f"There is no {name}."
-        problem = Problem(name, launch.head[-1], not own.exists, message)
-        problem.summary, problem.entry = f"Start it with {ENTRY_NAMES[target.entry]}.", target.entry
-        yield problem
+        remedy = Remedy(f"Start it with {ENTRY_NAMES[target.entry]}.", entry=target.entry)
+        yield fault_at(launch.head[-1], name, notices[:1], message, remedy, is_error=not notices)
 
 
 def _rewrite(review: Review, options: list[Option], flags: Flags, target: Parser) -> None:
-    """Leaving one option out may strand another, which then has to go too."""
-    problems = review.problems
+    """Apply the remedies, and put the rewritten command to the release.
+
+    Leaving one option out may strand another, which then has to go too.
+    """
     for _ in range(len(options) + 1):
-        review.changes = rewriting.changes_for(problems, options)
+        review.changes = rewriting.changes_for(review.remedies, options)
         review.rewritten = rewriting.for_entry(
             rewriting.apply(options, review.changes), target.entry
         )
         again = sift(target, review.rewritten)
         stranded = [r for r in again.refusals if r.options and r.options[0] in flags.kept]
-        stranded = [r for r in stranded if all(r.options[0] is not p.old for p in problems)]
+        stranded = [r for r in stranded if all(r.options[0] is not m.old for m in review.remedies)]
         if not stranded or again.is_open or review.deployment.missing_config is not None:
             break
         for refusal in stranded:
-            problem = flags.of_refusal(refusal, is_open=True)
-            problem.message = f"Once the command is rewritten: {problem.message}"
-            problem.old, problem.summary = refusal.options[0], "Leave it out."
-            problems.append(problem)
+            review.faults.append(
+                _stranded(flags.of_refusal(refusal, is_open=True), refusal.options[0])
+            )
     if not again.refusals:
         review.proof = target.call(target.with_model(list(again.accepted.values())))
         review.values = target.job.call(review.proof)["values"]
-    known = (own for own in review.rewritten if own not in again.undecided)
-    review.dests = {own.name: facts["dest"] for own in known if (facts := target.facts(own))}
+    known = (option for option in review.rewritten if option not in again.undecided)
+    review.dests = {o.name: facts["dest"] for o in known if (facts := target.facts(o))}
+
+
+def _stranded(fault: ServeFault, option: Option) -> ServeFault:
+    return dataclasses.replace(
+        fault,
+        cause=("stranded", fault.cause),
+        message=f"Once the command is rewritten: {fault.message}",
+        evidence=dataclasses.replace(fault.evidence, remedy=Remedy("Leave it out.", option)),
+    )

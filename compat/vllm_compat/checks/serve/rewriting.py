@@ -13,7 +13,7 @@ from vllm_compat.inputs.deployments.options import Option
 from vllm_compat.inputs.deployments.reading import Deployment
 from vllm_compat.inputs.deployments.words import UNKNOWN
 from vllm_compat_worker.protocol import MODULE, SERVE
-from .problems import Problem
+from .faults import Remedy
 
 HEADS = {SERVE: ["vllm", "serve"], MODULE: ["python", "-m", MODULE]}
 
@@ -26,35 +26,35 @@ class Change:
     new: Option | None
 
 
-def changes_for(problems: list[Problem], options: list[Option]) -> list[Change]:
-    """Keys that move into one config become one JSON value.
+def changes_for(remedies: list[Remedy], options: list[Option]) -> list[Change]:
+    """Return the remedies' changes, in which keys that move into one config are one JSON value.
 
     Old releases take no dotted flags, and in later ones a dotted flag displaces the JSON beside it.
     """
-    changes = [Change(own.old, own.new) for own in problems if own.old or own.new]
-    staying = [own for own in options if all(own is not change.old for change in changes)]
+    changes = [Change(remedy.old, remedy.new) for remedy in remedies if remedy.old or remedy.new]
+    staying = [option for option in options if all(option is not change.old for change in changes)]
     for name in dict.fromkeys(c.new.name for c in changes if c.new and "." in c.new.flag):
-        given = [own for own in staying if own.name == name]
-        if any("." in own.flag or _object_in(own) is None for own in given):
+        given = [option for option in staying if option.name == name]
+        if any("." in option.flag or _object_in(option) is None for option in given):
             continue
         moving = [c for c in changes if c.new and "." in c.new.flag and c.new.name == name]
         whole = as_json([*given[-1:], *(change.new for change in moving if change.new)])
         home = given[-1] if given else moving[0].old
         changes = [change for change in changes if change not in moving]
-        changes += [Change(own.old, None) for own in moving if own.old and own.old is not home]
+        changes += [Change(c.old, None) for c in moving if c.old and c.old is not home]
         changes.append(Change(home, whole))
     return changes
 
 
 def as_json(parts: list[Option]) -> Option:
-    """One flag, with the JSON that these dotted or JSON forms of it make together."""
+    """Return one flag with the JSON that these dotted or JSON forms of it make together."""
     whole: dict[str, Any] = {}
     for part in parts:
         _, *keys = part.flag.split(".")
         if not keys:
             whole |= _object_in(part) or {}
             continue
-        holder = functools.reduce(lambda own, key: own.setdefault(key, {}), keys[:-1], whole)
+        holder = functools.reduce(lambda outer, key: outer.setdefault(key, {}), keys[:-1], whole)
         values = [literal(text) for text in part.values or ("true",)]
         holder[keys[-1]] = values if values[1:] else values[0]
     first = dataclasses.replace(parts[0], flag=parts[0].name)
@@ -79,12 +79,12 @@ def apply(options: list[Option], changes: list[Change]) -> list[Option]:
 
 
 def for_entry(options: list[Option], entry: str) -> list[Option]:
-    """`vllm serve` takes the model as its first word, and the module takes it by a flag."""
-    flagged = [own for own in options if own.name == "--model" and own.values]
-    bare = [own for own in options if not own.flag and (own.is_known or not flagged)][:1]
+    """Put the model first: as a bare word for `vllm serve`, and as --model for the module."""
+    flagged = [option for option in options if option.name == "--model" and option.values]
+    bare = [o for o in options if not o.flag and (o.is_known or not flagged)][:1]
     if not (given := bare or flagged[-1:]) or (bare and not bare[0].is_known and entry != SERVE):
         return options
-    rest = [own for own in options if own not in flagged and own is not given[0]]
+    rest = [option for option in options if option not in flagged and option is not given[0]]
     flag = "" if entry == SERVE else "--model"
     if given[0].flag == flag and given[0].setting is None:
         return [given[0], *rest]
@@ -92,7 +92,7 @@ def for_entry(options: list[Option], entry: str) -> list[Option]:
 
 
 def command(deployment: Deployment, entry: str, options: list[Option]) -> str:
-    """One line for a shell. A config file's options are written as flags."""
+    """Return the command as one line for a shell, with a config file's options as flags."""
     words = as_shell(deployment, options)
     if config := deployment.missing_config:
         words += f" --config {_quoted(deployment, config.text)}"
@@ -106,12 +106,12 @@ def advice(deployment: Deployment, new: Option) -> str:
 
 
 def as_shell(deployment: Deployment, options: list[Option]) -> str:
-    shown = (own for own in options if own.setting is None or json.loads(own.setting) is not False)
-    return " ".join(_quoted(deployment, word) for own in shown for word in own.typed)
+    shown = (o for o in options if o.setting is None or json.loads(o.setting) is not False)
+    return " ".join(_quoted(deployment, word) for option in shown for word in option.typed)
 
 
 def _quoted(deployment: Deployment, word: str) -> str:
-    """An unknown part stays a variable. Whatever else the file would run to get it is not copied."""
+    """Quote a word for a shell. An unknown part stays a variable, and no command in it is copied."""
 
     def part(text: str) -> str:
         if not UNKNOWN.fullmatch(text):

@@ -10,12 +10,14 @@ from vllm_compat.inputs.deployments.words import UNKNOWN, Word
 from vllm_compat.matrix.setups import PARALLEL, cards_needed
 from vllm_compat_worker import protocol
 from . import rewriting, successors
+from .faults import Remedy, ServeFault, fault_at, quoted
 from .parser import Parser
-from .problems import Problem, quoted
 from .refusals import Sifted
 
 
-def of_variables(deployment: Deployment, parser: Parser, kept: list[Option]) -> Iterator[Problem]:
+def of_variables(
+    deployment: Deployment, parser: Parser, kept: list[Option]
+) -> Iterator[ServeFault]:
     for name, variable in deployment.launch.variables.items():
         if not re.fullmatch(r"VLLM_\w+", name):
             continue
@@ -24,29 +26,29 @@ def of_variables(deployment: Deployment, parser: Parser, kept: list[Option]) -> 
         read = parser.job.call(protocol.read_variable(name, value if is_plain else None))
         if read["error"] and is_plain:
             message = f"The value of {name} is refused when it is read: {quoted(read['error'])}"
-            yield Problem(name, variable.name, False, message)
+            yield fault_at(variable.name, name, ("refused", read["error"]), message)
         if read["is_read"] or _is_expanded(variable.name, name):
             continue
         sentence, last = server_options.unread_variable(parser.version, name)
         if sentence is None:
             continue
-        problem = Problem(name, variable.name, False, sentence)
         notices = server_options.notices(last, name) if last else []
         new = successors.for_variable(parser, name, value, notices) if last else None
+        remedy = None
         if not new:
-            problem.message += " No successor was found, so what it asked for is not done."
-        elif all(own.flag != new.flag for own in kept):
-            problem.new, problem.summary = new, rewriting.advice(deployment, new)
-        yield problem
+            sentence += " No successor was found, so what it asked for is not done."
+        elif all(option.flag != new.flag for option in kept):
+            remedy = Remedy(rewriting.advice(deployment, new), new=new)
+        yield fault_at(variable.name, name, ("unread", last, new is None), sentence, remedy)
 
 
 def _is_expanded(place: Word, name: str) -> bool:
-    """A variable that the file itself expands is the user's own, unless it is only passed on."""
+    """Return whether the file uses the variable itself, other than to pass it on to vLLM."""
     text = re.sub(rf"""{name}["']?\s*[=:]\s*["']?\$\{{?{name}\b""", "", place.source.text)
     return bool(re.search(rf"\$[{{(]?{name}\b", text))
 
 
-def of_cards(deployment: Deployment) -> Iterator[Problem]:
+def of_cards(deployment: Deployment) -> Iterator[ServeFault]:
     launch, needed = deployment.launch, cards_needed(deployment)
     counts, visible = [launch.host.gpus], launch.variables.get("CUDA_VISIBLE_DEVICES")
     if visible and not visible.value.unknowns:
@@ -58,13 +60,13 @@ def of_cards(deployment: Deployment) -> Iterator[Problem]:
         message = (
             f"The command needs {needed} GPUs and is given {given}, unless it joins other nodes."
         )
-        yield Problem(option.name, option.words[0], False, message)
+        yield fault_at(option.words[0], option.name, ("cards", needed, given), message)
 
 
 def of_adapters(
     deployment: Deployment, parser: Parser, sifted: Sifted, is_open: bool
-) -> Iterator[Problem]:
-    """The parser takes adapters without LoRA. The server fails later, as it loads them."""
+) -> Iterator[ServeFault]:
+    """Yield a fault for adapters without LoRA, which the parser takes and the server does not."""
     option, switch = deployment.last("--lora-modules"), deployment.last("--enable-lora")
     if option is None or option not in sifted.accepted or switch in sifted.undecided:
         return
@@ -75,6 +77,5 @@ def of_adapters(
         message = (
             f"The server cannot load the adapters of {option.name}, since LoRA is not enabled."
         )
-        problem = Problem(option.name, option.words[0], is_sure, message)
-        problem.summary, problem.new = "Add --enable-lora.", Option("--enable-lora", ())
-        yield problem
+        remedy = Remedy("Add --enable-lora.", new=Option("--enable-lora", ()))
+        yield fault_at(option.words[0], option.name, "lora", message, remedy, is_error=is_sure)

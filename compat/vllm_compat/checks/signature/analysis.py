@@ -5,7 +5,7 @@ import gc
 import sys
 from dataclasses import dataclass, field
 
-from .domain.faults import Fault
+from .domain.faults import Break
 from .domain.values import MAYBE
 from .interpreter import attributes, expressions, functions, statements
 from .libraries import library
@@ -38,10 +38,10 @@ class Interpreter(Run):
 
 @dataclass
 class Analysis:
-    faults: list[Fault] = field(default_factory=list)
-    undecided: list[Fault] = field(default_factory=list)
+    faults: list[Break] = field(default_factory=list)
+    undecided: list[Break] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    variables: list[Fault] = field(default_factory=list)  # Where one is surely set.
+    variables: list[Break] = field(default_factory=list)  # Where one is surely set.
 
 
 def analyse(project: Project, release: Release) -> Analysis:
@@ -76,7 +76,7 @@ def _faults(survey: Survey) -> Analysis:
     # A flag that one caller turns off on this release may be turned on by nobody else.
     switched_off = {name for record in records.values() for name in record.switched_off}
     misdeclared = {pair for record in records.values() for pair in record.misdeclared}
-    found: dict[tuple[str, int, str, str], Fault] = {}
+    found: dict[tuple[str, int, str, str], Break] = {}
     for node, record in records.items():
         for fault in record.faults:
             # vLLM calls a replacement later, outside any handler of the client's.

@@ -11,8 +11,8 @@ from vllm_compat.core.results import Outcome
 from vllm_compat.matrix.axes import Axes
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.runtime.index import selection
+from .checker import Checker
 from .confirm import confirm_errors
-from .judging import Checker
 
 
 class SignatureCheck(Check):

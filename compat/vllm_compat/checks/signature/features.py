@@ -6,7 +6,7 @@ The refusal may come in a launcher and the break in a worker, so which runs firs
 import ast
 
 from .domain.definitions import Module
-from .domain.faults import Fault
+from .domain.faults import Break
 from .domain.outlines import FunctionNode, last_name, nodes_in, parameters_of
 from .survey import Survey
 
@@ -33,7 +33,7 @@ def is_refused(survey: Survey, cls: ast.ClassDef, module: Module) -> bool:
     )
 
 
-def _looks_for(check: FunctionNode, fault: Fault) -> bool:
+def _looks_for(check: FunctionNode, fault: Break) -> bool:
     nodes, base = nodes_in(check), fault.probe["target"][1].removesuffix(".__init__")
     inspected = {
         last_name(part)

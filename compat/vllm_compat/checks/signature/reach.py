@@ -104,8 +104,15 @@ class Reach:
     def _is_tried_by_callee(self, use: Reference, exception: str) -> bool:
         """Whether it is handed to a function of the client's that has a handler for `exception`."""
         name = self.project.handed_to.get(use.node)
-        callees = (own for own in self.project.parents if name and getattr(own, "name", "") == name)
-        handlers = (n for own in callees for n in nodes_in(own) if isinstance(n, ast.ExceptHandler))
+        callees = (
+            callee
+            for callee in self.project.parents
+            if name and getattr(callee, "name", "") == name
+        )
+        handlers = (
+            n for callee in callees for n in nodes_in(callee) if isinstance(n, ast.ExceptHandler)
+        )
         return any(
-            own.type is None or ancestors(exception) & {*names_in(own.type)} for own in handlers
+            handler.type is None or ancestors(exception) & {*names_in(handler.type)}
+            for handler in handlers
         )

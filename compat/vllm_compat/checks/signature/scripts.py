@@ -14,7 +14,7 @@ from vllm_compat.core.errors import NoVerdict
 from vllm_compat.runtime.environments.environment import NEVER_INSTALL
 from vllm_compat.runtime.environments.resolve import GRACE
 from vllm_compat.runtime.index import projects
-from .domain.faults import Fault
+from .domain.faults import Break
 
 FIND = """\
 def find(module, path):
@@ -71,7 +71,7 @@ function(*[None] * (len(required) - len(keywords)), **keywords)
 CLIENT_COPY = "client_source.txt"
 
 
-def script_for(fault: Fault, release: str) -> Script:
+def script_for(fault: Break, release: str) -> Script:
     """Write the fault's reproduction. An override needs the client's file beside it, as `CLIENT_COPY`."""
     probe = fault.probe
     body = BODIES[probe["kind"]](fault, probe)
@@ -82,7 +82,7 @@ def script_for(fault: Fault, release: str) -> Script:
     return Script(list(pins), f'{helpers}print("vLLM", vllm.__version__)\n{body}')
 
 
-def is_within_client(fault: Fault) -> bool:
+def is_within_client(fault: Break) -> bool:
     """Whether both sides of the misfit are the client's own code."""
     return fault.probe["kind"] == "override" and not fault.probe.keys() & {"caller", "original"}
 
@@ -107,17 +107,17 @@ def _pins(version: str) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def _fail(fault: Fault) -> str:
+def _fail(fault: Break) -> str:
     return f"sys.exit({literal(fault.error)})"
 
 
-def _ending_as(fault: Fault, code: str, caught: str) -> str:
+def _ending_as(fault: Break, code: str, caught: str) -> str:
     """Show the real exception, then end in the words of the finding."""
     handler = f"except {caught}:\n    traceback.print_exc()\n    {_fail(fault)}\n"
     return f"try:\n{textwrap.indent(code, '    ')}{handler}"
 
 
-def _import(fault: Fault, probe: dict[str, Any]) -> str:
+def _import(fault: Break, probe: dict[str, Any]) -> str:
     module, name = probe["module"], probe.get("name", "*")
     is_spelled = all(part.isidentifier() for part in module.split("."))
     code = f"import {module}\n" if name == "*" else f"from {module} import {name}\n"
@@ -127,7 +127,7 @@ def _import(fault: Fault, probe: dict[str, Any]) -> str:
     )
 
 
-def _attribute(fault: Fault, probe: dict[str, Any]) -> str:
+def _attribute(fault: Break, probe: dict[str, Any]) -> str:
     if probe["instance"]:
         pattern = rf"\bself\.{probe['name']}\b[^=\n(]*=(?!=)"
         return ATTRIBUTE_OF_INSTANCE.format(**probe, pattern=pattern, fail=_fail(fault))
@@ -135,7 +135,7 @@ def _attribute(fault: Fault, probe: dict[str, Any]) -> str:
     return owner + _ending_as(fault, f"getattr(owner, {probe['name']!r})\n", "AttributeError")
 
 
-def _call(fault: Fault, probe: dict[str, Any]) -> str:
+def _call(fault: Break, probe: dict[str, Any]) -> str:
     target = f"signature = inspect.signature(find{tuple(probe['target'])!r})\n"
     name, positional = probe["name"], f"*[None] * {probe['positional']}"
     if probe["problem"] == "missing":
@@ -155,7 +155,7 @@ def _call(fault: Fault, probe: dict[str, Any]) -> str:
     return f"\n\n{TAKES_KEYWORD}\n\n{taken}{target}{_ending_as(fault, bind, 'TypeError')}"
 
 
-def _override(fault: Fault, probe: dict[str, Any]) -> str:
+def _override(fault: Break, probe: dict[str, Any]) -> str:
     function = probe["function"]
     header = CLIENT_HEADER.format(copy=CLIENT_COPY, path=function.split("."), function=function)
     if "caller" in probe:
@@ -168,7 +168,7 @@ def _override(fault: Fault, probe: dict[str, Any]) -> str:
     return f"{header}function(*[None] * {probe['positional']}, **{keywords})\n"
 
 
-def _abstract(fault: Fault, probe: dict[str, Any]) -> str:
+def _abstract(fault: Break, probe: dict[str, Any]) -> str:
     module, path = probe["target"]
     owner, _, name = path.rpartition(".")
     abstract = f"getattr(find({module!r}, {owner!r}), '__abstractmethods__', ())"

@@ -95,9 +95,9 @@ class Server:
             self._tokenizer = folder
 
     def render(self, folder: Path, request: Json, template: str) -> str:
-        self.open_tokenizer(folder)
         call = protocol.render_with_transformers(TOKENIZER, request, template)
         try:
+            self.open_tokenizer(folder)
             return self._call(call, RENDER_SECONDS)["text"]
         except Crash as crash:
             rule_out_bug_in_rendering(crash)

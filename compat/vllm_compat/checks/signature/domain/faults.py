@@ -11,13 +11,18 @@ OTHER_BASES = {"PackageNotFoundError": "ModuleNotFoundError", "ValidationError":
 
 
 @dataclass(frozen=True)
-class Fault:
+class Break:
+    """An exception that the client would raise. The interpreter carries it along its paths.
+
+    One that gets past every handler and guard is reported as a `Fault`.
+    """
+
     code: str
     name: str
     exception: str
     text: str  # The exception's message.
     message: str
-    # What a reproduction needs; see `repro.signature_scripts`.
+    # What a reproduction needs; see `scripts.py`.
     probe: dict[str, Any] = field(default_factory=dict, compare=False)
     undecided: bool = False
     certain: bool = True  # Every path through the place ends in it.
@@ -38,7 +43,7 @@ class Fault:
 class Failed(Value):
     """The result of an operation that raises. `value` lets the analysis go on past it."""
 
-    faults: list[Fault]
+    faults: list[Break]
     value: Value = UNKNOWN
 
 
@@ -46,7 +51,7 @@ class Failed(Value):
 class Unbound(Value):
     """A name whose import failed, under a handler that put nothing in its place."""
 
-    fault: Fault
+    fault: Break
 
 
 def ancestors(exception: str) -> frozenset[str]:

@@ -62,7 +62,7 @@ def nodes_in(root: ast.AST) -> list[ast.AST]:
     return nodes
 
 
-def own_nodes(statement: ast.stmt) -> list[ast.AST]:
+def head_nodes(statement: ast.stmt) -> list[ast.AST]:
     """Without the statements that it holds."""
     clauses = (ast.stmt, ast.ExceptHandler, ast.match_case)
     heads = (node for node in ast.iter_child_nodes(statement) if not isinstance(node, clauses))
@@ -167,7 +167,7 @@ def _note_effects(function: FunctionNode, result: Outline, is_method: bool) -> N
                 result["names"].setdefault(name, []).append(Binding(code="pass", conditional=True))
         return
     parameters = parameters_of(function.args)
-    own = {"self", *(parameter.arg for parameter in parameters[:1])}
+    receivers = {"self", *(parameter.arg for parameter in parameters[:1])}
     declared = {parameter.arg: parameter.annotation for parameter in parameters}
     hints: dict[ast.AST, str] = {}
     for node in nodes_in(function):
@@ -175,11 +175,11 @@ def _note_effects(function: FunctionNode, result: Outline, is_method: bool) -> N
             hints[node.target] = f"_: {ast.unparse(node.annotation)}"
         elif isinstance(node, ast.Assign):
             hints.update(dict.fromkeys(node.targets, _hint(node.value, declared)))
-        elif isinstance(node, ast.Attribute) and last_name(node.value) in own:
+        elif isinstance(node, ast.Attribute) and last_name(node.value) in receivers:
             if isinstance(node.ctx, ast.Store):
                 setters = result["fields"].setdefault(node.attr, [])
                 setters.append([function.name, hints.get(node, "pass")])
-        elif isinstance(node, ast.Call) and _sets_attribute(node, own):
+        elif isinstance(node, ast.Call) and _sets_attribute(node, receivers):
             key = node.args[1] if len(node.args) == 3 else None
             if isinstance(key, ast.Constant):
                 result["fields"].setdefault(str(key.value), []).append([function.name, "pass"])
@@ -187,9 +187,9 @@ def _note_effects(function: FunctionNode, result: Outline, is_method: bool) -> N
                 result["dynamic"] = True
 
 
-def _sets_attribute(call: ast.Call, own: set[str]) -> bool:
+def _sets_attribute(call: ast.Call, receivers: set[str]) -> bool:
     if last_name(call) in ("setattr", "__setattr__"):
-        return bool(call.args) and last_name(call.args[0]) in own
+        return bool(call.args) and last_name(call.args[0]) in receivers
     return (
         last_name(call) == "update" and last_name(getattr(call.func, "value", None)) == "__dict__"
     )

@@ -3,7 +3,7 @@
 import ast
 
 from ..domain.definitions import Bound, Class, Function, Instance, Module, Scope, Super
-from ..domain.faults import Failed, Fault
+from ..domain.faults import Break, Failed
 from ..domain.outlines import last_name, parse_statement
 from ..domain.values import (
     ABSENT,
@@ -76,7 +76,7 @@ def _read(run: Run, atom: Value, name: str) -> Value:
             undecided = name in run.project.stored_attributes or _may_be_richer(run, atom, name)
     message = f"{owner} has no attribute {name}."
     details = {"kind": "attribute", **probe, "name": name, "instance": isinstance(atom, Instance)}
-    fault = Fault(
+    fault = Break(
         "attribute", name, "AttributeError", text, message, details, undecided,
         neighbours=tuple(neighbours),
     )  # fmt: skip
@@ -186,8 +186,8 @@ def names_table(run: Run, names: list[str]) -> Table:
 
 
 def _of_instance(run: Run, instance: Instance, name: str) -> Value:
-    if instance.slots and ABSENT not in atoms(own := instance.slots.data.get(name, ABSENT)):
-        return own
+    if instance.slots and ABSENT not in atoms(stored := instance.slots.data.get(name, ABSENT)):
+        return stored
     if name == "__class__":
         return instance.cls if instance.exact else UNKNOWN
     in_class = classes.member(run, instance.cls, name)
@@ -260,7 +260,7 @@ def field_value(run: Run, cls: Class, name: str) -> Value:
 def _own_field(run: Run, cls: Class, name: str) -> Value:
     found: list[Value] = []
     for method in dict.fromkeys(method for method, _ in cls.body["fields"][name]):
-        function = classes.own_member(run, cls, method)
+        function = classes.declared_member(run, cls, method)
         found.append(
             functions.left_in(run, function, name) if isinstance(function, Function) else UNKNOWN
         )

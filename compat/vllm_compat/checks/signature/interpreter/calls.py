@@ -4,7 +4,7 @@ import ast
 import dataclasses
 
 from ..domain.definitions import Bound, Class, Function, Instance, Scope
-from ..domain.faults import Failed, Fault
+from ..domain.faults import Break, Failed
 from ..domain.outlines import last_name
 from ..domain.parameters import Arguments, Partial
 from ..domain.values import (
@@ -164,7 +164,7 @@ def unknown_call(run: Run, callee: Value, arguments: Arguments) -> Value:
     return result
 
 
-def _unless_replaced(run: Run, callee: Class | Function, faults: list[Fault]) -> list[Fault]:
+def _unless_replaced(run: Run, callee: Class | Function, faults: list[Break]) -> list[Break]:
     # Where the client has made the replacement on this path, this is the original that it kept.
     if faults and run.project.replaces(callee) and not run.flow.patched.data:
         is_kept = run.flow.record.scope.parent is not None
@@ -172,7 +172,7 @@ def _unless_replaced(run: Run, callee: Class | Function, faults: list[Fault]) ->
     return faults
 
 
-def _with_faults(faults: list[Fault], value: Value) -> Value:
+def _with_faults(faults: list[Break], value: Value) -> Value:
     return Failed(faults, value) if faults else value
 
 

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from ..domain.definitions import Scope
-from ..domain.faults import Fault, Unbound
+from ..domain.faults import Break, Unbound
 from ..domain.outlines import bound_names, flattened, last_name, nodes_in
 from ..domain.store import Changes, PathEnd
 from ..domain.values import DOUBT, NONE, TRUE, UNKNOWN, Const, Value
@@ -108,7 +108,7 @@ def _decided_block(run: Run, body: list[ast.stmt], scope: Scope, by_release: boo
         run.flow.decided -= by_release
 
 
-def _leave_unbound(run: Run, body: list[ast.stmt], faults: list[Fault], scope: Scope) -> None:
+def _leave_unbound(run: Run, body: list[ast.stmt], faults: list[Break], scope: Scope) -> None:
     cause = next((f for f in faults if f.code == "import" and not f.undecided), None)
     imports = (node for node, _, _ in flattened(body) if isinstance(node, ast.ImportFrom))
     for name in (name for node in imports for name in bound_names(node)) if cause else ():

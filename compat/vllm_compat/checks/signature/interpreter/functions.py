@@ -84,8 +84,8 @@ def _bind_unknown(run: Run, function: Function, scope: Scope) -> None:
     values = {p.arg: _parameter(run, p, outer) for p in parameters_of(node)}
     if function.owner and values and "staticmethod" not in function.decorators:
         on_class = "classmethod" in function.decorators or function.node.name == "__new__"
-        own = function.owner if on_class else Instance(function.owner, slots=run.store.new())
-        scope.receiver = values[next(iter(values))] = own
+        receiver = function.owner if on_class else Instance(function.owner, slots=run.store.new())
+        scope.receiver = values[next(iter(values))] = receiver
     if node.vararg:
         values[node.vararg.arg] = UNKNOWN
     if node.kwarg:
@@ -266,15 +266,15 @@ def _is_worth_inlining(
 def fields_used(method: FunctionNode) -> tuple[set[str], bool]:
     """The attributes of `self` that it names, and whether it sets a named key in one."""
     nodes = nodes_in(method)
-    own = {n for n in nodes if isinstance(n, ast.Attribute) and last_name(n.value) == "self"}
+    of_self = {n for n in nodes if isinstance(n, ast.Attribute) and last_name(n.value) == "self"}
     filled = any(
         isinstance(node, ast.Subscript)
         and not isinstance(node.ctx, ast.Load)
         and isinstance(node.slice, ast.Constant)
-        and node.value in own
+        and node.value in of_self
         for node in nodes
     )
-    return {node.attr for node in own}, filled
+    return {node.attr for node in of_self}, filled
 
 
 def _needs_arguments(run: Run, function: Function) -> bool:

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 
 from ..domain.definitions import Bound, Class, Function, Instance, Scope
-from ..domain.faults import Fault
+from ..domain.faults import Break
 from ..domain.outlines import FunctionNode, last_name, nodes_in
 from ..domain.parameters import Arguments, Mismatch, Signature, mismatches
 from ..domain.values import ABSENT, UNKNOWN, Slots, Value, options, true_flags
@@ -26,7 +26,7 @@ class Forwarding:
     escapes: bool
 
 
-def of_class(run: Run, cls: Class, arguments: Arguments, depth: int = 0) -> list[Fault]:
+def of_class(run: Run, cls: Class, arguments: Arguments, depth: int = 0) -> list[Break]:
     found = constructors.constructor(run, cls)
     owner = next((base for base in classes.lineage(run, cls).classes if base.dated), cls)
     if isinstance(found, Function):
@@ -43,7 +43,7 @@ def of_function(
     arguments: Arguments,
     depth: int = 0,
     made: Class | None = None,
-) -> list[Fault]:
+) -> list[Break]:
     signature = constructors.signature(run, function)
     if signature is None or not function.dated:
         return []
@@ -69,7 +69,7 @@ def of_function(
 
 def _forwarded(
     run: Run, function: Function, receiver: Value | None, arguments: Arguments, depth: int
-) -> list[Fault]:
+) -> list[Break]:
     node = run.release.whole(function)
     use = _forwarding(node)
     keywords = {k: v for k, v in arguments.keywords.items() if k not in use.taken}
@@ -80,7 +80,7 @@ def _forwarded(
     if receiver is not None and node.args.args:
         values[node.args.args[0].arg] = receiver
     scope = Scope(function.module, Slots(values), function=function, receiver=receiver)
-    answers: list[list[Fault]] = []
+    answers: list[list[Break]] = []
     for call in use.calls:
         callee: Value = UNKNOWN
         with run.apart(scope):
@@ -152,7 +152,7 @@ def _faults(
     shown: str,
     arguments: Arguments,
     bound: int,
-) -> list[Fault]:
+) -> list[Break]:
     found = mismatches(signature, name, arguments, bound)
     return [_fault(mismatch, signature, target, shown, arguments, bound) for mismatch in found]
 
@@ -173,7 +173,7 @@ def _fault(
     shown: str,
     arguments: Arguments,
     bound: int,
-) -> Fault:
+) -> Break:
     exception, text = "TypeError", mismatch.text
     if signature.style == "pydantic":
         exception, text = "ValidationError", f"1 validation error for {shown}"
@@ -192,7 +192,7 @@ def _fault(
         if atom is not ABSENT
     ]
     unused = (name for name in signature.keywords if name not in arguments.keywords)
-    return Fault(
+    return Break(
         "call",
         mismatch.name or shown.rpartition(".")[2],
         exception,

@@ -2,13 +2,13 @@
 
 import re
 
-from ..domain.faults import Fault
+from ..domain.faults import Break
 from ..source.project import Project
 
 IGNORE = re.compile(r"#\s*vllm-compat:\s*ignore\b(?:\[([^\]]*)\])?[\s:,-]*(.*)")
 
 
-def reason_to_ignore(project: Project, fault: Fault) -> str | None:
+def reason_to_ignore(project: Project, fault: Break) -> str | None:
     """Empty if a comment asks for it but gives no reason."""
     lines, (first, last) = project.lines(fault.file), fault.lines
     candidates = lines[first - 1 : last]

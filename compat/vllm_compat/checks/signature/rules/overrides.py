@@ -4,7 +4,7 @@ import ast
 import dataclasses
 
 from ..domain.definitions import Class, Function, Instance
-from ..domain.faults import Fault
+from ..domain.faults import Break
 from ..domain.outlines import nodes_in
 from ..domain.parameters import Arguments, Mismatch, mismatches
 from ..domain.values import Value
@@ -29,7 +29,7 @@ def _is_swapped(run: Run, method: Function) -> bool:
 
 def fault(
     function: Function, mismatch: Mismatch, caller: str, arguments: Arguments, bound: int
-) -> Fault:
+) -> Break:
     """The client's `function` cannot take a call that `caller` makes."""
     header = ast.unparse(_bare(function.node.args))
     probe = {
@@ -42,7 +42,7 @@ def fault(
     }
     message = f"{function.name}({header}) cannot take the call that {caller} makes."
     name = function.node.name
-    return Fault("override", name, "TypeError", mismatch.text, message, probe, mismatch.undecided)
+    return Break("override", name, "TypeError", mismatch.text, message, probe, mismatch.undecided)
 
 
 def _bare(node: ast.arguments) -> ast.arguments:
@@ -64,7 +64,7 @@ def _bare(node: ast.arguments) -> ast.arguments:
 
 def of_own_call(
     run: Run, function: Function, receiver: Value | None, arguments: Arguments
-) -> list[Fault]:
+) -> list[Break]:
     """A call of the client's to a method of one of its own engine classes."""
     name = function.node.name
     if not (isinstance(receiver, Instance) and function.owner) or name == "__init__":
@@ -72,7 +72,9 @@ def of_own_call(
     candidates = [function]
     if not receiver.exact and not misfits(run, function, arguments, 1):
         heirs = classes.heirs(run, receiver.cls) if name in run.project.engine_methods else []
-        found = (classes.own_member(run, h, name) for h in heirs if _gets_here(run, h, receiver))
+        found = (
+            classes.declared_member(run, h, name) for h in heirs if _gets_here(run, h, receiver)
+        )
         candidates += [method for method in found if isinstance(method, Function)]
     caller = run.flow.inlined[-1] if run.flow.inlined else run.flow.record.scope.function
     shown = caller.name if caller else "the module"
@@ -109,9 +111,9 @@ def _is_engine(method: Function) -> bool:
     return bool(method.owner and MENTION.search(f"{method.module.path} {method.owner.name}"))
 
 
-def of_abstract_methods(run: Run, cls: Class) -> list[Fault]:
+def of_abstract_methods(run: Run, cls: Class) -> list[Break]:
     return [
-        Fault(
+        Break(
             "override",
             method.node.name,
             "TypeError",

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ..domain import outlines
 from ..domain.definitions import Class, Function, Module
-from ..domain.faults import Fault
+from ..domain.faults import Break
 from ..domain.outlines import last_name
 from ..domain.parameters import Arguments, signature_of
 from ..domain.values import UNKNOWN, Value, atoms
@@ -66,8 +66,8 @@ def check_replacement(
         fault = overrides.fault(new, mismatch, f"any caller of {old.name}", shortest, bound)
         probe = {**fault.probe, "original": [old.module.name, old.name]}
         # The client may be its only caller.
-        is_own = heir is not None and (name == "forward" or _is_called_by_client(run, name))
-        _record(run, dataclasses.replace(fault, probe=probe, undecided=is_own), new)
+        is_internal = heir is not None and (name == "forward" or _is_called_by_client(run, name))
+        _record(run, dataclasses.replace(fault, probe=probe, undecided=is_internal), new)
 
 
 def _is_called_by_client(run: Run, name: str) -> bool:
@@ -114,7 +114,7 @@ def _try_call(run: Run, new: Function, call: ast.Call, home: Module, bound: bool
     return False
 
 
-def _record(run: Run, fault: Fault, new: Function) -> None:
+def _record(run: Run, fault: Break, new: Function) -> None:
     """No handler around the patch helps, since the call comes later."""
     line, last = new.node.lineno, new.node.body[0].lineno - 1
     lines = line, max(line, last)

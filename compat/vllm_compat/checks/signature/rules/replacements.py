@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from vllm_compat.core.errors import HarnessError
 from vllm_compat.inputs import advice
 from vllm_compat.inputs.trees import IndexTree
-from ..domain.faults import Fault
+from ..domain.faults import Break
 from ..source.release import Release
 
 MAX_SEARCHED = 30
@@ -18,12 +18,12 @@ LIKENESS = 0.75
 Hint = tuple[str, str]
 
 
-def replacement(fault: Fault, release: Release) -> Hint | None:
+def replacement(fault: Break, release: Release) -> Hint | None:
     """The replacement, and a sentence about it."""
     return _moved(fault, release) or _advised(fault, release) or _similar(fault)
 
 
-def _moved(fault: Fault, release: Release) -> Hint | None:
+def _moved(fault: Break, release: Release) -> Hint | None:
     wanted, module = fault.probe.get("name"), fault.probe.get("module")
     if not module or fault.probe.get("path"):
         return None
@@ -45,24 +45,24 @@ def _namesake(release: Release, module: str, missing: str) -> str | None:
     return _module_at(paths[0]) if len(paths) == 1 and re.search("[_/]", ending) else None
 
 
-def _advised(fault: Fault, release: Release) -> Hint | None:
+def _advised(fault: Break, release: Release) -> Hint | None:
     module = fault.probe.get("module") or fault.probe.get("target", [None])[0]
     is_missing = fault.probe.get("problem", "keyword") == "keyword" and fault.code != "override"
     if not (module and is_missing and isinstance(release.tree, IndexTree)):
         return None
     name, found = fault.probe.get("name") or fault.name, []
     with contextlib.suppress(HarnessError, SyntaxError):
-        for own in advice.advised_for(module, name):
-            own = own.rpartition(".")[2]
-            if own in fault.neighbours:
-                found.append(own)
-            elif fault.code == "import" and (home := _home(release, module, own)):
-                found.append(f"{home}.{own}")
+        for advised in advice.advised_for(module, name):
+            advised = advised.rpartition(".")[2]
+            if advised in fault.neighbours:
+                found.append(advised)
+            elif fault.code == "import" and (home := _home(release, module, advised)):
+                found.append(f"{home}.{advised}")
     listed = " or ".join(dict.fromkeys(found))
     return (found[0], f"vLLM's deprecation notice says to use {listed}.") if found else None
 
 
-def _similar(fault: Fault) -> Hint | None:
+def _similar(fault: Break) -> Hint | None:
     # The last word of a class's name is its kind, which all of that kind share.
     kind = "".join(re.findall(r"(?<=[a-z])[A-Z][a-z]+$", fault.name))
     public = {n.removesuffix(kind): n for n in fault.neighbours if n != fault.name and n[0] != "_"}

@@ -1,16 +1,14 @@
 """The `VLLM_*` variables that a client sets, and that a release no longer reads."""
 
 import ast
-import contextlib
 import functools
 import re
 
 from vllm_compat.core import cache
-from vllm_compat.core.errors import HarnessError
 from vllm_compat.core.files import digest
 from vllm_compat.inputs import server_options
 from ..domain import outlines
-from ..domain.faults import Fault
+from ..domain.faults import Break
 from ..source.release import Release
 
 CODE = "variable"
@@ -22,7 +20,7 @@ SETTERS = ("setdefault", "putenv", "setenv")
 def set_by(statement: ast.stmt) -> list[tuple[str, ast.AST]]:
     """In `os.environ`, or in any dict, since those are handed to Ray and to `subprocess`."""
     found: list[tuple[str, ast.AST]] = []
-    for node in outlines.own_nodes(statement):
+    for node in outlines.head_nodes(statement):
         keys: list[ast.AST | None] = []
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
             keys = [node.slice]
@@ -41,13 +39,16 @@ def set_by(statement: ast.stmt) -> list[tuple[str, ast.AST]]:
     return found
 
 
-def setting(name: str) -> Fault:
+def setting(name: str) -> Break:
     """It holds for every release. `unread` says where it matters."""
-    return Fault(CODE, name, "", "", "", {"kind": CODE})
+    return Break(CODE, name, "", "", "", {"kind": CODE})
 
 
 def unread(name: str, release: Release) -> str | None:
-    """A sentence, if an earlier release read the variable and this one does not."""
+    """Return a sentence if an earlier release read the variable and this one does not.
+
+    Raises `HarnessError` if the earlier releases cannot be fetched.
+    """
     tree, file = release.tree, server_options.VARIABLE_FILE
     if file not in tree.names:
         return None
@@ -55,7 +56,6 @@ def unread(name: str, release: Release) -> str | None:
     key = f"variable-{digest(name, release.version, tree.content_key(file))}"
     if (last := cache.load("sources", key)) is None:
         is_read = name in server_options.variables_in(tree)
-        with contextlib.suppress(HarnessError):
-            last = "" if is_read else server_options.last_before(release.version, name) or ""
-            cache.store("sources", key, last)
+        last = "" if is_read else server_options.last_before(release.version, name) or ""
+        cache.store("sources", key, last)
     return server_options.no_longer_read(name, last) if last else None

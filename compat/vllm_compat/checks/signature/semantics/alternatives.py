@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from ..domain.definitions import Scope
-from ..domain.faults import Failed, Fault
+from ..domain.faults import Break, Failed
 from ..domain.store import PathEnd
 from ..domain.values import (
     ABSENT,
@@ -29,7 +29,7 @@ def each(run: Run, value: Value, scope: Scope, operation: Callable[[Value], Valu
     # Whether a value is None at the wrong time is not a question about the release.
     candidates = [(a, when) for a, when in value.options if a != NONE and a is not ABSENT]
     results: list[Option] = []
-    failures: list[tuple[Fault, Conditions]] = []
+    failures: list[tuple[Break, Conditions]] = []
     failing = 0
     for atom, conditions in candidates:
         try:

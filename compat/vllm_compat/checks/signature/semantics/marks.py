@@ -44,7 +44,7 @@ class Mark(Value):
 
 
 def made_by(run: Run, name: str, call: ast.Call, scope: Scope) -> Mark:
-    given = [*call.args, *(own.value for own in call.keywords if own.arg == "condition")]
+    given = [*call.args, *(word.value for word in call.keywords if word.arg == "condition")]
     if name not in CONDITIONAL or not given:
         return Mark(NEVER)
     condition = given[0]
@@ -59,8 +59,12 @@ def made_by(run: Run, name: str, call: ast.Call, scope: Scope) -> Mark:
 
 def chance_to_run(run: Run, function: Function) -> int:
     """By its own marks, and those of its class and its module."""
-    owner, has_own = function.owner, OF_ALL in run.project.text(function.module)
-    if not (has_own or function.node.name.startswith("test") or (owner and "Test" in owner.name)):
+    owner, has_module_marks = function.owner, OF_ALL in run.project.text(function.module)
+    if not (
+        has_module_marks
+        or function.node.name.startswith("test")
+        or (owner and "Test" in owner.name)
+    ):
         return SURELY
     nodes = [*function.node.decorator_list, *(owner.node.decorator_list if owner else ())]
     for statement in owner.node.body if owner else ():
@@ -69,7 +73,9 @@ def chance_to_run(run: Run, function: Function) -> int:
     scope, chance = function.closure or Scope(function.module), SURELY
     with run.apart(scope):
         values = [run.evaluate(node, scope) for node in nodes]
-        values.append(modules.lookup(run, Scope(function.module), OF_ALL) if has_own else UNKNOWN)
+        values.append(
+            modules.lookup(run, Scope(function.module), OF_ALL) if has_module_marks else UNKNOWN
+        )
         chance = min(map(_chance, values))
     return chance
 
@@ -80,11 +86,11 @@ def _chance(value: Value) -> int:
     def each() -> Iterator[int]:
         for atom, conditions in options(value):
             if isinstance(atom, Items):
-                own = min(map(_chance, atom.items), default=SURELY)
+                chance = min(map(_chance, atom.items), default=SURELY)
             elif isinstance(atom, Mark):
-                own = atom.runs
+                chance = atom.runs
             else:
-                own = NEVER if getattr(atom, "name", None) in UNCONDITIONAL else SURELY
-            yield min(own, MAYBE) if in_doubt(conditions) else own
+                chance = NEVER if getattr(atom, "name", None) in UNCONDITIONAL else SURELY
+            yield min(chance, MAYBE) if in_doubt(conditions) else chance
 
     return max(each())

@@ -5,7 +5,7 @@ import builtins
 import functools
 
 from ..domain.definitions import Class, Function, Imported, Instance, Module, Scope
-from ..domain.faults import Failed, Fault
+from ..domain.faults import Break, Failed
 from ..domain.outlines import Binding, FunctionNode, flattened, statement_of
 from ..domain.parameters import Arguments
 from ..domain.values import (
@@ -39,12 +39,12 @@ MODULE_ATTRIBUTES = ("__file__", "__name__", "__path__", "__doc__", "__spec__", 
 def import_module(run: Run, name: str, importer: Module) -> Value:
     if not is_vllm(name):
         run.flow.risks += not name.startswith(("importlib", "inspect", "packaging"))
-        own = None if importer.dated else run.project.module(name, importer)
-        return own or External(name)
+        in_client = None if importer.dated else run.project.module(name, importer)
+        return in_client or External(name)
     if not importer.dated and is_vllm(importer.name):
-        # A plugin may ship modules of its own inside the `vllm` package.
-        if (own := run.project.module(name, importer)) and not run.release.module(name):
-            return own
+        # A plugin may ship modules of its in_client inside the `vllm` package.
+        if (in_client := run.project.module(name, importer)) and not run.release.module(name):
+            return in_client
     return run.consult(("import", name), lambda run: _release_module(run, name))
 
 
@@ -55,7 +55,7 @@ def _release_module(run: Run, name: str) -> Value:
             text, message = f"No module named {prefix!r}", f"vLLM has no module {prefix}."
             probe = {"kind": "import", "module": name}
             exception = "ModuleNotFoundError"
-            return Failed([Fault("import", parts[depth - 1], exception, text, message, probe)])
+            return Failed([Break("import", parts[depth - 1], exception, text, message, probe)])
     assert found
     return found
 
@@ -69,7 +69,7 @@ def import_name(run: Run, source: Value, name: str) -> Value:
         return Imported(source, name)
     if (found := attribute(run, source, name)) is not ABSENT:
         return found
-    fault = Fault(
+    fault = Break(
         "import",
         name,
         "ImportError",

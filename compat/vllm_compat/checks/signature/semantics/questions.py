@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Hashable
 
 from ..domain.definitions import Module, Scope
-from ..domain.faults import Failed, Fault
+from ..domain.faults import Break, Failed
 from ..domain.outlines import nodes_in
 from ..domain.parameters import Arguments
 from ..domain.values import ABSENT, NONE, Const, External, Slots, Value
@@ -22,8 +22,8 @@ PARTS_OF_A_VERSION_TEST = (
 
 
 def misfits(
-    run: Run, callee: Hashable, arguments: Arguments, check: Callable[[Run], list[Fault]]
-) -> list[Fault]:
+    run: Run, callee: Hashable, arguments: Arguments, check: Callable[[Run], list[Break]]
+) -> list[Break]:
     """That a call fits depends on its shape alone. How it fails is found anew each time."""
     keywords = tuple((name, value is ABSENT) for name, value in arguments.keywords.items())
     shape = len(arguments.positional), keywords, arguments.more_positional, arguments.more_keywords

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
 
 from ..domain.definitions import Class, Function, Module, Scope
-from ..domain.faults import BROAD, Failed, Fault, ancestors
+from ..domain.faults import BROAD, Break, Failed, ancestors
 from ..domain.parameters import Arguments
 from ..domain.store import Exit, PathEnd, Store
 from ..domain.values import DOUBT, TRUE, UNKNOWN, Slots, Value, as_dated, true_flags
@@ -30,7 +30,7 @@ class Handler:
     guards: bool  # False if it only raises again.
     blames_version: bool = False  # It raises an error of its own, which quotes the version.
     arrivals: list[Exit] = field(default_factory=list)
-    faults: list[Fault] = field(default_factory=list)
+    faults: list[Break] = field(default_factory=list)
 
 
 @dataclass
@@ -58,7 +58,7 @@ class Record:
     """What came of running one function or module body with unknown arguments."""
 
     scope: Scope
-    faults: dict[Fault, None] = field(default_factory=dict)
+    faults: dict[Break, None] = field(default_factory=dict)
     # For each use of a client's name that was reached: whether in doubt, and what is caught.
     seen: dict[ast.AST, set[tuple[bool, frozenset[str]]]] = field(default_factory=dict)
     # What it defines, and whether only in doubt.
@@ -123,7 +123,7 @@ class Run:
         self._premises: Premises = {}
         self._reliances = 0
         self._in_release = False  # What is being computed is the release's own, and never kept.
-        self._own: dict[Hashable, Kept] = {}
+        self._for_this_release: dict[Hashable, Kept] = {}
         self._answers: dict[Hashable, Any] = {}
         self._pending: set[Hashable] = set()
         self._verifying: set[Hashable] = set()
@@ -149,7 +149,7 @@ class Run:
 
     def remember(self, key: Hashable, compute: Callable[[], T], circular: T, dated: bool) -> T:
         """Compute once: for other releases too, as far as the answer allows."""
-        kept = self._own.get(key) or (None if dated else self._still_true(key))
+        kept = self._for_this_release.get(key) or (None if dated else self._still_true(key))
         if kept and not (kept.touched or kept.pinned or kept.premises):
             return kept.result  # type: ignore[no-any-return]
         if kept is None:
@@ -158,7 +158,7 @@ class Run:
                 if not (dated or key in self._pending):
                     self.give_up("a long chain of definitions")
                 return circular
-            kept = self._own[key] = self._computed(key, compute, dated)
+            kept = self._for_this_release[key] = self._computed(key, compute, dated)
             if not kept.pinned:
                 self.project.shared[key] = kept
             elif not dated:
@@ -202,9 +202,9 @@ class Run:
             finally:
                 self._verifying.discard(key)
                 self.touches, self._pins, self._premises = saved
-            if key in self._own or not holds:
-                return self._own.get(key)
-        self._own[key] = kept
+            if key in self._for_this_release or not holds:
+                return self._for_this_release.get(key)
+        self._for_this_release[key] = kept
         return kept
 
     def _holds(self, key: Hashable, ask: Callable[[Run], Any], expected: Any) -> bool:
@@ -322,7 +322,7 @@ class Run:
             context = flow.store.in_doubt, frozenset[str]().union(*caught)
             flow.record.seen.setdefault(node, set()).add(context)
 
-    def throw(self, exception: str, fault: Fault | None = None) -> bool:
+    def throw(self, exception: str, fault: Break | None = None) -> bool:
         """Hand this path to the handler that catches `exception`, if there is one."""
         kinds = ancestors(exception)
         for attempt in reversed(self.flow.attempts):
@@ -356,7 +356,7 @@ class Run:
             raise self.store.leave()
         return result.value
 
-    def placed(self, fault: Fault, node: ast.AST, scope: Scope) -> Fault:
+    def placed(self, fault: Break, node: ast.AST, scope: Scope) -> Break:
         if fault.file:
             return fault
         line, statement = getattr(node, "lineno", 1), self.flow.statement
@@ -372,10 +372,10 @@ class Run:
         module = flow.inlined[-1].module if flow.inlined else flow.record.scope.module
         file, line = place or (module.path, getattr(flow.statement, "lineno", 1))
         if file and not (flow.quiet or module.dated):
-            fault = Fault("unfollowed", name, "", "", "", undecided=True, file=file, line=line)
+            fault = Break("unfollowed", name, "", "", "", undecided=True, file=file, line=line)
             flow.record.faults[fault] = None
 
-    def record(self, fault: Fault) -> None:
+    def record(self, fault: Break) -> None:
         undecided = fault.undecided or self.store.in_doubt
         # A function that was entered from a caller is also judged on its own.
         if not (self.flow.quiet or (undecided and self.flow.inlined and not fault.written_at)):

@@ -61,7 +61,7 @@ class Carriers:
             self._spread_within(module)
             if new := self.names.get(module, set()) - known:
                 pending |= {
-                    own: None for own in sources.modules if self._may_take(own, module, new)
+                    other: None for other in sources.modules if self._may_take(other, module, new)
                 }
 
     def may_reach(self, module: Module) -> bool:
@@ -106,7 +106,9 @@ class Carriers:
                 spans |= _spans_in(node, inner)
                 if isinstance(node, DEFINITIONS) and inner.leaks(node, nodes):
                     flow.names.add(node.name)
-                declared = (name for own in nodes if type(own) is ast.Global for name in own.names)
+                declared = (
+                    name for inner in nodes if type(inner) is ast.Global for name in inner.names
+                )
                 flow.names |= inner.names & {*declared}
         if spans:
             self.names[module], self.spans[module] = flow.names, spans
@@ -137,8 +139,8 @@ class Carriers:
             start = module.absolute(node.level, node.module)
             paths = [f"{start}.{alias.name}".lstrip(".") for alias in node.names]
         for target in filter(None, (self._sources.module(path, module) for path in paths)):
-            for own, names in self.names.items():
-                yield from names if f"{own.name}.".startswith(f"{target.name}.") else ()
+            for holder, names in self.names.items():
+                yield from names if f"{holder.name}.".startswith(f"{target.name}.") else ()
 
     def _parts_of(self, module: Module) -> dict[ast.stmt, list[ast.AST]]:
         """Each statement that runs in the module's own scope, with its nodes."""
@@ -148,7 +150,7 @@ class Carriers:
             self._parts[module] = {
                 node: outlines.nodes_in(node)
                 if isinstance(node, DEFINITIONS)
-                else outlines.own_nodes(node)
+                else outlines.head_nodes(node)
                 for node in statements
             }
         return self._parts[module]
@@ -157,5 +159,5 @@ class Carriers:
 def _spans_in(node: ast.stmt, inner: Flow) -> set[tuple[int, int]]:
     parts = [node]
     if isinstance(node, ast.ClassDef) and not any(map(inner.carries, node.bases)):
-        parts = [own for own in node.body if inner.is_used_in(outlines.nodes_in(own))]
-    return {(own.lineno, own.end_lineno or 0) for own in parts}
+        parts = [part for part in node.body if inner.is_used_in(outlines.nodes_in(part))]
+    return {(part.lineno, part.end_lineno or 0) for part in parts}

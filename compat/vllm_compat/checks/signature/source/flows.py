@@ -30,14 +30,17 @@ class Flow:
             if type(node) is ast.Name and (node.id in self.names or "*" in self.names):
                 return True
             if type(node) is ast.Attribute and (
-                node.attr in self.attributes or _own(node) in self.names
+                node.attr in self.attributes or _attribute_of_self(node) in self.names
             ):
                 return True
             if type(node) is ast.Call:
                 if self.takes(node):
                     return True
                 # A class may be wrapped, as by `partial`.
-                pending += [node.func, *(own for own in node.args if _is_class_like(own))]
+                pending += [
+                    node.func,
+                    *(argument for argument in node.args if _is_class_like(argument)),
+                ]
             elif isinstance(node, TRANSPARENT):
                 pending += ast.iter_child_nodes(node)
         return False
@@ -71,7 +74,7 @@ class Flow:
             if type(node) in (ast.Return, ast.Yield, ast.YieldFrom):
                 if self.carries(vars(node)["value"]):
                     return True
-            elif type(node) is ast.Call and any(own.arg is None for own in node.keywords):
+            elif type(node) is ast.Call and any(word.arg is None for word in node.keywords):
                 if self.carries(node.func):
                     return True
             elif isinstance(node, FunctionNode) and self.carries(node.returns):
@@ -79,7 +82,7 @@ class Flow:
         return False
 
 
-def _own(node: ast.Attribute) -> str | None:
+def _attribute_of_self(node: ast.Attribute) -> str | None:
     return f".{node.attr}" if outlines.last_name(node.value) in ("self", "cls") else None
 
 
@@ -106,7 +109,7 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.AST | None]]:
         elif isinstance(target, ast.Subscript):  # It may fill a registry: `ENGINES["a"] = LLM`.
             targets.append(target.value)
         elif (
-            name := _own(target)
+            name := _attribute_of_self(target)
             if isinstance(target, ast.Attribute)
             else getattr(target, "id", None)
         ):

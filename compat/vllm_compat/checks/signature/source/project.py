@@ -347,8 +347,8 @@ class Project:
             elif isinstance(node, DEFINITIONS):
                 self.parents[node] = parent
             elif isinstance(node, ast.Call):
-                given = [*node.args, *(own.value for own in node.keywords)]
-                self.handed_to.update((own, last_name(node)) for own in given)
+                given = [*node.args, *(word.value for word in node.keywords)]
+                self.handed_to.update((argument, last_name(node)) for argument in given)
             for name in names:
                 self._references[module].setdefault(name, []).append(Reference(node, module, owner))
             for part, children in ast.iter_fields(node):

@@ -34,6 +34,7 @@ class Release:
     def __init__(self, version: str, tree: SourceTree) -> None:
         self.version, self.tree = version, tree
         self.visited: set[str] = set()
+        self.unparsed: set[str] = set()  # The visited files that this Python cannot parse.
         self._modules: dict[str, Module | None] = {}
         self._lines: dict[str, list[str]] = {}
         self._outlines: dict[str, Outline] = {}
@@ -72,6 +73,7 @@ class Release:
                 body = outlines.parse(self.tree.read(path)).body
             except (SyntaxError, ValueError):
                 # Not stored: a newer Python may share this cache, and may parse the file.
+                self.unparsed.add(path)
                 return OPAQUE
             found = outlines.outline(body, outlines.as_source)
             cache.store("sources", key, found)

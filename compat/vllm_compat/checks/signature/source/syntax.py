@@ -100,7 +100,7 @@ def _fields(node: "Node") -> Iterator["Node"]:
 
 def _edits_within(node: "Node", cuts: set[int]) -> Iterator[Edit]:
     if node.type == "if_statement":
-        for clause in [own for own in node.named_children if own.type == "elif_clause"][
+        for clause in [child for child in node.named_children if child.type == "elif_clause"][
             MAX_CHAIN::MAX_CHAIN
         ]:
             cuts.add(clause.start_point.row + 1)
@@ -123,7 +123,9 @@ def _joined(body: list[ast.stmt], cuts: set[int]) -> list[ast.stmt]:
             continue
         flag = f"none_taken_before_{node.lineno}"
         code = f"{flag} = False\n{flag} = True\nif {flag}: pass"
-        unset, set_, rest = (_placed(own, node.lineno) for own in outlines.parse(code).body)
+        unset, set_, rest = (
+            _placed(statement, node.lineno) for statement in outlines.parse(code).body
+        )
         while before.orelse and isinstance(before.orelse[0], ast.If):
             before = before.orelse[0]
         before.orelse = [set_]

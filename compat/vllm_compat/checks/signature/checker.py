@@ -6,16 +6,17 @@ import dataclasses
 import sys
 import threading
 
+from vllm_compat.checks.fault import Fault
 from vllm_compat.core import cache
-from vllm_compat.core.errors import NoVerdict, Untested
+from vllm_compat.core.errors import HarnessError, NoVerdict, Untested
 from vllm_compat.core.files import digest
-from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.core.results import Outcome
 from vllm_compat.core.settings import Settings
 from vllm_compat.inputs.clients import Client
 from vllm_compat.inputs.trees import SourceTree, fetch_listing, installed_tree, release_tree
 from vllm_compat.matrix.cells import Cell
 from .analysis import Analysis, analyse
-from .domain.faults import Fault
+from .domain.faults import Break
 from .reuse import forking
 from .rules import variables
 from .rules.ignores import reason_to_ignore
@@ -29,6 +30,8 @@ MAX_LISTED_UNDECIDED = 100
 
 
 class Checker:
+    """Judges signature cells, and keeps their verdicts and the last client's analysis."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.downloaded = 0  # By this process alone.
@@ -74,7 +77,8 @@ class Checker:
             return kept
         tree = installed_tree(request.python) if request.python else release_tree(request.vllm)
         outcome = self.judge(client, request.vllm, tree)
-        if not request.python:
+        # The index may answer next time.
+        if not (request.python or any(gap["name"] == "variables" for gap in outcome.not_covered)):
             # Replacing a file makes some file systems wait for the disk.
             if cache.load("verdicts", _key(cell)) != (verdict := dataclasses.asdict(outcome)):
                 cache.store("verdicts", _key(cell), verdict)
@@ -91,7 +95,7 @@ class Checker:
 
 
 def _open(client: Client) -> Project:
-    """The analysis parses only what leads to vLLM, but any file that does not parse is named."""
+    """Return the client's project, with every file that does not parse already known."""
     project, key = Project(client.tree), f"unreadable-{digest(client.fingerprint, sys.version)}"
     unreadable = cache.load("sources", key)
     if unreadable is None:
@@ -122,23 +126,28 @@ def _judge(project: Project, client: Client, release: Release) -> Outcome:
     if gaps:
         more = f" (and {len(gaps) - 1} more)" * bool(gaps[1:])
         outcome = Outcome("untested", f"No break was found in what was read, but {gaps[0]}{more}.")
+    for text in gaps:
+        outcome.add_gap("client-source", f"{text}.")
+    for path in sorted(release.unparsed):
+        outcome.add_gap("release-source", f"This Python cannot parse {path}.")
+    if count:
+        outcome.add_gap("undecided", f"{count} of its uses of vLLM could not be decided.")
     notes = [f"{text}, and was skipped." for text in (*skipped.values(), *analysis.skipped)]
     notes += [f"{path} was left out, since {why}." for path, why in client.listing.left_out.items()]
     for fault in analysis.variables:
-        if message := variables.unread(fault.name, release):
-            fault = dataclasses.replace(fault, message=message)
-            outcome.add(_finding(fault, project, client, release))
+        try:
+            message = variables.unread(fault.name, release)
+        except HarnessError as stop:
+            outcome.add_gap("variables", f"{fault.name} was not judged. {stop}")
+            continue
+        if message:
+            _report(dataclasses.replace(fault, message=message), project, client, release, outcome)
     for fault in analysis.faults:
         if reason_to_ignore(project, fault) == "":
             notes.append(
                 f"The ignore for {fault.file}:{fault.line} gives no reason, so it is void."
             )
-        finding = _finding(fault, project, client, release)
-        script_for(fault, release.version).attach(finding, outcome)
-        if finding.repro and fault.probe["kind"] == "override":
-            beside = f"{finding.repro.rpartition('/')[0]}/{CLIENT_COPY}"
-            outcome.files[beside] = project.parsable_text(fault.probe["file"])
-        outcome.add(finding)
+        _report(fault, project, client, release, outcome)
     declared = client.declared
     outcome.details = {
         "declared": None if declared is None else str(declared),
@@ -153,14 +162,16 @@ def _judge(project: Project, client: Client, release: Release) -> Outcome:
     return outcome
 
 
-def _finding(fault: Fault, project: Project, client: Client, release: Release) -> Finding:
+def _report(
+    fault: Break, project: Project, client: Client, release: Release, outcome: Outcome
+) -> None:
     message, details = fault.message, dict[str, object]()
     is_variable, ignored = fault.code == variables.CODE, reason_to_ignore(project, fault)
     # Releases share a finding only if its hint holds for each.
     cause: tuple[object, ...] = client.source, fault.file, fault.line, fault.name
     if not is_variable and (found := replacement(fault, release)):
         details["replacement"], sentence = found
-        message, cause = f"{message} {sentence}", (*cause, sentence)
+        message, cause = f"{message} {sentence}", (*cause, details["replacement"])
     if notebook := project.notebooks.get(fault.file):
         message += f" It is in cell {notebook.cell_at(fault.line)}."
     if fault.written_at and fault.written_at != (fault.file, fault.line):
@@ -174,15 +185,18 @@ def _finding(fault: Fault, project: Project, client: Client, release: Release) -
         details["within_client"] = True
     if ignored:
         details["ignored"] = ignored
-    return Finding.of(
+    finding = Fault(
         "serve.variable" if is_variable else f"signature.{fault.code}",
         cause,
+        message,
         "note" if ignored else "warning" if is_variable else "error",
         "client",
-        message=message,
+        fault.name,
         error=None if is_variable else fault.error,
-        name=fault.name,
-        file=fault.file,
-        line=fault.line,
+        script=None if is_variable else script_for(fault, release.version),
         details=details,
-    )
+    ).report(outcome)
+    finding.file, finding.line = fault.file, fault.line
+    if finding.repro and fault.probe["kind"] == "override":
+        beside = f"{finding.repro.rpartition('/')[0]}/{CLIENT_COPY}"
+        outcome.files[beside] = project.parsable_text(fault.probe["file"])
