@@ -52,7 +52,7 @@ class SignatureCheck(Check):
 
 
 def root_of(folder: Path) -> str:
-    """The folder's path from the working folder, with forward slashes on any system."""
+    """Return the folder's path from the working folder, with forward slashes on any system."""
     try:
         path = os.path.relpath(folder)
     except ValueError:  # It lies on another drive.

@@ -14,7 +14,7 @@ INSPECTORS = ("signature", "getfullargspec", "fields")
 
 
 def is_refused(survey: Survey, cls: ast.ClassDef, module: Module) -> bool:
-    """Its base's constructor does not fit, and a check in use looks for that misfit and refuses."""
+    """Return whether the client itself looks for a misfit of the base's constructor, and refuses it."""
     bases = set(map(last_name, cls.bases))
     misfits = [
         fault

@@ -21,7 +21,7 @@ class Reach:
         self._known: dict[tuple[ast.AST, str | None, bool], int] = {}
 
     def of(self, node: ast.AST, module: Module, exception: str | None, direct: bool = True) -> int:
-        """How surely `node` runs, and `exception` gets out of it uncaught."""
+        """Return how surely `node` runs, and `exception` gets out of it uncaught."""
         key = node, exception, direct
         if key not in self._known:
             # Code that only calls itself is reached from outside, if at all.
@@ -57,7 +57,7 @@ class Reach:
         return level and min(level, self._best(uses, exception, direct))
 
     def _best(self, uses: Iterable[Reference], exception: str | None, direct: bool) -> int:
-        """What nothing in the client uses is there for the client's users."""
+        """Return how surely the likeliest use is reached. Without any, the client's users surely reach it."""
         levels = []
         for use in uses:
             levels.append(self._through(use, exception, direct))
@@ -66,7 +66,7 @@ class Reach:
         return max(levels, default=SURELY)
 
     def _constructible(self, parent: ast.AST, method: ast.AST) -> int:
-        """A constructor that refuses the release guards the class's other methods."""
+        """Return NEVER if the class's constructor refuses the release, which guards its other methods."""
         for member in parent.body if isinstance(parent, ast.ClassDef) else ():
             if getattr(member, "name", "") == "__init__" and member is not method:
                 if self.survey.refuses_release(member):
@@ -102,7 +102,7 @@ class Reach:
         return best and min(best, self.of(use.owner, use.module, exception, direct=False))
 
     def _is_tried_by_callee(self, use: Reference, exception: str) -> bool:
-        """Whether it is handed to a function of the client's that has a handler for `exception`."""
+        """Return whether it is handed to a function of the client's that has a handler for `exception`."""
         name = self.project.handed_to.get(use.node)
         callees = (
             callee

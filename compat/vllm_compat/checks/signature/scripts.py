@@ -83,7 +83,7 @@ def script_for(fault: Break, release: str) -> Script:
 
 
 def is_within_client(fault: Break) -> bool:
-    """Whether both sides of the misfit are the client's own code."""
+    """Return whether both sides of the misfit are the client's own code."""
     return fault.probe["kind"] == "override" and not fault.probe.keys() & {"caller", "original"}
 
 

@@ -22,7 +22,7 @@ class Survey:
         self._refusing: set[ast.AST] = set()
 
     def likely_records(self) -> dict[ast.AST, Record]:
-        """The records of all that could hold a fault."""
+        """Return the records of all that could hold a fault."""
         pending: list[Definition] = list(self.project.checked)
         for definition in pending:
             if not isinstance(definition, Function) or self.project.is_of_interest(definition):
@@ -30,7 +30,7 @@ class Survey:
         return dict(self._records)
 
     def record(self, node: ast.AST) -> Record | None:
-        """None if the release never gets as far as defining it."""
+        """Return the definition's record, or None if the release never gets as far as defining it."""
         if node not in self._records:
             if node not in self._defined and node in self.project.parents:
                 self.record(self.project.parents[node])

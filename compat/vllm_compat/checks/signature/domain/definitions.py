@@ -20,7 +20,7 @@ class Module(Value):
         return hash(self.name)
 
     def absolute(self, level: int, name: str | None) -> str:
-        """The module that `from ..name` means here."""
+        """Return the module that `from ..name` means here."""
         if not level:
             return name or ""
         parts = self.name.split(".") + ["__init__"] * self.path.endswith("__init__.py")

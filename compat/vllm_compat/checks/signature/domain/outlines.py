@@ -50,7 +50,7 @@ def statement_of(binding: Binding) -> ast.stmt:
 
 
 def nodes_in(root: ast.AST) -> list[ast.AST]:
-    """`ast.walk` without the contexts, at twice the speed."""
+    """Return the nodes as `ast.walk` does, without the contexts and at twice the speed."""
     nodes = [root]
     for node in nodes:
         for name in node._fields:
@@ -63,14 +63,14 @@ def nodes_in(root: ast.AST) -> list[ast.AST]:
 
 
 def head_nodes(statement: ast.stmt) -> list[ast.AST]:
-    """Without the statements that it holds."""
+    """Return the statement and its nodes, without the statements that it holds."""
     clauses = (ast.stmt, ast.ExceptHandler, ast.match_case)
     heads = (node for node in ast.iter_child_nodes(statement) if not isinstance(node, clauses))
     return [statement, *(node for head in heads for node in nodes_in(head))]
 
 
 def last_name(node: ast.AST | None) -> str:
-    """`c` for `a.b.c`, `a.b.c(...)` and `a.b.c[...]`."""
+    """Return `c` for `a.b.c`, `a.b.c(...)` and `a.b.c[...]`."""
     if type(node) is ast.Name:
         return node.id
     if type(node) is ast.Attribute:
@@ -102,7 +102,7 @@ def bound_names(statement: ast.stmt) -> list[str]:
 def flattened(
     body: list[ast.stmt], conditional: bool = False, typing_only: bool = False
 ) -> Iterator[tuple[ast.stmt, bool, bool]]:
-    """Every statement that runs in the scope of `body`."""
+    """Yield every statement in the scope of `body`, and whether it is conditional or only for typing."""
     for statement in body:
         yield statement, conditional, typing_only
         if isinstance(statement, ast.If) and last_name(statement.test) == "TYPE_CHECKING":
@@ -151,7 +151,7 @@ def outline(body: list[ast.stmt], keep: Keep, is_class: bool = False) -> Outline
 
 
 def _is_namespace(node: ast.AST) -> bool:
-    """Whether it writes to the module's own names."""
+    """Return whether it writes to the module's own names."""
     if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
         return last_name(node) in ("globals", "modules")
     if isinstance(node, ast.Attribute):

@@ -69,7 +69,7 @@ def signature_of(node: ast.arguments) -> Signature:
 
 
 def mismatches(signature: Signature, name: str, arguments: Arguments, bound: int) -> list[Mismatch]:
-    """Every reason why the call fails. `bound` counts an implicit `self` or `cls`."""
+    """Return every reason why the call fails. `bound` counts an implicit `self` or `cls`."""
     found = []
     given = len(arguments.positional) + bound
     filled = signature.positional[:given]

@@ -187,7 +187,7 @@ def either(values: Iterable[Value]) -> Value:
 
 
 def allowed(value: Value, known: dict[Any, Value]) -> Value:
-    """Without the options whose conditions contradict what is known."""
+    """Return the value without the options whose conditions contradict what is known."""
     if not (known and isinstance(value, Choice)):
         return value
     kept = [
@@ -209,7 +209,7 @@ def present(value: Value) -> Value:
 
 
 def presence(value: Value) -> tuple[int, int]:
-    """How surely a key is there, and how surely it is missing."""
+    """Return how surely a key is there, and how surely it is missing."""
     chance = [NEVER, NEVER]
     for atom, conditions in options(value):
         side = atom is ABSENT
@@ -235,7 +235,7 @@ def as_dated(flag: Value) -> Value:
 
 
 def vague_from(*inputs: Value) -> Value:
-    """The result of an operation that we do not model."""
+    """Return the result of an operation that we do not model."""
     return DOUBTFUL if any(map(is_dated, inputs)) else UNKNOWN
 
 
@@ -251,7 +251,7 @@ def truth_of(atom: Value) -> bool | None:
 
 
 def chances(value: Value) -> tuple[int, int]:
-    """How surely `value` can be true, and how surely false."""
+    """Return how surely `value` can be true, and how surely false."""
     if value is UNKNOWN:
         return SURELY, SURELY
     true = false = NEVER
@@ -274,7 +274,7 @@ def boolean(true: int, false: int, dated: bool = False) -> Value:
 
 
 def plain(value: Value) -> Any:
-    """The Python value, or LookupError."""
+    """Return the Python value, or raise LookupError."""
     if isinstance(value, Choice) and len(value.options) == 1:
         return plain(value.options[0][0])
     if isinstance(value, Const):

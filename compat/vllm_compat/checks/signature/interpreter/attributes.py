@@ -35,7 +35,7 @@ VERSION_PARTS = ("major", "minor", "micro", "release", "base_version", "public",
 
 
 def read(run: Run, value: Value, name: str, scope: Scope) -> Value:
-    """May be `Failed`."""
+    """Return `value.name`, which may be `Failed`."""
     if value is UNKNOWN:
         return value
     return alternatives.each(run, value, scope, lambda atom: _read(run, atom, name))
@@ -97,7 +97,7 @@ def _may_be_richer(run: Run, instance: Instance, name: str) -> bool:
 
 
 def lookup(run: Run, atom: Value, name: str) -> Value:
-    """ABSENT only if the attribute is known not to exist."""
+    """Return the attribute. It is ABSENT only if it is known not to exist."""
     if isinstance(atom, Module):
         return modules.attribute(run, atom, name)
     if isinstance(atom, External):
@@ -139,7 +139,7 @@ def lookup(run: Run, atom: Value, name: str) -> Value:
 
 
 def _given_back(found: Value, bare: Instance, whole: Instance) -> Value:
-    """The release is asked about an object without what the client has set on it."""
+    """Put `whole` back for `bare`, the copy without the client's attributes that the release was given."""
     if isinstance(found, Bound) and found.receiver is bare:
         return Bound(found.function, whole)
     return whole if found is bare else found
@@ -224,7 +224,7 @@ def _of_instance(run: Run, instance: Instance, name: str) -> Value:
 
 
 def _changeable(value: Value, instance: Instance) -> Value:
-    """A constant in an attribute is only its default, unless the release decided it."""
+    """Return the value with its constants as mere defaults, unless the release decided them."""
     constants = [atom for atom in atoms(value) if isinstance(atom, (Const, Items))]
     if not constants or (not instance.cls.dated and any(map(is_dated, constants))):
         return value
@@ -240,7 +240,7 @@ def _changeable(value: Value, instance: Instance) -> Value:
 
 
 def field_value(run: Run, cls: Class, name: str) -> Value:
-    """Whatever the class's own methods leave in `self.name`."""
+    """Return whatever the class's methods leave in `self.name`."""
     setters = cls.body["fields"][name]
     if cls.dated:
         texts = dict.fromkeys(hint for _, hint in setters)
@@ -271,7 +271,7 @@ def _own_field(run: Run, cls: Class, name: str) -> Value:
 
 
 def _is_pruned(run: Run, cls: Class, name: str) -> bool:
-    """Some other method takes keys out of the dict, at a time that we cannot tell."""
+    """Return whether another method takes keys out of the dict, at a time that we cannot tell."""
 
     def search() -> bool:
         setters = {method for method, _ in cls.body["fields"][name]}
@@ -317,7 +317,7 @@ def write(run: Run, owner: Value, name: str, value: Value, scope: Scope) -> None
 
 
 def exists(run: Run, atom: Value, name: str) -> Value:
-    """`hasattr`, for one alternative."""
+    """Return the result of `hasattr` for one alternative."""
     if isinstance(atom, Instance) and atom.slots and name in atom.slots.data:
         return _exists(run, atom, name)
     if is_dated(atom.cls if isinstance(atom, Instance) else atom):

@@ -60,7 +60,7 @@ def evaluate(run: Run, node: ast.Call, scope: Scope) -> Value:
 def _change_list(
     run: Run, callee: Value, method: ast.Attribute, arguments: Arguments, scope: Scope
 ) -> bool:
-    """Lists are values here, so a method that changes one assigns it anew."""
+    """Follow a method that changes a list, by assigning the list anew. Return whether it was one."""
     changed = []
     for atom, conditions in options(callee):
         if not (isinstance(atom, Method) and isinstance(atom.receiver, Items)):
@@ -110,7 +110,7 @@ def gather(run: Run, node: ast.Call, scope: Scope) -> Arguments:
 
 
 def call(run: Run, callee: Value, arguments: Arguments, node: ast.Call, scope: Scope) -> Value:
-    """May be `Failed`."""
+    """Return the call's result, which may be `Failed`."""
 
     def attempt(atom: Value) -> Value:
         known = dict(next(when for option, when in options(callee) if option is atom))
@@ -188,7 +188,7 @@ def _invoke(run: Run, function: Function, receiver: Value | None, arguments: Arg
         run.flow.risks += not faults
         key = "returns", function, receiver
         return _with_faults(faults, run.consult(key, lambda r: _returned(r, function, receiver)))
-    if faults := overrides.of_own_call(run, function, receiver, arguments):
+    if faults := overrides.of_internal_call(run, function, receiver, arguments):
         return Failed(faults)
     if function.decorators - constructors.KEEP_THE_SIGNATURE:
         if constructors.signature(run, function) is None:

@@ -46,7 +46,7 @@ def _gives_up(body: list[ast.stmt]) -> bool:
 
 
 def _blames_version(body: list[ast.stmt], clause: list[ast.stmt], scope: Scope) -> bool:
-    """A function's test for one feature, as opposed to a hint that vLLM must be installed."""
+    """Return whether a function tries one import, and names vLLM's version in the error if it fails."""
     last = clause[-1] if clause else None
     if not (scope.function and isinstance(last, ast.Raise) and last.exc):
         return False

@@ -69,7 +69,7 @@ def record_of(run: Run, function: Function) -> Record:
 
 
 def left_in(run: Run, method: Function, name: str) -> Value:
-    """What `method` leaves in `self.name`."""
+    """Return what `method` leaves in `self.name`."""
 
     def ask(run: Run) -> Value:
         receiver = record_of(run, method).scope.receiver
@@ -175,7 +175,7 @@ def property_value(run: Run, function: Function, receiver: Instance) -> Value:
 
 
 def _copied(run: Run, value: Value) -> Value:
-    """Each call makes a new dict."""
+    """Return the value with its dicts copied, since each call makes new ones."""
     return choice(
         (containers.merged(run, atom) if isinstance(atom, Table) else atom, conditions)
         for atom, conditions in options(value)
@@ -206,7 +206,7 @@ def _is_short(function: Function) -> bool:
 
 
 def _forget_fields(run: Run, receiver: Value | None) -> None:
-    """A method that we did not follow may have set them anew."""
+    """Put the receiver's fields in doubt, since a method that we did not follow may have set them."""
     if isinstance(receiver, Instance) and receiver.slots:
         bodies = [cls.body["fields"] for cls in classes.lineage(run, receiver.cls).classes]
         for name in list(receiver.slots.data):
@@ -264,7 +264,7 @@ def _is_worth_inlining(
 
 @functools.lru_cache(maxsize=2**12)
 def fields_used(method: FunctionNode) -> tuple[set[str], bool]:
-    """The attributes of `self` that it names, and whether it sets a named key in one."""
+    """Return the attributes of `self` that it names, and whether it sets a named key in one."""
     nodes = nodes_in(method)
     of_self = {n for n in nodes if isinstance(n, ast.Attribute) and last_name(n.value) == "self"}
     filled = any(
@@ -278,7 +278,7 @@ def fields_used(method: FunctionNode) -> tuple[set[str], bool]:
 
 
 def _needs_arguments(run: Run, function: Function) -> bool:
-    """Whether knowing its arguments, or the handlers around it, could change the answer."""
+    """Return whether knowing its arguments, or the handlers around it, could change the answer."""
     record = record_of(run, function)
     results = atoms(record.result) if record.result else []
     is_open = any(atom == DOUBTFUL or isinstance(atom, Table) for atom in results)
@@ -287,7 +287,7 @@ def _needs_arguments(run: Run, function: Function) -> bool:
 
 @functools.lru_cache(maxsize=2**12)
 def _handles_keys(function: FunctionNode) -> bool:
-    """Whether it spreads, changes, keeps or hands on a dict that it is given."""
+    """Return whether it spreads, changes, keeps or hands on a dict that it is given."""
     names = {p.arg for p in (*parameters_of(function.args), function.args.kwarg) if p} - {"self"}
     for node in nodes_in(function):
         if isinstance(node, ast.keyword) and node.arg is None:
@@ -301,7 +301,7 @@ def _handles_keys(function: FunctionNode) -> bool:
 
 
 def _is_telling(atom: Value) -> bool:
-    """Whether it comes from the release, or names it."""
+    """Return whether it comes from the release, or names it."""
     if isinstance(atom, Const):
         return atom.dated or (isinstance(atom.value, str) and is_vllm(atom.value))
     if isinstance(atom, Instance):
@@ -364,7 +364,7 @@ def _bind(run: Run, node: FunctionNode, scope: Scope, arguments: Arguments) -> N
 
 
 def _note_wrong_annotation(run: Run, node: FunctionNode, declared: Value, given: Value) -> None:
-    """Nothing enforces annotations, so a caller that passes something else has the last word."""
+    """Record that a caller passes another class than the annotation names, which then does not count."""
     passed = [atom.cls for atom in atoms(given) if isinstance(atom, Instance)]
     for atom in atoms(declared):
         if isinstance(atom, Instance) and atom.cls not in passed:

@@ -8,7 +8,7 @@ from . import functions
 
 
 def as_inherited(run: Run, cls: Class, base: Class, name: str, value: Value) -> Value:
-    """`value` is what `base` leaves in `self.name` when it runs its own methods."""
+    """Return what `self.name` holds in `cls`, where `base` with its own methods leaves `value` there."""
     if base is cls or base.dated or not _objects_of_vllm(value):
         return value
     setters = (

@@ -59,7 +59,7 @@ def block(run: Run, body: list[ast.stmt], scope: Scope) -> Value:
 
 
 def module_body(run: Run, tree: ast.Module | None, record: Record) -> None:
-    """Also note which names depend on the release, so that the others can serve all releases."""
+    """Run a module, and note which names depend on the release, so that the others serve all releases."""
     body, scope = tree.body if tree else [], record.scope
     for index, node in enumerate(body):
         names = _all_bound(node)

@@ -65,7 +65,7 @@ def _setattr(call: Call) -> Value:
 
 
 def _patch(call: Call) -> Value:
-    """`mock.patch.object`, which needs the attribute to be there."""
+    """Follow `mock.patch.object`, which needs the attribute to be there."""
     if (name := text_of(call[1])) is None or "create" in call.arguments.keywords:
         return UNKNOWN
     found = attributes.read(call.run, call[0], name, call.scope)
@@ -76,7 +76,7 @@ def _patch(call: Call) -> Value:
 
 
 def _patch_by_name(call: Call) -> Value:
-    """`mock.patch("vllm.module.name", new)`"""
+    """Follow `mock.patch("vllm.module.name", new)`."""
     path = text_of(call[0])
     if not (path and is_vllm(path) and "." in path) or "create" in call.arguments.keywords:
         return UNKNOWN
@@ -91,7 +91,7 @@ def _patch_by_name(call: Call) -> Value:
 
 
 def _signature_of(run: Run, atom: Value) -> tuple[Signature | None, int]:
-    """With the number of leading parameters that `inspect` leaves out."""
+    """Return the signature, and the number of leading parameters that `inspect` leaves out."""
     if isinstance(atom, Reflection) and "constructor of" in atom.attributes:
         signature, _ = _signature_of(run, atom.attributes["constructor of"])
         return (signature if signature and signature.style == "python" else None), 0

@@ -220,7 +220,7 @@ def _as_dict(call: Call) -> Value:
 
 
 def _ray_remote(call: Call) -> Value:
-    """An actor class, as far as its constructor goes."""
+    """Follow `ray.remote`, as far as an actor class's constructor goes."""
     if not call.arguments.positional:
         return Partial(External("ray.remote"), Arguments())
     if not isinstance(call[0], Class):

@@ -50,7 +50,7 @@ def share(work: Callable[[T], object], items: Sequence[T], processes: int) -> li
 
 
 def _route(count: int, index: int, processes: int) -> list[int]:
-    """Neighbouring releases give the most answers in common, so copies walk towards each other."""
+    """Return a process's order of releases: neighbours share most, so processes walk towards each other."""
     start = count * (index + index % 2) // processes
     places = [*range(start, count), *range(start)]
     return places[::-1] if index % 2 else places

@@ -76,7 +76,7 @@ class Identities:
 
 
 def comparable(value: Value | None, nesting: int = MAX_NESTING) -> Any:
-    """A form that is equal on another release only if it means the same there, or LookupError."""
+    """Return a form that is equal on another release only if it means the same, or raise LookupError."""
     if value is None or isinstance(value, (Unknown, External, Absent, Module, Imported)):
         return value
     if isinstance(value, Const):
@@ -112,7 +112,7 @@ def _state(slots: Slots, nesting: int) -> frozenset[Any]:
 
 
 def is_users_data(value: Value | None) -> bool:
-    """It may have passed by something of the release's, which did not decide it."""
+    """Return whether the value is the user's data, even if it has passed through the release's code."""
     if value is None or is_dated(value):
         return False
     return not all(isinstance(atom, (Const, Absent)) for atom in atoms(value)) and _is_plain(value)

@@ -9,7 +9,7 @@ IGNORE = re.compile(r"#\s*vllm-compat:\s*ignore\b(?:\[([^\]]*)\])?[\s:,-]*(.*)")
 
 
 def reason_to_ignore(project: Project, fault: Break) -> str | None:
-    """Empty if a comment asks for it but gives no reason."""
+    """Return the reason that an ignore comment gives: "" if it gives none, and None without a comment."""
     lines, (first, last) = project.lines(fault.file), fault.lines
     candidates = lines[first - 1 : last]
     if first > 1 and lines[first - 2].lstrip().startswith("#"):

@@ -21,7 +21,7 @@ def misfits(run: Run, function: Function, arguments: Arguments, bound: int) -> l
 
 
 def _is_swapped(run: Run, method: Function) -> bool:
-    """The client assigns another function to the method, on its class or a subclass."""
+    """Return whether the client assigns another function to the method, on its class or a subclass."""
     assert method.owner
     family = [method.owner, *classes.heirs(run, method.owner)]
     return any((cls.name, method.node.name) in run.project.replaced for cls in family)
@@ -30,7 +30,7 @@ def _is_swapped(run: Run, method: Function) -> bool:
 def fault(
     function: Function, mismatch: Mismatch, caller: str, arguments: Arguments, bound: int
 ) -> Break:
-    """The client's `function` cannot take a call that `caller` makes."""
+    """Return the break in which the client's `function` cannot take a call that `caller` makes."""
     header = ast.unparse(_bare(function.node.args))
     probe = {
         "kind": "override",
@@ -46,7 +46,7 @@ def fault(
 
 
 def _bare(node: ast.arguments) -> ast.arguments:
-    """Without annotations and default values."""
+    """Return the parameters without annotations and default values."""
 
     def names(parameters: list[ast.arg]) -> list[ast.arg]:
         return [ast.arg(parameter.arg) for parameter in parameters]
@@ -62,10 +62,10 @@ def _bare(node: ast.arguments) -> ast.arguments:
     )
 
 
-def of_own_call(
+def of_internal_call(
     run: Run, function: Function, receiver: Value | None, arguments: Arguments
 ) -> list[Break]:
-    """A call of the client's to a method of one of its own engine classes."""
+    """Return the breaks in a call that the client makes to a method of one of its engine classes."""
     name = function.node.name
     if not (isinstance(receiver, Instance) and function.owner) or name == "__init__":
         return []
@@ -91,7 +91,7 @@ def of_own_call(
 
 
 def _gets_here(run: Run, heir: Class, receiver: Instance) -> bool:
-    """A subclass that replaces the calling method too never makes this call on itself."""
+    """Return whether `heir` can get to this call, as it cannot if it replaces the calling method too."""
     scope = run.flow.record.scope
     if not scope.function or scope.receiver is not receiver:
         return True

@@ -18,7 +18,7 @@ from . import overrides
 
 
 def check(run: Run, owner: Module | Class, name: str, value: Value) -> None:
-    """`owner.name = value`"""
+    """Check the patch `owner.name = value` against the release's calls."""
     for new in atoms(value):
         if not isinstance(new, (Class, Function)) or new.dated:
             continue
@@ -76,7 +76,7 @@ def _is_called_by_client(run: Run, name: str) -> bool:
 
 
 def _can_reach(run: Run, home: Module, index: int, cls: Class | None) -> bool:
-    """Whether the line lies in a method that instances of `cls` run."""
+    """Return whether the line lies in a method that instances of `cls` run."""
     before = "\n".join(run.release.lines(home)[: index + 1])
     owners = re.findall(r"(?m)^class (\w+)", before)
     methods = re.findall(r"(?m)^    (?:async )?def (\w+)", before)
@@ -115,7 +115,7 @@ def _try_call(run: Run, new: Function, call: ast.Call, home: Module, bound: bool
 
 
 def _record(run: Run, fault: Break, new: Function) -> None:
-    """No handler around the patch helps, since the call comes later."""
+    """Record the break at the new function. The call comes later, so no handler around the patch helps."""
     line, last = new.node.lineno, new.node.body[0].lineno - 1
     lines = line, max(line, last)
     run.record(dataclasses.replace(fault, file=new.module.path, line=line, lines=lines))
@@ -135,7 +135,7 @@ def _calls(run: Run, home: Module, callee: str) -> list[ast.Call]:
 
 
 def _placed_calls(run: Run, home: Module, callee: str) -> Iterator[tuple[ast.Call, int]]:
-    """Cut out of the text, since parsing the whole module would cost far more."""
+    """Yield each call of `callee` with its line, cut out of the text, since parsing costs far more."""
     lines = run.release.lines(home)
     for index, line in enumerate(lines):
         if callee in line:

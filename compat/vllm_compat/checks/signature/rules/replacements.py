@@ -19,7 +19,7 @@ Hint = tuple[str, str]
 
 
 def replacement(fault: Break, release: Release) -> Hint | None:
-    """The replacement, and a sentence about it."""
+    """Return the replacement, and a sentence about it."""
     return _moved(fault, release) or _advised(fault, release) or _similar(fault)
 
 
@@ -36,7 +36,7 @@ def _moved(fault: Break, release: Release) -> Hint | None:
 
 
 def _namesake(release: Release, module: str, missing: str) -> str | None:
-    """The one module whose path ends as this one's does from its missing part on."""
+    """Return the one module whose path ends as this one's does from its missing part on."""
     parts = module.split(".")
     ending = "/".join(parts[parts.index(missing) :]) if missing in parts else ""
     endings = f"/{ending}.py", f"/{ending}/__init__.py"
@@ -99,7 +99,7 @@ def _home(release: Release, module: str, name: str) -> str | None:
 
 
 def _newest_homes(release: Release, name: str) -> Iterator[str]:
-    """Only the newest release is searched whole, since that takes all of its source."""
+    """Yield the one file that defines `name` in the newest release, the only one that is searched whole."""
     with contextlib.suppress(HarnessError):
         if isinstance(release.tree, IndexTree) and len(homes := advice.newest_homes(name)) == 1:
             yield from homes

@@ -18,7 +18,7 @@ SETTERS = ("setdefault", "putenv", "setenv")
 
 @functools.lru_cache(maxsize=2**14)
 def set_by(statement: ast.stmt) -> list[tuple[str, ast.AST]]:
-    """In `os.environ`, or in any dict, since those are handed to Ray and to `subprocess`."""
+    """Return the variables that it sets in `os.environ`, or in any dict, as for Ray or `subprocess`."""
     found: list[tuple[str, ast.AST]] = []
     for node in outlines.head_nodes(statement):
         keys: list[ast.AST | None] = []
@@ -40,7 +40,7 @@ def set_by(statement: ast.stmt) -> list[tuple[str, ast.AST]]:
 
 
 def setting(name: str) -> Break:
-    """It holds for every release. `unread` says where it matters."""
+    """Return the record that a variable is set. `unread` says on which releases that matters."""
     return Break(CODE, name, "", "", "", {"kind": CODE})
 
 

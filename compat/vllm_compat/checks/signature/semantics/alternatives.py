@@ -61,7 +61,7 @@ def each(run: Run, value: Value, scope: Scope, operation: Callable[[Value], Valu
 
 
 def _is_met(run: Run, conditions: Conditions, scope: Scope, has_stranger: bool) -> bool:
-    """Whether the failing alternative gets here.
+    """Return whether the failing alternative gets here.
 
     Callers may see to it that it does not. But a function that itself asks about the condition
     which chose the alternative expects both answers.

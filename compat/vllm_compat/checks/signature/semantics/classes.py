@@ -65,7 +65,7 @@ def lineage(run: Run, cls: Class) -> Lineage:
 
 
 def heirs(run: Run, base: Class) -> list[Class]:
-    """The client's subclasses of one of its own classes."""
+    """Return the client's subclasses of one of its own classes."""
     if run.heirs.get(base, (-1,))[0] != len(run.classes):
         # Which of its own classes derive from which does not change with the release.
         with run.unnoticed():
@@ -98,7 +98,7 @@ def declared_member(run: Run, cls: Class, name: str) -> Value:
 
 
 def member(run: Run, cls: Class, name: str, after: Class | None = None) -> Value:
-    """The class attribute, ABSENT, or UNKNOWN where a base that we cannot read may have it."""
+    """Return the class attribute, ABSENT, or UNKNOWN where a base that we cannot read may have it."""
     order = lineage(run, cls).order
     for base in order[order.index(after) + 1 :] if after in order else order:
         if isinstance(base, Class):
@@ -138,7 +138,7 @@ def has_unlisted_members(run: Run, cls: Class, name: str, on_instance: bool) -> 
 
 
 def is_meant_as_base(run: Run, cls: Class) -> bool:
-    """Whether something annotated with this class is likely to be of a subclass."""
+    """Return whether something annotated with this class is likely to be of a subclass."""
     if not cls.dated or "Base" in cls.name or cls.name.endswith("Mixin"):
         return True
     heads = [*cls.node.bases, *(keyword.value for keyword in cls.node.keywords)]

@@ -30,7 +30,7 @@ class Generator:
 
 
 def constructor(run: Run, cls: Class) -> Function | Signature | None:
-    """None if it cannot be told."""
+    """Return the class's constructor, or None if it cannot be told."""
     return run.remember(("constructor", cls), lambda: _constructor(run, cls), None, cls.dated)
 
 
@@ -59,7 +59,7 @@ def _constructor(run: Run, cls: Class) -> Function | Signature | None:
 
 
 def generator_of(run: Run, cls: Class) -> Generator | bool:
-    """True for an ordinary class, and False if a decorator may have changed its constructor."""
+    """Return what generates the constructor; else True, or False if a decorator may have changed it."""
     foreign = classes.lineage(run, cls).foreign
     header = ast.unparse(
         ast.Tuple([*cls.node.decorator_list, *(k.value for k in cls.node.keywords)])
@@ -121,7 +121,7 @@ def _generated(run: Run, cls: Class, generator: Generator) -> Signature | None:
 
 
 def fields(run: Run, cls: Class) -> dict[str, tuple[bool, bool, bool]]:
-    """For each field: whether it is keyword-only, has a default, and is a parameter at all."""
+    """Return for each field whether it is keyword-only, has a default, and is a parameter at all."""
     if cls.dated:
         return run.remember(("fields", cls), lambda: _fields(run, cls), {}, dated=True)
     return _fields(run, cls)
@@ -152,7 +152,7 @@ def _fields(run: Run, cls: Class) -> dict[str, tuple[bool, bool, bool]]:
 
 
 def signature(run: Run, function: Function) -> Signature | None:
-    """None if a decorator may accept other arguments than the function does."""
+    """Return the function's signature, or None if a decorator may accept other arguments."""
     if function.decorators <= KEEP_THE_SIGNATURE:
         return signature_of(function.node.args)
 

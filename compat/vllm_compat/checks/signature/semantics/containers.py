@@ -49,7 +49,7 @@ MAX_TEXT = 1000
 
 
 def if_present(entry: Value, value: Value) -> Value:
-    """`value`, under the conditions on which `entry` is there."""
+    """Return `value` under the conditions on which `entry` is there."""
     return choice((a if a is ABSENT else value, conditions) for a, conditions in options(entry))
 
 
@@ -105,7 +105,7 @@ def put(run: Run, table: Table, key: Value, value: Value, place: tuple[str, int]
 
 
 def update(run: Run, table: Table, source: Value) -> None:
-    """`table.update(source)`"""
+    """Follow `table.update(source)`."""
     sources = [(atom, conditions) for atom, conditions in options(source) if atom != NONE]
     tables = [(atom, conditions) for atom, conditions in sources if isinstance(atom, Table)]
     if len(tables) < len(sources):
@@ -195,7 +195,7 @@ def sliced(owner: Value, bounds: list[Value]) -> Value:
 
 
 def selected(run: Run, items: Items, others: Value, keep: bool) -> Items:
-    """The items that are, or are not, among `others`."""
+    """Return the items that are, or are not, among `others`."""
     kept: list[Value] = []
     for each in items.items:
         inside = chances(guards.compare(run, ast.In, present(each), others))
@@ -253,7 +253,7 @@ def call_method(
 
 
 def changed_list(run: Run, items: Items, name: str, arguments: Arguments) -> Items | None:
-    """What a list or set holds after a method that changes it in place."""
+    """Return what a list or set holds after a method that changes it in place."""
     if name in ("append", "add"):
         new = present(arguments.get(0))
         closed = items.closed and isinstance(new, Const)

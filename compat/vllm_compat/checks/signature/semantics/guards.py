@@ -112,7 +112,7 @@ def is_on_version(test: ast.expr) -> bool:
 
 
 def _is_flag(test: ast.expr) -> bool:
-    """What a flag selected elsewhere is still filtered by it, even where its value is known."""
+    """Return whether the test reads an attribute, which is a condition even where its value is known."""
     return isinstance(test.operand if isinstance(test, ast.UnaryOp) else test, ast.Attribute)
 
 
@@ -128,7 +128,7 @@ def _where(value: Value, truth: bool) -> Value:
 
 @functools.lru_cache(maxsize=2**16)
 def subject(node: ast.expr) -> str:
-    """`self.args.x` and `x` are taken for one setting, since the one is so often the other."""
+    """Return the name of the setting that is tested. `self.args.x` and `x` are taken for one."""
     is_named = isinstance(node, (ast.Name, ast.Attribute))
     return last_name(node).lstrip("_") if is_named else ast.unparse(node)
 
@@ -231,7 +231,7 @@ def _rebind(run: Run, node: ast.expr, scope: Scope, value: Value) -> None:
 
 
 def date_flags(run: Run, skipped: list[ast.stmt], scope: Scope) -> None:
-    """A flag that other releases would set keeps its value here because of this release."""
+    """Mark the flags that the skipped statements would have set as depending on the release."""
     for node, _, _ in flattened(skipped):
         for target in node.targets if isinstance(node, ast.Assign) else ():
             slots: Slots | None = scope.slots if isinstance(target, ast.Name) else None
@@ -242,7 +242,7 @@ def date_flags(run: Run, skipped: list[ast.stmt], scope: Scope) -> None:
 
 
 def forget(run: Run, name: str) -> None:
-    """What was known of `name` no longer holds once it is assigned."""
+    """Forget what was known of `name`, since it has been assigned."""
     path, stale = run.store.path, name.lstrip("_")
     for key in [k for k in path.data if isinstance(k, tuple) and k[0] == stale]:
         run.store.write(path, key, ABSENT)
@@ -293,7 +293,7 @@ def compare(run: Run, kind: type[ast.cmpop], left: Value, right: Value) -> Value
 
 
 def _are_names(value: Value) -> bool:
-    """Names are compared as sets, where the parts of a version are compared in order."""
+    """Return whether the items are names, which compare as a set, unlike the parts of a version."""
     items = value.items if isinstance(value, Items) else ()
     return bool(items) and all((text_of(item) or "").isidentifier() for item in items)
 

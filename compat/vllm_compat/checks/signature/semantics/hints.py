@@ -107,7 +107,7 @@ def one_of(cls: Class, type_arguments: tuple[Value, ...] = ()) -> Value:
 
 
 def _union(members: list[Value]) -> Value:
-    """With one member that we cannot read, nothing could be decided about the others."""
+    """Return the union, or UNKNOWN if a member is, since nothing could then be decided."""
     return UNKNOWN if UNKNOWN in members else either(members)
 
 

@@ -58,7 +58,7 @@ def made_by(run: Run, name: str, call: ast.Call, scope: Scope) -> Mark:
 
 
 def chance_to_run(run: Run, function: Function) -> int:
-    """By its own marks, and those of its class and its module."""
+    """Return how surely pytest runs the function, by its marks and those of its class and module."""
     owner, has_module_marks = function.owner, OF_ALL in run.project.text(function.module)
     if not (
         has_module_marks
@@ -81,7 +81,7 @@ def chance_to_run(run: Run, function: Function) -> int:
 
 
 def _chance(value: Value) -> int:
-    """A mark may be one of several, or a list of them."""
+    """Return how surely a test runs under this mark, choice of marks or list of marks."""
 
     def each() -> Iterator[int]:
         for atom, conditions in options(value):

@@ -83,12 +83,12 @@ def import_name(run: Run, source: Value, name: str) -> Value:
 
 
 def is_added_elsewhere(run: Run, name: str) -> bool:
-    """Another of the client's modules sets this attribute, perhaps on vLLM and perhaps first."""
+    """Return whether another of the client's modules sets this attribute, perhaps on vLLM."""
     return bool(run.project.stored_attributes.get(name, set()) - {run.flow.record.scope.module})
 
 
 def attribute(run: Run, module: Module, name: str) -> Value:
-    """`module.name`, or ABSENT."""
+    """Return `module.name`, or ABSENT."""
     if (patched := run.flow.patched.data.get((module, name))) is not None:
         return present(patched)
     if module.dated:
@@ -150,7 +150,7 @@ def global_value(run: Run, module: Module, name: str) -> Value:
 
 
 def _with_later_objects(run: Run, module: Module, name: str, value: Value) -> Value:
-    """A global that starts as a placeholder, and that functions fill with vLLM's objects."""
+    """Return a global's value, with the objects of vLLM that functions later put in its place."""
     tree = run.project.syntax(module)
     left: list[Value] = []
     for node, _, _ in flattened(tree.body if tree else []):
@@ -250,7 +250,7 @@ def _binds_at_run_time(binding: Binding) -> bool:
 def bound_value(
     run: Run, bindings: list[Binding], name: str, scope: Scope, typing: bool = False
 ) -> Value:
-    """The last binding wins, unless it is conditional."""
+    """Return the name's value: that of its last binding, and of earlier ones if that is conditional."""
     values: list[Value] = []
     for binding in reversed(bindings):
         node = statement_of(binding)

@@ -24,7 +24,7 @@ PARTS_OF_A_VERSION_TEST = (
 def misfits(
     run: Run, callee: Hashable, arguments: Arguments, check: Callable[[Run], list[Break]]
 ) -> list[Break]:
-    """That a call fits depends on its shape alone. How it fails is found anew each time."""
+    """Return how a call fails. That it fits is remembered by its shape; a failure is found anew."""
     keywords = tuple((name, value is ABSENT) for name, value in arguments.keywords.items())
     shape = len(arguments.positional), keywords, arguments.more_positional, arguments.more_keywords
 

@@ -138,7 +138,7 @@ class Run:
         return self.flow.store
 
     def pin(self) -> None:
-        """What is being computed holds for this release alone."""
+        """Record that what is being computed holds for this release alone."""
         self.touches += 1
         self._pins += 1
         self.reads += 1
@@ -224,7 +224,7 @@ class Run:
 
     @contextlib.contextmanager
     def unnoticed(self) -> Iterator[None]:
-        """For reads whose bearing on the result the caller accounts for itself."""
+        """Record no read of the release inside this block, since the caller accounts for them."""
         saved = self.touches, self._pins, self._premises, self.reads
         self._premises = {}
         try:
@@ -305,7 +305,7 @@ class Run:
                 self.flow = outer
 
     def dating(self, value: Value) -> Value:
-        """A flag that is set because of the release is no default that a user may change."""
+        """Mark the value as the release's doing if a test of the release led here. A user cannot change it."""
         flow = self.flow
         is_decided = flow.decided or any(a.touches < self.touches for a in flow.attempts)
         return as_dated(value) if is_decided else value
@@ -367,7 +367,7 @@ class Run:
         return dataclasses.replace(fault, file=scope.module.path, line=line, lines=lines)
 
     def give_up(self, name: str, place: tuple[str, int] | None = None) -> None:
-        """What is not followed is undecided. By default, its place is the present statement."""
+        """Record `name` as undecided, at `place` or else at the present statement."""
         flow = self.flow
         module = flow.inlined[-1].module if flow.inlined else flow.record.scope.module
         file, line = place or (module.path, getattr(flow.statement, "lineno", 1))

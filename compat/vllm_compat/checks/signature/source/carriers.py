@@ -65,7 +65,7 @@ class Carriers:
                 }
 
     def may_reach(self, module: Module) -> bool:
-        """By its text alone, for a module that does not parse."""
+        """Return whether a module that does not parse may reach vLLM, by its text alone."""
         return any(self._may_take(module, *pair) for pair in self.names.items())
 
     def _may_take(self, module: Module, source: Module, names: set[str]) -> bool:
@@ -114,7 +114,7 @@ class Carriers:
             self.names[module], self.spans[module] = flow.names, spans
 
     def _taken(self, node: ast.AST, module: Module) -> Iterator[str]:
-        """The names under which an import binds what carries vLLM."""
+        """Yield the names under which an import binds what carries vLLM."""
         if not isinstance(node, ast.Import | ast.ImportFrom):
             yield from ["vllm"] * imports_vllm(node)
         elif imports_vllm(node):
@@ -129,7 +129,7 @@ class Carriers:
                     yield alias.asname or alias.name
 
     def _behind(self, node: ast.AST, module: Module) -> Iterator[str]:
-        """The names that can be reached as attributes of what an import binds."""
+        """Yield the names that can be reached as attributes of what an import binds."""
         paths = _imported_by_call(node)
         if isinstance(node, ast.Import):
             paths = [
@@ -143,7 +143,7 @@ class Carriers:
                 yield from names if f"{holder.name}.".startswith(f"{target.name}.") else ()
 
     def _parts_of(self, module: Module) -> dict[ast.stmt, list[ast.AST]]:
-        """Each statement that runs in the module's own scope, with its nodes."""
+        """Return each statement that runs in the module's scope, with its nodes."""
         if module not in self._parts:
             tree = self._sources.syntax(module)
             statements = (node for node, _, _ in outlines.flattened(tree.body if tree else []))

@@ -54,7 +54,7 @@ class Flow:
         )
 
     def spread(self, nodes: list[ast.AST]) -> "Flow":
-        """The flow inside a function or class that has these nodes."""
+        """Return the flow inside a function or class that has these nodes."""
         inner = Flow(set(self.names), self.attributes, self.takes)
         for node in nodes:
             if type(node) in (ast.Import, ast.ImportFrom):
@@ -66,7 +66,7 @@ class Flow:
         return inner
 
     def leaks(self, definition: ast.ClassDef | FunctionNode, nodes: list[ast.AST]) -> bool:
-        """`self` must be the flow inside the definition."""
+        """Return whether something of vLLM gets out of the definition. `self` is the flow inside it."""
         if isinstance(definition, ast.ClassDef):
             if any(map(self.carries, definition.bases)) or any(n[:1] == "." for n in self.names):
                 return True

@@ -33,7 +33,7 @@ class Notebook:
 
 
 def read_notebook(data: bytes) -> Notebook:
-    """Raises ValueError if it is no notebook. One in another language is empty."""
+    """Read a notebook, or raise ValueError. One in another language than Python is empty."""
     text = data.decode(json.detect_encoding(data))
     try:
         content = json.loads(text)
@@ -66,7 +66,7 @@ def _language(metadata: Any) -> str:
 
 
 def _as_python(source: str) -> str | None:
-    """Without IPython's magics and shell commands, and with every line in its place."""
+    """Return a cell without IPython's magics and shell commands, and with every line in its place."""
     if source.lstrip().startswith("%%"):
         if not PYTHON_MAGICS.match(source.lstrip()):
             return ""

@@ -22,7 +22,7 @@ METHOD_CALL = re.compile(r"\.(\w+)\(")
 
 
 def _uses_vllm(node: ast.AST) -> bool:
-    """As opposed to speaking of it in a comment or a help text."""
+    """Return whether the node uses vLLM, as opposed to speaking of it in a text."""
     if isinstance(node, ast.Call):
         return any(
             is_vllm(a.value)
@@ -142,7 +142,7 @@ class Project:
         return self.unreadable
 
     def may_hide_a_break(self, path: str) -> bool:
-        """Whether a file that was not understood has to do with vLLM, as far as its text tells."""
+        """Return whether a file that was not understood has to do with vLLM, as far as its text tells."""
         module = self._by_path[path]
         text, stem = self.text(module), re.escape(module.name.rpartition(".")[2])
         if not text or "\0" in text or MENTION.search(text) or self.carriers.may_reach(module):
@@ -209,7 +209,7 @@ class Project:
         return not self.engine_methods.isdisjoint(METHOD_CALL.findall(text))
 
     def is_of_interest(self, function: Function) -> bool:
-        """Away from vLLM's imports, only one that names it, uses what carries it, or calls an engine."""
+        """Return whether a function is near vLLM's imports, names it, uses a carrier or calls an engine."""
         if function.module in self._near:
             return True
         if function.node not in self._interest:
@@ -287,7 +287,7 @@ class Project:
         }
 
     def replaces(self, definition: Class | Function) -> bool:
-        """Whether the client puts something else in its place, at a time that we cannot tell."""
+        """Return whether the client puts something else in its place, at a time that we cannot tell."""
         owner = definition.owner if isinstance(definition, Function) else None
         holder = owner.name if owner else definition.module.name.rpartition(".")[2]
         places = {(holder, definition.node.name), (definition.name, "__init__")}
@@ -301,7 +301,7 @@ class Project:
         return {name for module in self.checked for name in pattern.findall(self.text(module))}
 
     def is_named_elsewhere(self, name: str) -> bool:
-        """Whether a module that is not checked, and so guards nothing, calls it."""
+        """Return whether a module that is not checked, and so guards nothing, calls it."""
         if name not in self._elsewhere:
             others = (
                 self.text(module) for module in self.modules if module not in self.checked_set
@@ -311,7 +311,7 @@ class Project:
         return self._elsewhere[name]
 
     def imports_of(self, name: str) -> Iterator[Reference]:
-        """The import statements that have `name` in them, parsing no further than is asked."""
+        """Yield the import statements that have `name` in them, parsing no further than is asked."""
         if name not in self._importing:
             word = re.escape(name)
             line = re.compile(rf"(?:from|import) [\w., ]*\b{word}\b|import \([^)]*\b{word}\b")
@@ -321,7 +321,7 @@ class Project:
             yield from self.references(module).get(name, ())
 
     def uses(self, name: str) -> list[Reference]:
-        """Where the client reads `name`, or imports a module of that name."""
+        """Return where the client reads `name`, or imports a module of that name."""
         if name not in self._uses:
             modules = [m for m in self.modules if self._names_any(m, [re.escape(name)])]
             self._uses[name] = [r for m in modules for r in self.references(m).get(name, ())]

@@ -96,7 +96,7 @@ class Release:
         return "\n".join(self.lines(function.module)[first - 1 : last])
 
     def whole(self, function: Function) -> FunctionNode:
-        """The function with its body."""
+        """Return the function with its body."""
         if not function.dated:
             return function.node
         source = self.source(function)

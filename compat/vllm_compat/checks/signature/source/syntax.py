@@ -22,7 +22,7 @@ Edit = tuple[int, int, bytes]
 
 
 def parse(text: str) -> tuple[ast.Module, str]:
-    """The tree, and a text that this Python parses."""
+    """Return the tree, and a text that this Python parses."""
     if text.count("elif") > MAX_CHAIN and _has_long_chain(text):
         return _rewritten(text)
     try:
@@ -57,7 +57,7 @@ def _rewritten(text: str) -> tuple[ast.Module, str]:
 
 
 def _older(root: "Node", source: bytes, cuts: set[int], whole: bool = False) -> bytes:
-    """`cuts` gets the lines on which an `elif` became an `if`."""
+    """Return the source in older syntax, and add to `cuts` each line whose `elif` became an `if`."""
     at, end = (0, len(source)) if whole else root.byte_range
     edits, pending, parts = list[Edit](), [root], []
     while pending:
@@ -90,7 +90,7 @@ def _in_place_of(node: "Node", source: bytes, cuts: set[int]) -> bytes | None:
 
 
 def _fields(node: "Node") -> Iterator["Node"]:
-    """The expressions in an f-string or a template string."""
+    """Yield the expressions in an f-string or a template string."""
     for child in node.named_children:
         if child.type == "string":
             yield from _fields(child)
