@@ -16,7 +16,7 @@ from typing import Any
 from unittest import mock
 
 from ..protocol import MODULE, SERVE
-from .server_api import part
+from .server_api import PARSER_CLASS, part
 
 
 class Caught(BaseException):
@@ -30,11 +30,9 @@ def parser_of(entry: str) -> tuple[Any, list[str]]:
     def catch(parser: Any, *args: Any, **kwargs: Any) -> None:
         raise Caught(parser)
 
-    flexible = part("FlexibleArgumentParser", "utils.argparse_utils", "utils")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            mock.patch.object(flexible or argparse.ArgumentParser, "parse_args", catch)
-        )
+        parser_class = part(*PARSER_CLASS) or argparse.ArgumentParser
+        stack.enter_context(mock.patch.object(parser_class, "parse_args", catch))
         stack.enter_context(mock.patch.object(sys, "argv", ["vllm", *[SERVE] * (entry == SERVE)]))
         said = stack.enter_context(deprecations())
         try:

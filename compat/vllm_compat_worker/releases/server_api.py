@@ -17,6 +17,7 @@ MODULES = (
     "entrypoints.openai.api_server",
     "entrypoints.openai.cli_args",
 )
+PARSER_CLASS = ("FlexibleArgumentParser", "utils.argparse_utils", "utils")
 MANAGERS = {
     "tool": ("ToolParserManager", "tool_parsers", "entrypoints.openai.tool_parsers"),
     "reasoning": ("ReasoningParserManager", "reasoning", "entrypoints.openai.reasoning_parsers"),
@@ -37,8 +38,7 @@ def call_by_names(function: Callable[..., Any], **known: Any) -> Any:
 
 @functools.cache
 def argument_parser() -> Any:
-    flexible = part("FlexibleArgumentParser", "utils.argparse_utils", "utils")
-    return part("make_arg_parser")(flexible())
+    return part("make_arg_parser")(part(*PARSER_CLASS)())
 
 
 def parser_names(kind: str) -> list[str]:

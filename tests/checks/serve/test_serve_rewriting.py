@@ -1,7 +1,7 @@
 import pytest
 
 from vllm_compat.checks.serve import rewriting
-from vllm_compat.checks.serve.faults import Remedy
+from vllm_compat.checks.serve.faults import Change
 from vllm_compat.inputs.deployments.options import Option
 from vllm_compat_worker.protocol import MODULE, SERVE
 
@@ -17,14 +17,14 @@ def rewritten(options, *remedies):
 
 
 def test_a_remedy_takes_out_puts_in_or_only_advises():
-    assert rewritten([OLD, PORT], Remedy("", old=OLD)) == ["--port", "1"]
-    assert rewritten([], Remedy("", new=PORT)) == ["--port", "1"]
-    assert rewritten([PORT], Remedy("Think again.")) == ["--port", "1"]
+    assert rewritten([OLD, PORT], Change(old=OLD)) == ["--port", "1"]
+    assert rewritten([], Change(new=PORT)) == ["--port", "1"]
+    assert rewritten([PORT], Change(summary="Think again.")) == ["--port", "1"]
 
 
 def test_a_key_joins_the_json_that_is_there():
     config = Option("--speculative-config", ('{"n": 5}',))
-    moving = Remedy("", OLD, Option("--speculative-config.model", ("a",)))
+    moving = Change(OLD, Option("--speculative-config.model", ("a",)))
     assert rewritten([OLD, config], moving) == [config.flag, '{"n": 5, "model": "a"}']
 
 

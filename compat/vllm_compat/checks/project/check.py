@@ -78,8 +78,8 @@ def asks_for_cuda(failure: blame.Failure) -> NoVerdict | None:
 
 def undeclared_requirement(failure: blame.Failure) -> NoVerdict | None:
     """The project imports a package that it does not declare, which says nothing of the release."""
-    missing = failure.crash.missing_module
-    if missing and "." not in missing and missing != "vllm" and not failure.crash.innermost("vllm"):
+    crash, missing = failure.crash, failure.crash.missing_module
+    if missing and "." not in missing and missing != "vllm" and not crash.innermost("vllm"):
         return HarnessError(
             f"{missing} is not in the release's environment; declare it as a requirement of the "
             "project, or in the ini option compat_requirements."
@@ -87,14 +87,8 @@ def undeclared_requirement(failure: blame.Failure) -> NoVerdict | None:
     return None
 
 
-RULES = (
-    *blame.MACHINE,
-    blame.stand_in_bug,
-    blame.needs_gpu,
-    asks_for_cuda,
-    undeclared_requirement,
-    blame.worker_bug,
-)
+TEST_RULES = (asks_for_cuda, undeclared_requirement)
+RULES = (*blame.MACHINE, blame.stand_in_bug, blame.needs_gpu, *TEST_RULES, blame.worker_bug)
 
 
 def _failure(test: ProjectTest, crash: Crash, message: str) -> Outcome:

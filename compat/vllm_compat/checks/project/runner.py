@@ -65,8 +65,9 @@ class Runner:
             self.collect()
         assert self._job is not None
         ended = self._ended(self._job, test) if self._job.is_alive else None
-        if ended is None:
-            ended = _trouble_of(test.name, self._collection)
+        if ended is None:  # Its class, file or folder may have failed, or been skipped, as a whole.
+            files = self._collection["files"]
+            ended = next((files[place] for place in files if is_within(test.name, place)), None)
         if ended is None:
             raise HarnessError("The test was not collected a second time; its name may be random.")
         return ended
@@ -100,11 +101,3 @@ class Runner:
         finally:
             self._job.end()
         return None
-
-
-def _trouble_of(name: str, collection: Collection) -> Ended | None:
-    """Return how the collection of the test's class, file or folder ended, if it failed or was skipped."""
-    for place, ended in collection["files"].items():
-        if is_within(name, place):
-            return ended
-    return None

@@ -21,10 +21,8 @@ class ServeCheck(Check):
 
     def cells(self, axes: Axes) -> Iterator[Cell]:
         if deployment := axes.deployment:
-            pinned = (
-                request for request in axes.environments if request.vllm == deployment.release
-            )
-            baseline = next(pinned, axes.environments[0])
+            pinned = [r for r in axes.environments if r.vllm == deployment.release]
+            baseline = (pinned or axes.environments)[0]
             for request in axes.environments:
                 other = baseline if baseline.vllm != request.vllm else None
                 yield Cell(self.name, request, deployment=deployment, baseline=other)

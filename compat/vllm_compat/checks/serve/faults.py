@@ -11,12 +11,12 @@ MAX_QUOTE = 300
 
 
 @dataclass(frozen=True)
-class Remedy:
+class Change:
     """An option to take out, one to put in, or another entry point. With none, it is only advice."""
 
-    summary: str
     old: Option | None = None
     new: Option | None = None
+    summary: str = ""
     entry: str | None = None
 
 
@@ -25,7 +25,7 @@ class Spot:
     """The evidence of a fault in a deployment: its word, and what to write there."""
 
     word: Word
-    remedy: Remedy | None
+    remedy: Change | None
     call: Call[Parsed] | None = None  # The shortest one that the release refuses.
 
 
@@ -37,7 +37,7 @@ def fault_at(
     name: str,
     cause: object,
     message: str,
-    remedy: Remedy | None = None,
+    remedy: Change | None = None,
     *,
     is_error: bool = False,
 ) -> ServeFault:

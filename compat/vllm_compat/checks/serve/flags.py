@@ -11,7 +11,7 @@ from vllm_compat.inputs.deployments.options import Option
 from vllm_compat.inputs.deployments.reading import Deployment
 from vllm_compat_worker.protocol import MODULE, SERVE
 from . import rewriting, successors
-from .faults import Remedy, ServeFault, fault_at, quoted
+from .faults import Change, ServeFault, fault_at, quoted
 from .parser import Parser
 from .refusals import Refusal
 from .successors import Leads
@@ -22,7 +22,9 @@ DEPRECATED_HELP = re.compile(
     r" (?:is|has been) (?:now )?(?:deprecated|no longer used)"
 )
 DEPRECATING = re.compile(r"(?i)deprecat|will be removed|no effect|is ignored")
-BARE_MODEL = Remedy("The module takes the model as --model; `vllm serve` takes it without a flag.")
+BARE_MODEL = Change(
+    summary="The module takes the model as --model; `vllm serve` takes it without a flag."
+)
 NO_SUCCESSOR = "Leave it out, or correct it yourself. No successor was found, so the server's behaviour changes."
 
 
@@ -59,7 +61,7 @@ class Flags:
         elif self._is_bare_model(old):
             remedy = BARE_MODEL
         else:
-            remedy = self._replacement(old, leads) or Remedy(NO_SUCCESSOR, old)
+            remedy = self._replacement(old, leads) or Change(old, summary=NO_SUCCESSOR)
         return fault_at(old.words[0], name, cause, message, remedy, is_error=is_sure)
 
     def _is_bare_model(self, option: Option) -> bool:
@@ -83,16 +85,18 @@ class Flags:
             return f"never {near}", message, Leads([], is_typo=True)
         return "absent", f"There is no flag {flag}.", Leads([])
 
-    def _replacement(self, old: Option, leads: Leads) -> Remedy | None:
+    def _replacement(self, old: Option, leads: Leads) -> Change | None:
         """Return a change with which the server still does what `old` asked for."""
         if old.name == "--model":
-            return Remedy("Name the model without a flag.", entry=SERVE)
+            return Change(summary="Name the model without a flag.", entry=SERVE)
         others = [option for option in self.kept if option is not old]
         found = successors.for_flag(self.parser, old, leads, others)
         if found.option:
-            return Remedy(rewriting.advice(self.deployment, found.option), old, found.option)
+            return Change(old, found.option, rewriting.advice(self.deployment, found.option))
         if found.is_harmless:
-            return Remedy("Leave it out; the release's notice says that it is not needed.", old)
+            return Change(
+                old, None, "Leave it out; the release's notice says that it is not needed."
+            )
         return None
 
     def of_accepted(self, option: Option, sent: Option) -> Iterator[ServeFault]:

@@ -21,6 +21,7 @@ from vllm_compat.inputs.deployments.reading import Deployment, deployments_in
 from vllm_compat.inputs.deployments.words import UNKNOWN, Source, Word
 from vllm_compat_worker.protocol import SERVE
 from . import rewriting
+from .faults import Change
 from .review import Review
 
 Quote = Callable[[str], str]
@@ -64,7 +65,7 @@ def diff_of(review: Review) -> str | None:
     return None
 
 
-def _edits(deployment: Deployment, changes: list[rewriting.Change]) -> Iterator[Edit]:
+def _edits(deployment: Deployment, changes: list[Change]) -> Iterator[Edit]:
     launch = deployment.launch
     gone = [word for c in changes if c.old and not c.new for word in c.old.words]
     yield from (Edit(word, []) for word in gone)

@@ -12,7 +12,7 @@ from vllm_compat.inputs.deployments.reading import Deployment
 from vllm_compat.matrix.cells import Cell
 from vllm_compat_worker.protocol import MODULE, SERVE, Call, Json, Parsed
 from . import rewriting, surroundings
-from .faults import Remedy, ServeFault, fault_at, quoted
+from .faults import Change, ServeFault, fault_at, quoted
 from .flags import Flags
 from .parser import Parser, job_in
 from .refusals import sift
@@ -25,7 +25,7 @@ class Review:
     deployment: Deployment
     faults: list[ServeFault] = field(default_factory=list)
     undecided: list[Option] = field(default_factory=list)
-    changes: list[rewriting.Change] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
     rewritten: list[Option] = field(default_factory=list)  # For `vllm serve`, where there is that.
     entry: str = SERVE
     # The call in which the release took the rewritten command, and the values that it read.
@@ -35,7 +35,7 @@ class Review:
     doubt: str | None = None  # See `Flags.doubt`.
 
     @property
-    def remedies(self) -> list[Remedy]:
+    def remedies(self) -> list[Change]:
         return [fault.evidence.remedy for fault in self.faults if fault.evidence.remedy]
 
 
@@ -87,7 +87,7 @@ def _of_entry(deployment: Deployment, given: Parser, target: Parser) -> Iterator
     notices = [text for text in said if MODULE in text and launch.entry != IMAGE]
     if notices or not given.exists:
         message = quoted(notices[0]) if notices else f"There is no {name}."
-        remedy = Remedy(f"Start it with {ENTRY_NAMES[target.entry]}.", entry=target.entry)
+        remedy = Change(summary=f"Start it with {ENTRY_NAMES[target.entry]}.", entry=target.entry)
         yield fault_at(launch.head[-1], name, notices[:1], message, remedy, is_error=not notices)
 
 
@@ -107,9 +107,8 @@ def _rewrite(review: Review, options: list[Option], flags: Flags, target: Parser
         if not stranded or again.is_open or review.deployment.missing_config is not None:
             break
         for refusal in stranded:
-            review.faults.append(
-                _stranded(flags.of_refusal(refusal, is_open=True), refusal.options[0])
-            )
+            fault = flags.of_refusal(refusal, is_open=True)
+            review.faults.append(_stranded(fault, refusal.options[0]))
     if not again.refusals:
         review.proof = target.call(target.with_model(list(again.accepted.values())))
         review.values = target.job.call(review.proof)["values"]
@@ -122,5 +121,5 @@ def _stranded(fault: ServeFault, option: Option) -> ServeFault:
         fault,
         cause=("stranded", fault.cause),
         message=f"Once the command is rewritten: {fault.message}",
-        evidence=dataclasses.replace(fault.evidence, remedy=Remedy("Leave it out.", option)),
+        evidence=dataclasses.replace(fault.evidence, remedy=Change(option, None, "Leave it out.")),
     )

@@ -6,32 +6,23 @@ import functools
 import json
 import re
 import shlex
-from dataclasses import dataclass
 from typing import Any
 
 from vllm_compat.inputs.deployments.options import Option
 from vllm_compat.inputs.deployments.reading import Deployment
 from vllm_compat.inputs.deployments.words import UNKNOWN
 from vllm_compat_worker.protocol import MODULE, SERVE
-from .faults import Remedy
+from .faults import Change
 
 HEADS = {SERVE: ["vllm", "serve"], MODULE: ["python", "-m", MODULE]}
 
 
-@dataclass(frozen=True)
-class Change:
-    """An option to take out, one to put in, or one in the place of the other."""
-
-    old: Option | None
-    new: Option | None
-
-
-def changes_for(remedies: list[Remedy], options: list[Option]) -> list[Change]:
+def changes_for(remedies: list[Change], options: list[Option]) -> list[Change]:
     """Return the remedies' changes, in which keys that move into one config are one JSON value.
 
     Old releases take no dotted flags, and in later ones a dotted flag displaces the JSON beside it.
     """
-    changes = [Change(remedy.old, remedy.new) for remedy in remedies if remedy.old or remedy.new]
+    changes = [remedy for remedy in remedies if remedy.old or remedy.new]
     staying = [option for option in options if all(option is not change.old for change in changes)]
     for name in dict.fromkeys(c.new.name for c in changes if c.new and "." in c.new.flag):
         given = [option for option in staying if option.name == name]
@@ -41,7 +32,7 @@ def changes_for(remedies: list[Remedy], options: list[Option]) -> list[Change]:
         whole = as_json([*given[-1:], *(change.new for change in moving if change.new)])
         home = given[-1] if given else moving[0].old
         changes = [change for change in changes if change not in moving]
-        changes += [Change(c.old, None) for c in moving if c.old and c.old is not home]
+        changes += [Change(c.old) for c in moving if c.old and c.old is not home]
         changes.append(Change(home, whole))
     return changes
 

@@ -10,7 +10,7 @@ from vllm_compat.inputs.deployments.words import UNKNOWN, Word
 from vllm_compat.matrix.setups import PARALLEL, cards_needed
 from vllm_compat_worker import protocol
 from . import rewriting, successors
-from .faults import Remedy, ServeFault, fault_at, quoted
+from .faults import Change, ServeFault, fault_at, quoted
 from .parser import Parser
 from .refusals import Sifted
 
@@ -38,7 +38,7 @@ def of_variables(
         if not new:
             sentence += " No successor was found, so what it asked for is not done."
         elif all(option.flag != new.flag for option in kept):
-            remedy = Remedy(rewriting.advice(deployment, new), new=new)
+            remedy = Change(None, new, rewriting.advice(deployment, new))
         yield fault_at(variable.name, name, ("unread", last, new is None), sentence, remedy)
 
 
@@ -77,5 +77,5 @@ def of_adapters(
         message = (
             f"The server cannot load the adapters of {option.name}, since LoRA is not enabled."
         )
-        remedy = Remedy("Add --enable-lora.", new=Option("--enable-lora", ()))
+        remedy = Change(None, Option("--enable-lora", ()), "Add --enable-lora.")
         yield fault_at(option.words[0], option.name, "lora", message, remedy, is_error=is_sure)

@@ -9,10 +9,9 @@ from .domain.faults import BROAD, ancestors
 from .domain.outlines import nodes_in
 from .domain.values import MAYBE, NEVER, SURELY
 from .interpreter.exceptions import names_in
+from .source.carriers import IMPORTS
 from .source.project import Reference
 from .survey import Survey
-
-IMPORTS = (ast.Import, ast.ImportFrom)
 
 
 class Reach:
@@ -104,15 +103,6 @@ class Reach:
     def _is_tried_by_callee(self, use: Reference, exception: str) -> bool:
         """Return whether it is handed to a function of the client's that has a handler for `exception`."""
         name = self.project.handed_to.get(use.node)
-        callees = (
-            callee
-            for callee in self.project.parents
-            if name and getattr(callee, "name", "") == name
-        )
-        handlers = (
-            n for callee in callees for n in nodes_in(callee) if isinstance(n, ast.ExceptHandler)
-        )
-        return any(
-            handler.type is None or ancestors(exception) & {*names_in(handler.type)}
-            for handler in handlers
-        )
+        callees = (node for node in self.project.parents if getattr(node, "name", "") == name)
+        caught = (n.type for c in callees for n in nodes_in(c) if isinstance(n, ast.ExceptHandler))
+        return any(kind is None or ancestors(exception) & {*names_in(kind)} for kind in caught)

@@ -78,14 +78,8 @@ class TemplateCheck(Check):
     ) -> Iterator[tuple[Finding, Fix]]:
         if outcome.findings[0].code not in [code.name for code in self.codes]:
             yield from find_fixes(_load_cell(cell), outcome, context)
-            return
-        survey = context.workspace(cell.environment).kept("survey", cell.id)
-        if survey is None or (remedy := fixes.search(survey)) is None:
-            return
-        for finding in outcome.findings:
-            fault = survey.reported.get(finding.id)
-            if finding.severity == "error" and fault in survey.witnesses and remedy.mends(fault):
-                yield finding, remedy.for_fault(fault)
+        elif survey := context.workspace(cell.environment).kept("survey", cell.id):
+            yield from fixes.search(survey, outcome)
 
 
 def _load_cell(cell: Cell) -> Cell:

@@ -5,54 +5,42 @@ from collections.abc import Iterator
 
 from vllm_compat.checks.fix import Fix
 from vllm_compat.checks.flags import as_flags
+from vllm_compat.core.results import Finding, Outcome
 from . import scripts
-from .faults import TemplateFault
 from .survey import Survey
 
 
-@dataclasses.dataclass(frozen=True)
-class Remedy:
-    summary: str
-    python: str | None
-    serve: str | None
-    survey: Survey
-
-    def mends(self, fault: TemplateFault) -> bool:
-        """Return whether the fault is gone with this change."""
-        return fault not in self.survey.witnesses
-
-    def for_fault(self, fault: TemplateFault) -> Fix:
-        return Fix(self.summary, self.python, self.serve, scripts.for_fault(self.survey, fault))
-
-
-def search(survey: Survey) -> Remedy | None:
-    """Return the first change with which no conversation has an error."""
-    errors = {fault for fault, witness in survey.witnesses.items() if witness.severity == "error"}
-    if not errors or survey.runaways or not survey.renderer.job.is_alive:
-        return None
-    for remedy in _candidates(survey):
-        remedy.survey.run()
-        if remedy.survey.renderer.ended_by:
-            return None
-        left = remedy.survey.witnesses.values()
-        is_clean = not remedy.survey.skipped and all(w.severity != "error" for w in left)
-        if is_clean and any(map(remedy.mends, errors)):
-            return remedy
-    return None
+def search(survey: Survey, outcome: Outcome) -> Iterator[tuple[Finding, Fix]]:
+    """Yield each error with the first change after which no conversation has an error."""
+    errors = [(f, survey.reported.get(f.id)) for f in outcome.findings if f.severity == "error"]
+    mendable = [
+        (finding, fault) for finding, fault in errors if fault and fault in survey.witnesses
+    ]
+    if not mendable or survey.runaways:
+        return
+    for fix, changed in _candidates(survey):
+        if not survey.renderer.job.is_alive:
+            return
+        changed.run()
+        is_whole = not (changed.skipped or changed.renderer.ended_by)
+        mended = [pair for pair in mendable if pair[1] not in changed.witnesses]
+        if mended and is_whole and all(w.severity != "error" for w in changed.witnesses.values()):
+            for finding, fault in mended:
+                yield finding, dataclasses.replace(fix, script=scripts.for_fault(changed, fault))
+            return
 
 
-def _candidates(survey: Survey) -> Iterator[Remedy]:
+def _candidates(survey: Survey) -> Iterator[tuple[Fix, Survey]]:
     cell, renderer = survey.cell, survey.renderer
     if cell.base and cell.base.variants:
         is_file = cell.base.source.endswith(".jinja") and renderer.via == "vllm"
         serve = as_flags({"chat_template": cell.base.source}) if is_file else None
         summary = f"Use the template of {cell.base.source}."
-        yield Remedy(summary, None, serve, Survey(cell, renderer, cell.base.variants, False))
+        yield Fix(summary, None, serve, None), Survey(cell, renderer, cell.base.variants, False)
     for name in ("string", "openai") if renderer.via == "vllm" else ():
         formatting = dataclasses.replace(renderer, content_format=name)
         changed = Survey(cell, formatting, survey.variants, survey.is_bundled)
         summary = f"Tell vLLM that the template takes content in the {name!r} format."
         serve = as_flags({"chat_template_content_format": name})
-        yield Remedy(
-            summary, f"llm.chat(messages, chat_template_content_format={name!r})", serve, changed
-        )
+        python = f"llm.chat(messages, chat_template_content_format={name!r})"
+        yield Fix(summary, python, serve, None), changed

@@ -10,7 +10,7 @@ from vllm_compat.checks.script import Script
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Unsupported, Untested
-from vllm_compat.core.results import Outcome
+from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.templates import as_variants, templates_in
 from vllm_compat.matrix.cells import Cell
@@ -192,15 +192,10 @@ def _report_missing(survey: Survey, outcome: Outcome) -> None:
     # A base model that nobody means to chat with is complete without one.
     is_wanted = unread or cell.template or cell.base or cell.conversations or cell.required
     outcome.status, outcome.reason = "unsupported", message
-    fault = Fault(
-        "template.missing",
-        file,
-        message,
-        "error" if is_wanted else "warning",
-        "transformers" if unread else "checkpoint",
-        evidence=Rendering(CONTROL_REQUEST),
-    )
-    _report_of_file(fault, scripts.for_fault(survey, fault), file, outcome)
+    severity = "error" if is_wanted else "warning"
+    layer, shown = "transformers" if unread else "checkpoint", Rendering(CONTROL_REQUEST)
+    fault = Fault("template.missing", file, message, severity, layer, evidence=shown)
+    _add(fault, scripts.for_fault(survey, fault), outcome).file = file
 
 
 def _report_conflict(model: Model, renderer: Renderer, outcome: Outcome) -> None:
@@ -209,19 +204,10 @@ def _report_conflict(model: Model, renderer: Renderer, outcome: Outcome) -> None
     names = ("chat_template.jinja", "tokenizer_config.json")
     if all(name in texts for name in names) and texts[names[0]] != texts[names[1]]:
         message = f"{names[0]} and {names[1]} hold different templates, so the prompt depends on the transformers version."
-        fault = Fault(
-            "template.conflict",
-            model.source,
-            message,
-            "warning",
-            "checkpoint",
-            evidence=Rendering({}),
-        )
-        _report_of_file(fault, scripts.for_conflict(renderer, fault), model.source, outcome)
+        file, shown = model.source, Rendering({})
+        fault = Fault("template.conflict", file, message, "warning", "checkpoint", evidence=shown)
+        _add(fault, scripts.for_conflict(renderer, fault), outcome).file = file
 
 
-def _report_of_file(
-    fault: TemplateFault, script: Script, file: str | None, outcome: Outcome
-) -> None:
-    fault = dataclasses.replace(fault, error=scripts.error_of(fault), script=script)
-    fault.report(outcome).file = file
+def _add(fault: TemplateFault, script: Script, outcome: Outcome) -> Finding:
+    return dataclasses.replace(fault, error=scripts.error_of(fault), script=script).report(outcome)

@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass
 
-from vllm_compat.checks.flags import flag_words
-from vllm_compat_worker.protocol import Json
-
 
 @dataclass(frozen=True)
 class Parsers:
@@ -12,14 +9,10 @@ class Parsers:
     reasoning: str | None = None
 
     def flags(self, needs_switch: bool) -> list[str]:
-        options: Json = {}
-        if self.tool:
-            options.update(enable_auto_tool_choice=True, tool_call_parser=self.tool)
-        if self.reasoning and needs_switch:
-            options["enable_reasoning"] = True
+        words = ["--enable-auto-tool-choice", "--tool-call-parser", self.tool] if self.tool else []
         if self.reasoning:
-            options["reasoning_parser"] = self.reasoning
-        return flag_words(options)
+            words += [*["--enable-reasoning"] * needs_switch, "--reasoning-parser", self.reasoning]
+        return words
 
     def __str__(self) -> str:
         named = [f"the {kind} parser {name}" for kind, name in vars(self).items() if name]

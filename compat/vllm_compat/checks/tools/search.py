@@ -80,14 +80,8 @@ class Search:
         def closeness(trial: Trial, error: Exchange) -> tuple[int, ...]:
             is_read = error.aspect not in ("no-call", "swallowed-call", "leaked-reasoning")
             works_whole = error.chunk is not WHOLE
-            has_tool = trial.parsers.tool is not None
-            return (
-                has_tool,
-                not is_broken(trial),
-                works_whole,
-                is_read,
-                *self._preference(trial.parsers),
-            )
+            progress = bool(trial.parsers.tool), not is_broken(trial), works_whole, is_read
+            return *progress, *self._preference(trial.parsers)
 
         return max(failed, key=lambda pair: closeness(*pair))[0]
 

@@ -7,25 +7,7 @@ from hypothesis import strategies as st
 
 from vllm_compat.checks.sampling import distinct_examples
 
-PIECES = [
-    "Oslo",
-    "a b",
-    '"',
-    "'",
-    "\\",
-    "\n",
-    "{",
-    "}",
-    "[",
-    "]",
-    "<",
-    ">",
-    "&",
-    ",",
-    "=",
-    "é",
-    "😀",
-]
+PIECES = ["Oslo", "a b", *"\"'\\\n{}[]<>&,=é😀"]
 KEYS = st.sampled_from(["city", "name", "arguments", "path", "max_days", "x"])
 # Formats without quotes cannot tell a string's outer spaces from their own.
 STRINGS = st.lists(st.sampled_from(PIECES), max_size=4).map("".join).map(str.strip)

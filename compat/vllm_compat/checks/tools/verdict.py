@@ -160,39 +160,31 @@ class Judgement:
             name = parsers.reasoning
         if is_best := fault.is_error and AUTO in vars(self.wanted).values():
             message = f"None of this release's parsers reads the template's format. {message}"
-        if (
-            fault.is_error
-            and (exchange.chunk is None or fault.crash)
-            and exchange.aspect != "error"
-        ):
+        is_format = (exchange.chunk is None or fault.crash) and exchange.aspect != "error"
+        if fault.is_error and is_format:
             layer = "template"
         if fault.code == "reasoning.leaked" and not parsers.reasoning:
             message = (
                 f"Without a reasoning parser, {fault.message}; `--reasoning-parser auto` finds one."
             )
             layer, parsers = "template", Parsers()  # It is the same under any tool parser.
-        culprit = tokenizer_faults.explain(trial, exchange) if fault.is_error else None
-        if culprit:
-            message, layer, name = f"{message} {culprit.sentence}", "checkpoint", culprit.marker
+        fault = dataclasses.replace(fault, message=message, layer=layer, name=name)
+        fault = tokenizer_faults.explained(trial, fault)
         flags = remedy and self._flags(remedy.trial)
         finding = dataclasses.replace(
             fault,
             # Releases share a finding only if its fix holds for each.
-            cause=(source, vars(parsers), fault.cause, is_best, culprit and culprit.marker, flags),
-            message=message,
-            layer=layer,
-            name=name,
+            cause=(source, vars(parsers), fault.cause, is_best, fault.name, flags),
             error=scripts.error_of(fault),
             script=scripts.for_fault(trial, fault),
-            advice=culprit.advice if culprit else None,
             details={"aspect": exchange.aspect, "parsers": vars(trial.parsers)},
         ).report(self.outcome)
-        finding.file, finding.line = source if layer != "vllm" else None, None
+        finding.file, finding.line = source if fault.layer != "vllm" else None, None
         if isinstance(reply := exchange.reply, Crash):
             finding.details["written"] = exchange.written["text"]
         else:
             finding.details.update(written=reply["text"], reply=_as_message(reply))
-            if reply["logged"] and layer == "vllm":
+            if reply["logged"] and fault.layer == "vllm":
                 Crash.from_json(reply["logged"]).locate(finding)
         if remedy:
             summary = f"Serve it with {remedy.trial.parsers}.{_alternatives(remedy)}"

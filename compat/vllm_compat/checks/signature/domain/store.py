@@ -122,9 +122,7 @@ class Store:
         is_settled = all_came_back and not self.in_doubt
         common -= IN_DOUBT if is_settled else ALWAYS
         conditions = [frozenset(f for f in known - common if f[1] is not ABSENT) for known in facts]
-        sides = [
-            (changes, condition) for (changes, _), condition in zip(exits, conditions, strict=True)
-        ]
+        sides = [(changes, when) for (changes, _), when in zip(exits, conditions, strict=True)]
         holders: dict[Slots, list[tuple[Changes, Conditions]]] = {}
         for place in {place: None for changes, _ in exits for place in changes}:
             slots, key = place
@@ -141,7 +139,7 @@ class Store:
                 # An object that one branch made has no state on the others.
                 holders[slots] = [side for side in sides if (slots, BORN) in side[0]] or sides
             old = slots.data.get(key, ABSENT)
-            values = [(changes.get(place, old), condition) for changes, condition in holders[slots]]
+            values = [(changes.get(place, old), when) for changes, when in holders[slots]]
             if old is ABSENT and type(slots) is Variables and type(key) is str:
                 values = [option for option in values if option[0] is not ABSENT] or values
             value = values[0][0]

@@ -260,7 +260,7 @@ def field_value(run: Run, cls: Class, name: str) -> Value:
 def _own_field(run: Run, cls: Class, name: str) -> Value:
     found: list[Value] = []
     for method in dict.fromkeys(method for method, _ in cls.body["fields"][name]):
-        function = classes.declared_member(run, cls, method)
+        function = classes.defined_in(run, cls, method)
         found.append(
             functions.left_in(run, function, name) if isinstance(function, Function) else UNKNOWN
         )

@@ -11,9 +11,7 @@ def as_inherited(run: Run, cls: Class, base: Class, name: str, value: Value) -> 
     """Return what `self.name` holds in `cls`, where `base` with its own methods leaves `value` there."""
     if base is cls or base.dated or not _objects_of_vllm(value):
         return value
-    setters = (
-        classes.declared_member(run, base, setter) for setter, _ in base.body["fields"][name]
-    )
+    setters = (classes.defined_in(run, base, setter) for setter, _ in base.body["fields"][name])
     nodes = (setter.node for setter in setters if isinstance(setter, Function))
     for hook in sorted({used for node in nodes for used in functions.fields_used(node)[0]}):
         old, new = classes.method(run, base, hook), classes.method(run, cls, hook)

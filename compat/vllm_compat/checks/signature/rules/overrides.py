@@ -72,9 +72,7 @@ def of_internal_call(
     candidates = [function]
     if not receiver.exact and not misfits(run, function, arguments, 1):
         heirs = classes.heirs(run, receiver.cls) if name in run.project.engine_methods else []
-        found = (
-            classes.declared_member(run, h, name) for h in heirs if _gets_here(run, h, receiver)
-        )
+        found = (classes.defined_in(run, h, name) for h in heirs if _gets_here(run, h, receiver))
         candidates += [method for method in found if isinstance(method, Function)]
     caller = run.flow.inlined[-1] if run.flow.inlined else run.flow.record.scope.function
     shown = caller.name if caller else "the module"

@@ -85,7 +85,7 @@ def quietly(run: Run, node: ast.expr, cls: Class) -> Value:
     return value
 
 
-def declared_member(run: Run, cls: Class, name: str) -> Value:
+def defined_in(run: Run, cls: Class, name: str) -> Value:
     bindings = [b for b in cls.body["names"].get(name, ()) if not b.get("typing_only")]
     if not bindings:
         return ABSENT
@@ -104,7 +104,7 @@ def member(run: Run, cls: Class, name: str, after: Class | None = None) -> Value
         if isinstance(base, Class):
             if (patched := run.flow.patched.data.get((base, name))) is not None:
                 return patched
-            if (found := declared_member(run, base, name)) is not ABSENT:
+            if (found := defined_in(run, base, name)) is not ABSENT:
                 return found
         elif name == "__init__" and base.rpartition(".")[2] not in PLAIN_BASES:
             return UNKNOWN
@@ -180,6 +180,4 @@ def methods_of(run: Run, cls: Class) -> list[Function]:
     names = [
         n for n, bs in cls.body["names"].items() if isinstance(statement_of(bs[-1]), FunctionNode)
     ]
-    return [
-        found for name in names if isinstance(found := declared_member(run, cls, name), Function)
-    ]
+    return [found for name in names if isinstance(found := defined_in(run, cls, name), Function)]

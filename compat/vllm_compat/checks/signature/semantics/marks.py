@@ -59,12 +59,8 @@ def made_by(run: Run, name: str, call: ast.Call, scope: Scope) -> Mark:
 
 def chance_to_run(run: Run, function: Function) -> int:
     """Return how surely pytest runs the function, by its marks and those of its class and module."""
-    owner, has_module_marks = function.owner, OF_ALL in run.project.text(function.module)
-    if not (
-        has_module_marks
-        or function.node.name.startswith("test")
-        or (owner and "Test" in owner.name)
-    ):
+    owner, in_module = function.owner, OF_ALL in run.project.text(function.module)
+    if not (in_module or function.node.name.startswith("test") or (owner and "Test" in owner.name)):
         return SURELY
     nodes = [*function.node.decorator_list, *(owner.node.decorator_list if owner else ())]
     for statement in owner.node.body if owner else ():
@@ -73,9 +69,7 @@ def chance_to_run(run: Run, function: Function) -> int:
     scope, chance = function.closure or Scope(function.module), SURELY
     with run.apart(scope):
         values = [run.evaluate(node, scope) for node in nodes]
-        values.append(
-            modules.lookup(run, Scope(function.module), OF_ALL) if has_module_marks else UNKNOWN
-        )
+        values.append(modules.lookup(run, Scope(function.module), OF_ALL) if in_module else UNKNOWN)
         chance = min(map(_chance, values))
     return chance
 

@@ -106,9 +106,7 @@ class Carriers:
                 spans |= _spans_in(node, inner)
                 if isinstance(node, DEFINITIONS) and inner.leaks(node, nodes):
                     flow.names.add(node.name)
-                declared = (
-                    name for inner in nodes if type(inner) is ast.Global for name in inner.names
-                )
+                declared = (name for n in nodes if type(n) is ast.Global for name in n.names)
                 flow.names |= inner.names & {*declared}
         if spans:
             self.names[module], self.spans[module] = flow.names, spans

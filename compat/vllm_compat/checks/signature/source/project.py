@@ -188,7 +188,7 @@ class Project:
             for node in classes
             if MENTION.search(node.name)
             for base in node.bases
-            if self._defines(base)
+            if last_name(base) in self._class_names
         }
         self._near = self.importers | {m for m in self.mentioning if MENTION.search(m.path)}
         return [
@@ -244,9 +244,6 @@ class Project:
             found = re.findall(r"\n[ \t]+global ([\w, ]+)", self.text(module))
             self._globals[module] = {name.strip() for names in found for name in names.split(",")}
         return self._globals[module]
-
-    def _defines(self, base: ast.expr) -> bool:
-        return last_name(base) in self._class_names
 
     @functools.cached_property
     def _class_names(self) -> set[str]:
