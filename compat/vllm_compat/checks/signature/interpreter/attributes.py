@@ -253,11 +253,11 @@ def field_value(run: Run, cls: Class, name: str) -> Value:
         )
     unfinished = (f.node.name for f in run.running if isinstance(f, Function) and f.owner is cls)
     if not {method for method, _ in setters}.isdisjoint(unfinished):
-        return _own_field(run, cls, name)
-    return run.remember((cls, name, "field"), lambda: _own_field(run, cls, name), UNKNOWN, False)
+        return _left_field(run, cls, name)
+    return run.remember((cls, name, "field"), lambda: _left_field(run, cls, name), UNKNOWN, False)
 
 
-def _own_field(run: Run, cls: Class, name: str) -> Value:
+def _left_field(run: Run, cls: Class, name: str) -> Value:
     found: list[Value] = []
     for method in dict.fromkeys(method for method, _ in cls.body["fields"][name]):
         function = classes.defined_in(run, cls, method)
