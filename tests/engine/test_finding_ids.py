@@ -57,7 +57,7 @@ def test_a_tools_finding(messages_by_id, root, monkeypatch):
     axes = {"checks": "tools", "templates": template, "tool_parsers": "hermes"}
     before = messages_by_id(**axes)
     monkeypatch.setattr(trial, "fault_of", reworded(tools_faults.fault_of))
-    monkeypatch.setattr(Parsers, "__str__", repr)
+    monkeypatch.setattr(Parsers, "__str__", Parsers.__repr__)
     assert_only_words_differ(before, messages_by_id(**axes))
 
 
