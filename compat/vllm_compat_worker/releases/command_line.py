@@ -16,7 +16,7 @@ from typing import Any
 from unittest import mock
 
 from ..protocol import MODULE, SERVE
-from .server_api import part
+from .server_api import PARSER_CLASS, part
 
 
 class Caught(BaseException):
@@ -25,16 +25,14 @@ class Caught(BaseException):
 
 @functools.cache
 def parser_of(entry: str) -> tuple[Any, list[str]]:
-    """The parser, or None if there is no such entry point, and what was deprecated on the way."""
+    """Return the parser, or None if there is no such entry point, and notices that deprecate it."""
 
     def catch(parser: Any, *args: Any, **kwargs: Any) -> None:
         raise Caught(parser)
 
-    flexible = part("FlexibleArgumentParser", "utils.argparse_utils", "utils")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(
-            mock.patch.object(flexible or argparse.ArgumentParser, "parse_args", catch)
-        )
+        parser_class = part(*PARSER_CLASS) or argparse.ArgumentParser
+        stack.enter_context(mock.patch.object(parser_class, "parse_args", catch))
         stack.enter_context(mock.patch.object(sys, "argv", ["vllm", *[SERVE] * (entry == SERVE)]))
         said = stack.enter_context(deprecations())
         try:
@@ -45,9 +43,9 @@ def parser_of(entry: str) -> tuple[Any, list[str]]:
 
 
 def _enter(entry: str) -> None:
-    own = importlib.metadata.distribution("vllm")
+    distribution = importlib.metadata.distribution("vllm")
     if entry == SERVE:
-        for script in own.entry_points:
+        for script in distribution.entry_points:
             if (script.group, script.name) == ("console_scripts", "vllm"):
                 script.load()()
     elif importlib.util.find_spec("vllm.entrypoints.openai") and importlib.util.find_spec(MODULE):
@@ -55,7 +53,7 @@ def _enter(entry: str) -> None:
 
 
 def server_parser(parser: Any) -> Any:
-    """The part of the parser that has the server's flags."""
+    """Return the part of the parser that has the server's flags."""
     commands = (a.choices for a in parser._actions if isinstance(a, argparse._SubParsersAction))
     return next(commands, {}).get(SERVE, parser)
 

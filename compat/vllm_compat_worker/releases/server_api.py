@@ -17,6 +17,7 @@ MODULES = (
     "entrypoints.openai.api_server",
     "entrypoints.openai.cli_args",
 )
+PARSER_CLASS = ("FlexibleArgumentParser", "utils.argparse_utils", "utils")
 MANAGERS = {
     "tool": ("ToolParserManager", "tool_parsers", "entrypoints.openai.tool_parsers"),
     "reasoning": ("ReasoningParserManager", "reasoning", "entrypoints.openai.reasoning_parsers"),
@@ -25,7 +26,7 @@ MANAGERS = {
 
 @functools.cache
 def part(name: str, *modules: str) -> Any:
-    """None if the release has no such part."""
+    """Return `name` from the first of these modules that has it, or None."""
     found = (member(f"vllm.{module}", name) for module in modules or MODULES)
     return next(filter(None, found), None)
 
@@ -37,12 +38,11 @@ def call_by_names(function: Callable[..., Any], **known: Any) -> Any:
 
 @functools.cache
 def argument_parser() -> Any:
-    flexible = part("FlexibleArgumentParser", "utils.argparse_utils", "utils")
-    return part("make_arg_parser")(flexible())
+    return part("make_arg_parser")(part(*PARSER_CLASS)())
 
 
 def parser_names(kind: str) -> list[str]:
-    """The release's tool or reasoning parsers."""
+    """Return the release's tool or reasoning parsers."""
     if (manager := part(*MANAGERS[kind])) is None:
         return []
     if hasattr(manager, "list_registered"):
@@ -51,5 +51,5 @@ def parser_names(kind: str) -> list[str]:
 
 
 def has_second_engine() -> bool:
-    """Whether the server runs on V1 unless told otherwise."""
+    """Return whether the server runs on V1 unless told otherwise."""
     return hasattr(part("AsyncLLM", "v1.engine.async_llm"), "from_vllm_config")

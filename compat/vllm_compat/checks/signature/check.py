@@ -11,8 +11,8 @@ from vllm_compat.core.results import Outcome
 from vllm_compat.matrix.axes import Axes
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.runtime.index import selection
+from .checker import Checker
 from .confirm import confirm_errors
-from .judging import Checker
 
 
 class SignatureCheck(Check):
@@ -52,7 +52,7 @@ class SignatureCheck(Check):
 
 
 def root_of(folder: Path) -> str:
-    """The folder's path from the working folder, with forward slashes on any system."""
+    """Return the folder's path from the working folder, with forward slashes on any system."""
     try:
         path = os.path.relpath(folder)
     except ValueError:  # It lies on another drive.

@@ -13,7 +13,7 @@ from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.inputs.models import PLAIN_MODEL
 from vllm_compat.matrix.axes import Axes
 from vllm_compat.matrix.cells import Cell, Needs
-from . import fixes, judging
+from . import fixes, verdict
 
 
 class TemplateCheck(Check):
@@ -57,7 +57,7 @@ class TemplateCheck(Check):
         """Judge the template. If the user's pins break every model, report that instead."""
         request = cell.environment
         try:
-            outcome = judging.run(cell, context.workspace(request))
+            outcome = verdict.judge(cell, context.workspace(request))
         except (HarnessError, Untested) as stop:
             if (
                 request.is_stock
@@ -78,18 +78,12 @@ class TemplateCheck(Check):
     ) -> Iterator[tuple[Finding, Fix]]:
         if outcome.findings[0].code not in [code.name for code in self.codes]:
             yield from LoadCheck().fixes(_load_cell(cell), outcome, context)
-            return
-        survey = context.workspace(cell.environment).kept("survey", cell.id)
-        if survey is None or (remedy := fixes.search(survey)) is None:
-            return
-        for finding in outcome.findings:
-            fault = survey.reported.get(finding.id)
-            if finding.severity == "error" and fault in survey.witnesses and remedy.mends(fault):
-                yield finding, remedy.for_fault(fault)
+        elif survey := context.workspace(cell.environment).kept("survey", cell.id):
+            yield from fixes.search(survey, outcome)
 
 
 def _load_cell(cell: Cell) -> Cell:
-    """With the cell's own model where it can run, so that its two cells share one finding."""
+    """Return a `load` cell, of the same model if that can run, so that both share one finding."""
     model = cell.model
     if model is None or model.is_quantized or model.is_bare_adapter:
         model = PLAIN_MODEL

@@ -1,55 +1,55 @@
-"""Tell whether the model's own tokenizer keeps a parser from seeing a marker."""
+"""Tell whether the model's tokenizer keeps a parser from seeing a marker."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import replace
+from pathlib import Path
 
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Untested
 from vllm_compat_worker.serving.differences import reply_differences
 from . import markers
-from .faults import Fault
+from .faults import Exchange, ReplyFault
 from .trial import Trial
 
+UNMARK = (
+    'Set "special": false on the format\'s markers in tokenizer.json and tokenizer_config.json, '
+    'or send "skip_special_tokens": false with each request.'
+)
+RESTORE = "Serve the tokenizer that the model was trained with, if that has these markers."
 
-@dataclass(frozen=True)
-class TokenizerFault:
-    marker: str
-    cause: str
-    advice: str
+
+def explained(trial: Trial, fault: ReplyFault) -> ReplyFault:
+    """Return an error as the tokenizer's, if the turn comes back once its part is taken away."""
+    laid_out, exchange = trial.subject.model_folder, fault.evidence
+    if laid_out is None or not fault.is_error:
+        return fault
+    if marker := _dropped_as_special(trial, exchange, laid_out.folder):
+        why = f"marks {marker} as special, so it is dropped before the parser sees it"
+        advice = UNMARK
+    else:
+        seen = markers.tokens_in((trial.writer.prompt_end(None) or "") + exchange.written["text"])
+        missing = [m for m in seen if not trial.subject.server.is_one_token(laid_out.folder, m)]
+        if not (missing and _works_with_generated(trial)):
+            return fault
+        why = f"has no token for {', '.join(missing)}, and with one the parser works"
+        marker, advice = missing[0], RESTORE
+    message = f"{fault.message} The tokenizer {why}."
+    return replace(fault, message=message, layer="checkpoint", name=marker, advice=advice)
 
 
-def explain(trial: Trial, fault: Fault) -> TokenizerFault | None:
-    """Each cause is confirmed: with it taken away, the same turn comes back."""
-    own = trial.subject.own
-    if own is None:
+def _dropped_as_special(trial: Trial, exchange: Exchange, folder: Path) -> str | None:
+    reply, written = exchange.reply, exchange.written
+    if isinstance(reply, Crash) or not reply["skips_special_tokens"]:
         return None
-    server, written = trial.subject.server, markers.tokens_in(fault.written["text"])
-    if fault.reply and fault.reply["skips_special_tokens"]:
-        request = {**fault.request, "skip_special_tokens": False}
-        reply = trial.send(request, fault.written, fault.chunk)
-        got = fault.reply["content"] + fault.reply["reasoning"]
-        dropped = [m for m in written if m not in got and server.is_one_token(own.folder, m)]
-        if dropped and not isinstance(reply, Crash):
-            if not reply_differences(request, fault.written, reply).keys() & {
-                fault.aspect,
-                "error",
-            }:
-                return TokenizerFault(
-                    dropped[0],
-                    f"The tokenizer marks {dropped[0]} as special, so it is dropped before the "
-                    "parser sees it.",
-                    'Set "special": false on the format\'s markers in tokenizer.json and '
-                    'tokenizer_config.json, or send "skip_special_tokens": false with each request.',
-                )
-    seen = markers.tokens_in((trial.writer.prompt_end(None) or "") + fault.written["text"])
-    missing = [marker for marker in seen if not server.is_one_token(own.folder, marker)]
-    if missing and _works_with_generated(trial):
-        return TokenizerFault(
-            missing[0],
-            f"The tokenizer has no token for {', '.join(missing)}, and with one the parser works.",
-            "Serve the tokenizer that the model was trained with, if that has these markers.",
-        )
-    return None
+    request = {**exchange.request, "skip_special_tokens": False}
+    again = trial.send(request, written, exchange.chunk)
+    if isinstance(again, Crash):
+        return None
+    if reply_differences(request, written, again).keys() & {exchange.aspect, "error"}:
+        return None
+    got = reply["content"] + reply["reasoning"]
+    absent = (marker for marker in markers.tokens_in(written["text"]) if marker not in got)
+    return next((m for m in absent if trial.subject.server.is_one_token(folder, m)), None)
 
 
 def _works_with_generated(trial: Trial) -> bool:

@@ -50,7 +50,7 @@ def statement_of(binding: Binding) -> ast.stmt:
 
 
 def nodes_in(root: ast.AST) -> list[ast.AST]:
-    """`ast.walk` without the contexts, at twice the speed."""
+    """Return the nodes as `ast.walk` does, without the contexts and at twice the speed."""
     nodes = [root]
     for node in nodes:
         for name in node._fields:
@@ -62,15 +62,15 @@ def nodes_in(root: ast.AST) -> list[ast.AST]:
     return nodes
 
 
-def own_nodes(statement: ast.stmt) -> list[ast.AST]:
-    """Without the statements that it holds."""
+def head_nodes(statement: ast.stmt) -> list[ast.AST]:
+    """Return the statement and its nodes, without the statements that it holds."""
     clauses = (ast.stmt, ast.ExceptHandler, ast.match_case)
     heads = (node for node in ast.iter_child_nodes(statement) if not isinstance(node, clauses))
     return [statement, *(node for head in heads for node in nodes_in(head))]
 
 
 def last_name(node: ast.AST | None) -> str:
-    """`c` for `a.b.c`, `a.b.c(...)` and `a.b.c[...]`."""
+    """Return `c` for `a.b.c`, `a.b.c(...)` and `a.b.c[...]`."""
     if type(node) is ast.Name:
         return node.id
     if type(node) is ast.Attribute:
@@ -102,7 +102,7 @@ def bound_names(statement: ast.stmt) -> list[str]:
 def flattened(
     body: list[ast.stmt], conditional: bool = False, typing_only: bool = False
 ) -> Iterator[tuple[ast.stmt, bool, bool]]:
-    """Every statement that runs in the scope of `body`."""
+    """Yield every statement in the scope of `body`, and whether it is conditional or only for typing."""
     for statement in body:
         yield statement, conditional, typing_only
         if isinstance(statement, ast.If) and last_name(statement.test) == "TYPE_CHECKING":
@@ -151,7 +151,7 @@ def outline(body: list[ast.stmt], keep: Keep, is_class: bool = False) -> Outline
 
 
 def _is_namespace(node: ast.AST) -> bool:
-    """Whether it writes to the module's own names."""
+    """Return whether it writes to the module's own names."""
     if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
         return last_name(node) in ("globals", "modules")
     if isinstance(node, ast.Attribute):
@@ -167,7 +167,7 @@ def _note_effects(function: FunctionNode, result: Outline, is_method: bool) -> N
                 result["names"].setdefault(name, []).append(Binding(code="pass", conditional=True))
         return
     parameters = parameters_of(function.args)
-    own = {"self", *(parameter.arg for parameter in parameters[:1])}
+    receivers = {"self", *(parameter.arg for parameter in parameters[:1])}
     declared = {parameter.arg: parameter.annotation for parameter in parameters}
     hints: dict[ast.AST, str] = {}
     for node in nodes_in(function):
@@ -175,11 +175,11 @@ def _note_effects(function: FunctionNode, result: Outline, is_method: bool) -> N
             hints[node.target] = f"_: {ast.unparse(node.annotation)}"
         elif isinstance(node, ast.Assign):
             hints.update(dict.fromkeys(node.targets, _hint(node.value, declared)))
-        elif isinstance(node, ast.Attribute) and last_name(node.value) in own:
+        elif isinstance(node, ast.Attribute) and last_name(node.value) in receivers:
             if isinstance(node.ctx, ast.Store):
                 setters = result["fields"].setdefault(node.attr, [])
                 setters.append([function.name, hints.get(node, "pass")])
-        elif isinstance(node, ast.Call) and _sets_attribute(node, own):
+        elif isinstance(node, ast.Call) and _sets_attribute(node, receivers):
             key = node.args[1] if len(node.args) == 3 else None
             if isinstance(key, ast.Constant):
                 result["fields"].setdefault(str(key.value), []).append([function.name, "pass"])
@@ -187,9 +187,9 @@ def _note_effects(function: FunctionNode, result: Outline, is_method: bool) -> N
                 result["dynamic"] = True
 
 
-def _sets_attribute(call: ast.Call, own: set[str]) -> bool:
+def _sets_attribute(call: ast.Call, receivers: set[str]) -> bool:
     if last_name(call) in ("setattr", "__setattr__"):
-        return bool(call.args) and last_name(call.args[0]) in own
+        return bool(call.args) and last_name(call.args[0]) in receivers
     return (
         last_name(call) == "update" and last_name(getattr(call.func, "value", None)) == "__dict__"
     )

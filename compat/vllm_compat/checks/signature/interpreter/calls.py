@@ -4,7 +4,7 @@ import ast
 import dataclasses
 
 from ..domain.definitions import Bound, Class, Function, Instance, Scope
-from ..domain.faults import Failed, Fault
+from ..domain.faults import Break, Failed
 from ..domain.outlines import last_name
 from ..domain.parameters import Arguments, Partial
 from ..domain.values import (
@@ -60,7 +60,7 @@ def evaluate(run: Run, node: ast.Call, scope: Scope) -> Value:
 def _change_list(
     run: Run, callee: Value, method: ast.Attribute, arguments: Arguments, scope: Scope
 ) -> bool:
-    """Lists are values here, so a method that changes one assigns it anew."""
+    """Follow a method that changes a list, by assigning the list anew. Return whether it was one."""
     changed = []
     for atom, conditions in options(callee):
         if not (isinstance(atom, Method) and isinstance(atom.receiver, Items)):
@@ -110,7 +110,7 @@ def gather(run: Run, node: ast.Call, scope: Scope) -> Arguments:
 
 
 def call(run: Run, callee: Value, arguments: Arguments, node: ast.Call, scope: Scope) -> Value:
-    """May be `Failed`."""
+    """Return the call's result, which may be `Failed`."""
 
     def attempt(atom: Value) -> Value:
         known = dict(next(when for option, when in options(callee) if option is atom))
@@ -164,7 +164,7 @@ def unknown_call(run: Run, callee: Value, arguments: Arguments) -> Value:
     return result
 
 
-def _unless_replaced(run: Run, callee: Class | Function, faults: list[Fault]) -> list[Fault]:
+def _unless_replaced(run: Run, callee: Class | Function, faults: list[Break]) -> list[Break]:
     # Where the client has made the replacement on this path, this is the original that it kept.
     if faults and run.project.replaces(callee) and not run.flow.patched.data:
         is_kept = run.flow.record.scope.parent is not None
@@ -172,7 +172,7 @@ def _unless_replaced(run: Run, callee: Class | Function, faults: list[Fault]) ->
     return faults
 
 
-def _with_faults(faults: list[Fault], value: Value) -> Value:
+def _with_faults(faults: list[Break], value: Value) -> Value:
     return Failed(faults, value) if faults else value
 
 
@@ -188,7 +188,7 @@ def _invoke(run: Run, function: Function, receiver: Value | None, arguments: Arg
         run.flow.risks += not faults
         key = "returns", function, receiver
         return _with_faults(faults, run.consult(key, lambda r: _returned(r, function, receiver)))
-    if faults := overrides.of_own_call(run, function, receiver, arguments):
+    if faults := overrides.of_internal_call(run, function, receiver, arguments):
         return Failed(faults)
     if function.decorators - constructors.KEEP_THE_SIGNATURE:
         if constructors.signature(run, function) is None:

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from ..domain.definitions import Scope
-from ..domain.faults import Fault, Unbound
+from ..domain.faults import Break, Unbound
 from ..domain.outlines import bound_names, flattened, last_name, nodes_in
 from ..domain.store import Changes, PathEnd
 from ..domain.values import DOUBT, NONE, TRUE, UNKNOWN, Const, Value
@@ -46,7 +46,7 @@ def _gives_up(body: list[ast.stmt]) -> bool:
 
 
 def _blames_version(body: list[ast.stmt], clause: list[ast.stmt], scope: Scope) -> bool:
-    """A function's test for one feature, as opposed to a hint that vLLM must be installed."""
+    """Return whether a function tries one import, and names vLLM's version in the error if it fails."""
     last = clause[-1] if clause else None
     if not (scope.function and isinstance(last, ast.Raise) and last.exc):
         return False
@@ -108,7 +108,7 @@ def _decided_block(run: Run, body: list[ast.stmt], scope: Scope, by_release: boo
         run.flow.decided -= by_release
 
 
-def _leave_unbound(run: Run, body: list[ast.stmt], faults: list[Fault], scope: Scope) -> None:
+def _leave_unbound(run: Run, body: list[ast.stmt], faults: list[Break], scope: Scope) -> None:
     cause = next((f for f in faults if f.code == "import" and not f.undecided), None)
     imports = (node for node, _, _ in flattened(body) if isinstance(node, ast.ImportFrom))
     for name in (name for node in imports for name in bound_names(node)) if cause else ():

@@ -4,7 +4,7 @@ import ast
 import dataclasses
 
 from ..domain.definitions import Class, Function, Instance
-from ..domain.faults import Fault
+from ..domain.faults import Break
 from ..domain.outlines import nodes_in
 from ..domain.parameters import Arguments, Mismatch, mismatches
 from ..domain.values import Value
@@ -21,7 +21,7 @@ def misfits(run: Run, function: Function, arguments: Arguments, bound: int) -> l
 
 
 def _is_swapped(run: Run, method: Function) -> bool:
-    """The client assigns another function to the method, on its class or a subclass."""
+    """Return whether the client assigns another function to the method, on its class or a subclass."""
     assert method.owner
     family = [method.owner, *classes.heirs(run, method.owner)]
     return any((cls.name, method.node.name) in run.project.replaced for cls in family)
@@ -29,8 +29,8 @@ def _is_swapped(run: Run, method: Function) -> bool:
 
 def fault(
     function: Function, mismatch: Mismatch, caller: str, arguments: Arguments, bound: int
-) -> Fault:
-    """The client's `function` cannot take a call that `caller` makes."""
+) -> Break:
+    """Return the break in which the client's `function` cannot take a call that `caller` makes."""
     header = ast.unparse(_bare(function.node.args))
     probe = {
         "kind": "override",
@@ -42,11 +42,11 @@ def fault(
     }
     message = f"{function.name}({header}) cannot take the call that {caller} makes."
     name = function.node.name
-    return Fault("override", name, "TypeError", mismatch.text, message, probe, mismatch.undecided)
+    return Break("override", name, "TypeError", mismatch.text, message, probe, mismatch.undecided)
 
 
 def _bare(node: ast.arguments) -> ast.arguments:
-    """Without annotations and default values."""
+    """Return the parameters without annotations and default values."""
 
     def names(parameters: list[ast.arg]) -> list[ast.arg]:
         return [ast.arg(parameter.arg) for parameter in parameters]
@@ -62,17 +62,17 @@ def _bare(node: ast.arguments) -> ast.arguments:
     )
 
 
-def of_own_call(
+def of_internal_call(
     run: Run, function: Function, receiver: Value | None, arguments: Arguments
-) -> list[Fault]:
-    """A call of the client's to a method of one of its own engine classes."""
+) -> list[Break]:
+    """Return the breaks in a call that the client makes to a method of one of its engine classes."""
     name = function.node.name
     if not (isinstance(receiver, Instance) and function.owner) or name == "__init__":
         return []
     candidates = [function]
     if not receiver.exact and not misfits(run, function, arguments, 1):
         heirs = classes.heirs(run, receiver.cls) if name in run.project.engine_methods else []
-        found = (classes.own_member(run, h, name) for h in heirs if _gets_here(run, h, receiver))
+        found = (classes.defined_in(run, h, name) for h in heirs if _gets_here(run, h, receiver))
         candidates += [method for method in found if isinstance(method, Function)]
     caller = run.flow.inlined[-1] if run.flow.inlined else run.flow.record.scope.function
     shown = caller.name if caller else "the module"
@@ -89,7 +89,7 @@ def of_own_call(
 
 
 def _gets_here(run: Run, heir: Class, receiver: Instance) -> bool:
-    """A subclass that replaces the calling method too never makes this call on itself."""
+    """Return whether `heir` can get to this call, as it cannot if it replaces the calling method too."""
     scope = run.flow.record.scope
     if not scope.function or scope.receiver is not receiver:
         return True
@@ -109,9 +109,9 @@ def _is_engine(method: Function) -> bool:
     return bool(method.owner and MENTION.search(f"{method.module.path} {method.owner.name}"))
 
 
-def of_abstract_methods(run: Run, cls: Class) -> list[Fault]:
+def of_abstract_methods(run: Run, cls: Class) -> list[Break]:
     return [
-        Fault(
+        Break(
             "override",
             method.node.name,
             "TypeError",

@@ -65,7 +65,7 @@ def lineage(run: Run, cls: Class) -> Lineage:
 
 
 def heirs(run: Run, base: Class) -> list[Class]:
-    """The client's subclasses of one of its own classes."""
+    """Return the client's subclasses of one of its own classes."""
     if run.heirs.get(base, (-1,))[0] != len(run.classes):
         # Which of its own classes derive from which does not change with the release.
         with run.unnoticed():
@@ -85,7 +85,7 @@ def quietly(run: Run, node: ast.expr, cls: Class) -> Value:
     return value
 
 
-def own_member(run: Run, cls: Class, name: str) -> Value:
+def defined_in(run: Run, cls: Class, name: str) -> Value:
     bindings = [b for b in cls.body["names"].get(name, ()) if not b.get("typing_only")]
     if not bindings:
         return ABSENT
@@ -98,13 +98,13 @@ def own_member(run: Run, cls: Class, name: str) -> Value:
 
 
 def member(run: Run, cls: Class, name: str, after: Class | None = None) -> Value:
-    """The class attribute, ABSENT, or UNKNOWN where a base that we cannot read may have it."""
+    """Return the class attribute, ABSENT, or UNKNOWN where a base that we cannot read may have it."""
     order = lineage(run, cls).order
     for base in order[order.index(after) + 1 :] if after in order else order:
         if isinstance(base, Class):
             if (patched := run.flow.patched.data.get((base, name))) is not None:
                 return patched
-            if (found := own_member(run, base, name)) is not ABSENT:
+            if (found := defined_in(run, base, name)) is not ABSENT:
                 return found
         elif name == "__init__" and base.rpartition(".")[2] not in PLAIN_BASES:
             return UNKNOWN
@@ -138,7 +138,7 @@ def has_unlisted_members(run: Run, cls: Class, name: str, on_instance: bool) -> 
 
 
 def is_meant_as_base(run: Run, cls: Class) -> bool:
-    """Whether something annotated with this class is likely to be of a subclass."""
+    """Return whether something annotated with this class is likely to be of a subclass."""
     if not cls.dated or "Base" in cls.name or cls.name.endswith("Mixin"):
         return True
     heads = [*cls.node.bases, *(keyword.value for keyword in cls.node.keywords)]
@@ -180,4 +180,4 @@ def methods_of(run: Run, cls: Class) -> list[Function]:
     names = [
         n for n, bs in cls.body["names"].items() if isinstance(statement_of(bs[-1]), FunctionNode)
     ]
-    return [found for name in names if isinstance(found := own_member(run, cls, name), Function)]
+    return [found for name in names if isinstance(found := defined_in(run, cls, name), Function)]

@@ -44,7 +44,7 @@ class Mark(Value):
 
 
 def made_by(run: Run, name: str, call: ast.Call, scope: Scope) -> Mark:
-    given = [*call.args, *(own.value for own in call.keywords if own.arg == "condition")]
+    given = [*call.args, *(word.value for word in call.keywords if word.arg == "condition")]
     if name not in CONDITIONAL or not given:
         return Mark(NEVER)
     condition = given[0]
@@ -58,9 +58,9 @@ def made_by(run: Run, name: str, call: ast.Call, scope: Scope) -> Mark:
 
 
 def chance_to_run(run: Run, function: Function) -> int:
-    """By its own marks, and those of its class and its module."""
-    owner, has_own = function.owner, OF_ALL in run.project.text(function.module)
-    if not (has_own or function.node.name.startswith("test") or (owner and "Test" in owner.name)):
+    """Return how surely pytest runs the function, by its marks and those of its class and module."""
+    owner, in_module = function.owner, OF_ALL in run.project.text(function.module)
+    if not (in_module or function.node.name.startswith("test") or (owner and "Test" in owner.name)):
         return SURELY
     nodes = [*function.node.decorator_list, *(owner.node.decorator_list if owner else ())]
     for statement in owner.node.body if owner else ():
@@ -69,22 +69,22 @@ def chance_to_run(run: Run, function: Function) -> int:
     scope, chance = function.closure or Scope(function.module), SURELY
     with run.apart(scope):
         values = [run.evaluate(node, scope) for node in nodes]
-        values.append(modules.lookup(run, Scope(function.module), OF_ALL) if has_own else UNKNOWN)
+        values.append(modules.lookup(run, Scope(function.module), OF_ALL) if in_module else UNKNOWN)
         chance = min(map(_chance, values))
     return chance
 
 
 def _chance(value: Value) -> int:
-    """A mark may be one of several, or a list of them."""
+    """Return how surely a test runs under this mark, choice of marks or list of marks."""
 
     def each() -> Iterator[int]:
         for atom, conditions in options(value):
             if isinstance(atom, Items):
-                own = min(map(_chance, atom.items), default=SURELY)
+                chance = min(map(_chance, atom.items), default=SURELY)
             elif isinstance(atom, Mark):
-                own = atom.runs
+                chance = atom.runs
             else:
-                own = NEVER if getattr(atom, "name", None) in UNCONDITIONAL else SURELY
-            yield min(own, MAYBE) if in_doubt(conditions) else own
+                chance = NEVER if getattr(atom, "name", None) in UNCONDITIONAL else SURELY
+            yield min(chance, MAYBE) if in_doubt(conditions) else chance
 
     return max(each())

@@ -61,11 +61,11 @@ class Carriers:
             self._spread_within(module)
             if new := self.names.get(module, set()) - known:
                 pending |= {
-                    own: None for own in sources.modules if self._may_take(own, module, new)
+                    other: None for other in sources.modules if self._may_take(other, module, new)
                 }
 
     def may_reach(self, module: Module) -> bool:
-        """By its text alone, for a module that does not parse."""
+        """Return whether a module that does not parse may reach vLLM, by its text alone."""
         return any(self._may_take(module, *pair) for pair in self.names.items())
 
     def _may_take(self, module: Module, source: Module, names: set[str]) -> bool:
@@ -106,13 +106,13 @@ class Carriers:
                 spans |= _spans_in(node, inner)
                 if isinstance(node, DEFINITIONS) and inner.leaks(node, nodes):
                     flow.names.add(node.name)
-                declared = (name for own in nodes if type(own) is ast.Global for name in own.names)
+                declared = (name for n in nodes if type(n) is ast.Global for name in n.names)
                 flow.names |= inner.names & {*declared}
         if spans:
             self.names[module], self.spans[module] = flow.names, spans
 
     def _taken(self, node: ast.AST, module: Module) -> Iterator[str]:
-        """The names under which an import binds what carries vLLM."""
+        """Yield the names under which an import binds what carries vLLM."""
         if not isinstance(node, ast.Import | ast.ImportFrom):
             yield from ["vllm"] * imports_vllm(node)
         elif imports_vllm(node):
@@ -127,7 +127,7 @@ class Carriers:
                     yield alias.asname or alias.name
 
     def _behind(self, node: ast.AST, module: Module) -> Iterator[str]:
-        """The names that can be reached as attributes of what an import binds."""
+        """Yield the names that can be reached as attributes of what an import binds."""
         paths = _imported_by_call(node)
         if isinstance(node, ast.Import):
             paths = [
@@ -137,18 +137,18 @@ class Carriers:
             start = module.absolute(node.level, node.module)
             paths = [f"{start}.{alias.name}".lstrip(".") for alias in node.names]
         for target in filter(None, (self._sources.module(path, module) for path in paths)):
-            for own, names in self.names.items():
-                yield from names if f"{own.name}.".startswith(f"{target.name}.") else ()
+            for holder, names in self.names.items():
+                yield from names if f"{holder.name}.".startswith(f"{target.name}.") else ()
 
     def _parts_of(self, module: Module) -> dict[ast.stmt, list[ast.AST]]:
-        """Each statement that runs in the module's own scope, with its nodes."""
+        """Return each statement that runs in the module's scope, with its nodes."""
         if module not in self._parts:
             tree = self._sources.syntax(module)
             statements = (node for node, _, _ in outlines.flattened(tree.body if tree else []))
             self._parts[module] = {
                 node: outlines.nodes_in(node)
                 if isinstance(node, DEFINITIONS)
-                else outlines.own_nodes(node)
+                else outlines.head_nodes(node)
                 for node in statements
             }
         return self._parts[module]
@@ -157,5 +157,5 @@ class Carriers:
 def _spans_in(node: ast.stmt, inner: Flow) -> set[tuple[int, int]]:
     parts = [node]
     if isinstance(node, ast.ClassDef) and not any(map(inner.carries, node.bases)):
-        parts = [own for own in node.body if inner.is_used_in(outlines.nodes_in(own))]
-    return {(own.lineno, own.end_lineno or 0) for own in parts}
+        parts = [part for part in node.body if inner.is_used_in(outlines.nodes_in(part))]
+    return {(part.lineno, part.end_lineno or 0) for part in parts}

@@ -30,14 +30,17 @@ class Flow:
             if type(node) is ast.Name and (node.id in self.names or "*" in self.names):
                 return True
             if type(node) is ast.Attribute and (
-                node.attr in self.attributes or _own(node) in self.names
+                node.attr in self.attributes or _attribute_of_self(node) in self.names
             ):
                 return True
             if type(node) is ast.Call:
                 if self.takes(node):
                     return True
                 # A class may be wrapped, as by `partial`.
-                pending += [node.func, *(own for own in node.args if _is_class_like(own))]
+                pending += [
+                    node.func,
+                    *(argument for argument in node.args if _is_class_like(argument)),
+                ]
             elif isinstance(node, TRANSPARENT):
                 pending += ast.iter_child_nodes(node)
         return False
@@ -51,7 +54,7 @@ class Flow:
         )
 
     def spread(self, nodes: list[ast.AST]) -> "Flow":
-        """The flow inside a function or class that has these nodes."""
+        """Return the flow inside a function or class that has these nodes."""
         inner = Flow(set(self.names), self.attributes, self.takes)
         for node in nodes:
             if type(node) in (ast.Import, ast.ImportFrom):
@@ -63,7 +66,7 @@ class Flow:
         return inner
 
     def leaks(self, definition: ast.ClassDef | FunctionNode, nodes: list[ast.AST]) -> bool:
-        """`self` must be the flow inside the definition."""
+        """Return whether something of vLLM gets out of the definition. `self` is the flow inside it."""
         if isinstance(definition, ast.ClassDef):
             if any(map(self.carries, definition.bases)) or any(n[:1] == "." for n in self.names):
                 return True
@@ -71,7 +74,7 @@ class Flow:
             if type(node) in (ast.Return, ast.Yield, ast.YieldFrom):
                 if self.carries(vars(node)["value"]):
                     return True
-            elif type(node) is ast.Call and any(own.arg is None for own in node.keywords):
+            elif type(node) is ast.Call and any(word.arg is None for word in node.keywords):
                 if self.carries(node.func):
                     return True
             elif isinstance(node, FunctionNode) and self.carries(node.returns):
@@ -79,7 +82,7 @@ class Flow:
         return False
 
 
-def _own(node: ast.Attribute) -> str | None:
+def _attribute_of_self(node: ast.Attribute) -> str | None:
     return f".{node.attr}" if outlines.last_name(node.value) in ("self", "cls") else None
 
 
@@ -106,7 +109,7 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.AST | None]]:
         elif isinstance(target, ast.Subscript):  # It may fill a registry: `ENGINES["a"] = LLM`.
             targets.append(target.value)
         elif (
-            name := _own(target)
+            name := _attribute_of_self(target)
             if isinstance(target, ast.Attribute)
             else getattr(target, "id", None)
         ):
