@@ -34,7 +34,7 @@ def write_llama(folder: Path, sizes: tuple[int, ...], narrow: str | None = None)
     folder.mkdir()
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(
-            hub.small_files("HuggingFaceTB/SmolLM2-135M-Instruct") / name, folder / name
+            hub.find("HuggingFaceTB/SmolLM2-135M-Instruct").folder() / name, folder / name
         )
     config = {
         "architectures": ["LlamaForCausalLM"],

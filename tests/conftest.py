@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from browser_fixtures import browser, visit  # noqa: F401
 from index_fixtures import forget, index, model  # noqa: F401
+from mock_hub import mock_hub  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

@@ -6,8 +6,10 @@ from .machine import card_here
 from .programs import put_on_path
 from .protocol import SETTINGS
 from .releases.abandoned import supply_empty_modules
+from .scripting import use_private_caches
 
 os.environ.update(SETTINGS)
+use_private_caches()
 supply_empty_modules()
 put_on_path()
 

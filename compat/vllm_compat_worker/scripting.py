@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import shutil
@@ -14,6 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from . import private_caches
 from .crashes import root_cause
 
 RUN_PICKLED = """
@@ -32,6 +34,21 @@ def new_folder(copy_of: Path | None = None) -> Path:
     if copy_of:
         shutil.copytree(copy_of, folder, dirs_exist_ok=True)
     return folder
+
+
+@functools.cache
+def use_private_caches() -> Path:
+    """Spare the user's own caches, and return the hub cache: vllm-compat's, or a temporary one."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vllm-compat")
+    kept = Path(os.environ.get("VLLM_COMPAT_CACHE") or usual, private_caches.HUB_SECTION)
+    hub_cache = kept.absolute() if kept.is_dir() else new_folder()
+    os.environ.update(private_caches.private_variables(hub_cache, new_folder()))
+    return hub_cache
+
+
+def from_hub(repository: str, files: dict[str, list[str]]) -> Path:
+    """Return a folder with these files of a hub repository, which are given by commit."""
+    return private_caches.download(repository, files, use_private_caches())
 
 
 def in_overlay(folder: str, pins: list[str]) -> Callable[..., Any]:

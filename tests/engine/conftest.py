@@ -45,7 +45,7 @@ def checkpoint(tmp_path_factory):
     def make(architecture="Qwen2ForCausalLM", **config):
         folder = tmp_path_factory.mktemp("model")
         for name in ("tokenizer.json", "tokenizer_config.json"):
-            source = hub.small_files("HuggingFaceTB/SmolLM2-135M-Instruct") / name
+            source = hub.find("HuggingFaceTB/SmolLM2-135M-Instruct").folder() / name
             shutil.copyfile(source, folder / name)
         config = {**QWEN_7B, "architectures": [architecture], **config}
         (folder / "config.json").write_text(json.dumps(config))

@@ -229,7 +229,8 @@ def test_a_clients_name(index, tmp_path, source):
 @sharing
 @given(spelt_from("arch:", "./", "a", "/", "*", "Llama", "a" * 300))
 def test_a_models_name(index, tmp_path, monkeypatch, source):
-    monkeypatch.setattr(hub, "small_files", lambda name: tmp_path)
+    monkeypatch.setattr(hub, "_commit", lambda name, revision: hub.Commit("c" * 40, ()))
+    monkeypatch.setattr(hub.Snapshot, "folder", lambda snapshot: tmp_path)
     with or_a_clear_error():
         assert find_model(source, tmp_path).source == source
 

@@ -28,6 +28,10 @@ def wrapped():
     try: None.size
     except AttributeError as error: raise ValueError from error
 def refuse(): raise ValueError("not this")
+def download(offline):
+    from huggingface_hub import hf_hub_download
+    with open(hf_hub_download("org/model", "version.txt", local_files_only=offline)) as file:
+        return file.read()
 """
 
 
@@ -93,3 +97,13 @@ def test_a_job_that_is_killed_from_outside_is_no_crash_of_the_model(worker):
         threading.Timer(0.2, psutil.Process(job.pid).kill).start()
         with pytest.raises(Killed, match="SIGKILL"):
             job.call(probe("hang"))
+
+
+def test_a_job_reads_the_users_hub_cache_and_never_writes_to_it(index, mock_hub, request):
+    mock_hub.publish({"version.txt": b"old"})
+    mock_hub.value("__import__('huggingface_hub').snapshot_download('org/model')")
+    before = mock_hub.users_files()
+    mock_hub.publish({"version.txt": b"new"})
+    with request.getfixturevalue("worker").job(60) as job:
+        read = [job.call(probe("download", offline=offline)) for offline in (True, False)]
+    assert (read, mock_hub.users_files()) == (["old", "new"], before)

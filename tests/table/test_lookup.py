@@ -108,7 +108,7 @@ def test_a_folder_goes_before_a_parser_of_its_name(lookup, tmp_path):
 
 
 def test_an_adapter_stands_for_its_base_in_the_hubs_cache(lookup, tmp_path, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     save(tmp_path / "models--owls--big/snapshots/1/config.json", architectures=["GPT2LMHeadModel"])
     save(tmp_path / "lora/adapter_config.json", base_model_name_or_path="owls/big")
     assert lookup("owls/big")[1].startswith("GPT2LMHeadModel")

@@ -20,7 +20,7 @@ from vllm_compat.runtime.environments.environment import NEVER_INSTALL, Environm
 from vllm_compat_worker.protocol import Call, Card, Kept
 from .worker_source import Tools, definitions_of, free_names, of_probe
 
-LIBRARIES = ("huggingface_hub", "tokenizers", "transformers", "vllm")
+LIBRARIES = ("tokenizers", "transformers", "vllm")
 LINE = 110
 
 

@@ -12,6 +12,7 @@ from vllm_compat_worker.protocol import Call, Card
 
 PACKAGE = "vllm_compat_worker"
 DESCRIBER = f"{PACKAGE}.rehearsal.install"
+SCRIPTING = f"{PACKAGE}.scripting"
 # The modules whose public names a script may use.
 OFFERED = (
     "machine",
@@ -40,8 +41,9 @@ class Tools:
             modules |= _with_imports(f"{PACKAGE}.prepare")
         elif card:
             describing = f"from {DESCRIBER} import describe_card\ndescribe_card({card!r})\n"
-            lines.insert(0, describing)
-            modules |= _with_imports(DESCRIBER)
+            sparing = f"from {SCRIPTING} import use_private_caches\nuse_private_caches()\n"
+            lines.insert(0, sparing + describing)
+            modules |= _with_imports(DESCRIBER) | _with_imports(SCRIPTING)
         self.source = "".join(lines)
         root = cache.worker_folder().parent
         self.files = {

@@ -4,6 +4,7 @@ import argparse
 import time
 
 from vllm_compat.core import cache
+from vllm_compat_worker.private_caches import HUB_SECTION
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,4 +33,6 @@ def execute(arguments: argparse.Namespace) -> int:
     print(
         f"{storage.total_size() / 1e9:.1f} GB of at most {storage.cap() / 1e9:g} in {cache.root()}"
     )
+    if downloaded := storage.size([cache.root() / HUB_SECTION]):
+        print(f"{downloaded / 1e9:.1f} GB from the hub, which only `clear` removes")
     return 0

@@ -1,142 +1,215 @@
-"""Fetch a model's files from the Hugging Face hub."""
+"""Find a model on the Hugging Face hub, and fetch its files into a cache of ours."""
 
-import contextlib
 import functools
 import os
+import re
 from collections.abc import Callable
-from fnmatch import fnmatch
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from vllm_compat.core import cache, progress
-from vllm_compat.core.errors import HarnessError, NoVerdict, Untested, UsageError, suggesting
+from vllm_compat.core.errors import HarnessError, Stop, Untested, UsageError, suggesting
 from vllm_compat.core.files import digest
 from vllm_compat.runtime.index import http
+from vllm_compat_worker import private_caches
+from vllm_compat_worker.private_caches import HUB_SECTION, repository_folder
+from . import file_kinds
 
 T = TypeVar("T")
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
-CONFIGS = ["config.json", "adapter_config.json"]
-OTHER_FORMATS = ["onnx/*", "openvino/*", "original/*", "coreml/*", "runs/*", "checkpoint-*"]
+COMMIT_ID = re.compile(r"[0-9a-f]{40}")
+CONFIGS = ("config.json", "adapter_config.json")
 
 
-@functools.cache
-def small_files(repository: str) -> Path:
-    """Download everything but the weights, and return the folder."""
-    folder = _snapshot(repository, SMALL_FILES)
-    _require_whole(repository, folder, SMALL_FILES, (folder / "tokenizer_config.json").exists())
-    return folder
+@dataclass(frozen=True)
+class Commit:
+    id: str
+    names: tuple[str, ...] = field(repr=False)
+    # False where the hub cannot be asked, and `names` are only the files that a cache has.
+    is_listed: bool = field(default=True, repr=False)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A repository at one commit. vLLM can take the tokenizer and the code from others."""
+
+    repository: str
+    commit: Commit
+    tokenizer_commit: Commit
+    code_commit: Commit
+
+    def file_names(self) -> list[str]:
+        """Return the paths of all files at `commit`, fetched or not."""
+        names = list(self.commit.names)
+        if not (self.commit.is_listed or file_kinds.has_every_shard(names)):
+            raise HarnessError(
+                f"Cannot list {self.repository!r} on the hub, and its weights are not all cached."
+            )
+        return names
+
+    def files(self, with_weights: bool) -> dict[str, list[str]]:
+        """Return the paths of the files that a release reads, by the commit that each is from."""
+        files = {
+            commit.id: [
+                name
+                for name in commit.names
+                if file_kinds.is_small(name) and self._commit_of(name).id == commit.id
+            ]
+            for commit in (self.commit, self.tokenizer_commit, self.code_commit)
+        }
+        if with_weights:
+            files[self.commit.id] += file_kinds.weights_to_fetch(self.file_names())
+        return files
+
+    def folder(self, with_weights: bool = False) -> Path:
+        """Return a folder of the small files, and of the weights if they are wanted or cached."""
+        files = self.files(with_weights)
+        if not with_weights:
+            cached = _cached_names(self.repository, self.commit.id)
+            files[self.commit.id] += file_kinds.weights_to_fetch(cached)
+        return _download(self.repository, files)
+
+    def _commit_of(self, name: str) -> Commit:
+        if file_kinds.belongs_to_tokenizer(name):
+            return self.tokenizer_commit
+        return self.code_commit if name.endswith(".py") else self.commit
+
+
+def find(
+    repository: str,
+    revision: str | None = None,
+    tokenizer_revision: str | None = None,
+    code_revision: str | None = None,
+) -> Snapshot:
+    """Look the revisions up. As in vLLM, the tokenizer's and the code's default to the model's."""
+    revisions = revision, tokenizer_revision or revision, code_revision or revision
+    return Snapshot(repository, *(_commit(repository, name or "main") for name in revisions))
 
 
 def config_file(repository: str) -> Path:
-    """The config of a model or an adapter. The hub is asked only if the cache has none."""
-    from huggingface_hub import constants
-
-    kept = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
+    """Return the config of a model or an adapter. The hub is asked only if no cache has one."""
     for name in CONFIGS:
-        if found := [path for path in kept.glob(f"*/{name}") if path.exists()]:
+        found = [path for top in _folders(repository) for path in top.glob(f"snapshots/*/{name}")]
+        if found := list(filter(Path.exists, found)):
             return max(found, key=lambda path: path.lstat().st_mtime)
-    folder = _snapshot(repository, CONFIGS)
-    return next(
-        (folder / name for name in CONFIGS if (folder / name).exists()), folder / CONFIGS[0]
-    )
+    commit = _commit(repository, "main")
+    names = [name for name in CONFIGS if name in commit.names]
+    return _download(repository, {commit.id: names}) / (names or CONFIGS)[0]
 
 
-def with_weights(repository: str) -> Path:
-    for weights in (["model*.safetensors"], ["*.safetensors"], ["*_model*.bin"]):
-        folder = _snapshot(repository, [*SMALL_FILES, *weights])
-        if is_there := any(any(folder.glob(pattern)) for pattern in weights):
-            break
-    _require_whole(repository, folder, weights, is_there)
-    return folder
-
-
-def file_names(repository: str, revision: str, is_patient: bool = True) -> list[str]:
-    from huggingface_hub import model_info
-
-    key = f"files-{digest(repository, revision)}"
-    names: list[str] | None = cache.load("index", key)
-    if names is None:
-        listing = functools.partial(
-            model_info, repository, revision=revision, timeout=http.TIMEOUT[0]
-        )
-        info = ask(repository, listing, is_patient)
-        names = [file.rfilename for file in info.siblings or ()]
-        cache.store("index", key, names)
-    return names
-
-
-def ask(repository: str, fetch: Callable[[], T], is_patient: bool = True) -> T:
-    """Call `fetch`, which asks the hub about a repository whose small files we have."""
-    from huggingface_hub import errors
-
+def read_weights(repository: str, fetch: Callable[[], T]) -> T:
+    """Call `fetch`, which reads from the weight files of a repository whose small files we have."""
     try:
-        return _with_retries(fetch) if is_patient else fetch()
-    except errors.GatedRepoError:
-        raise Untested(str(_gated(repository))) from None
+        return _with_retries(fetch)
     except Exception as error:  # The hub client lets its HTTP library's errors through.
+        if isinstance(error, _client().errors.GatedRepoError):
+            raise Untested(str(_explained(error, repository))) from None
         cause = http.cause_of(error)
         raise HarnessError(f"Cannot read the weights of {repository!r} ({cause}).") from None
 
 
-def _snapshot(repository: str, patterns: list[str]) -> Path:
+@functools.cache
+def _commit(repository: str, revision: str) -> Commit:
+    """Return the commit that a revision stands for: by the hub, or without it by the caches."""
+    client, cached = _client(), None
+    ask = functools.partial(
+        client.model_info, repository, revision=revision, timeout=http.TIMEOUT[0]
+    )
+    try:
+        client.utils.validate_repo_id(repository)
+        cached = _cached_commit(repository, revision)
+        if cached and cached.is_listed and cached.id == revision:
+            return cached
+        info = ask() if cached else _with_retries(ask)
+    except Exception as error:  # The hub client lets its HTTP library's errors through.
+        if isinstance(error, client.errors.RevisionNotFoundError):
+            raise UsageError(f"The model {repository!r} has no revision {revision!r}.") from None
+        if cached:
+            return cached
+        raise _explained(error, repository) from None
+    commit = Commit(info.sha, tuple(sorted(file.rfilename for file in info.siblings or ())))
+    cache.store("index", f"files-{digest(repository, commit.id)}", commit.names)
+    cache.store("index", f"commit-{digest(repository, revision)}", commit.id)
+    return commit
+
+
+def _cached_commit(repository: str, revision: str) -> Commit | None:
+    """Return the revision's commit, if the caches have all its small files.
+
+    The user's own cache comes first, since that is what their server loads without the hub.
+    """
+    refs = (folder / "refs" / revision for folder in _folders(repository))
+    ids = [revision, *(ref.read_text("latin-1").strip() for ref in refs if os.path.isfile(ref))]
+    ids.append(cache.load("index", f"commit-{digest(repository, revision)}") or "")
+    for commit in filter(COMMIT_ID.fullmatch, ids):
+        cached = _cached_names(repository, commit)
+        listed = cache.load("index", f"files-{digest(repository, commit)}")
+        if listed and set(filter(file_kinds.is_small, listed)) <= set(cached):
+            return Commit(commit, tuple(sorted(listed)))
+        if not listed and {"tokenizer_config.json", "adapter_config.json"} & set(cached):
+            return Commit(commit, tuple(cached), is_listed=False)
+    return None
+
+
+def _cached_names(repository: str, commit: str) -> list[str]:
+    tops = [folder / "snapshots" / commit for folder in _folders(repository)]
+    paths = ((top, path) for top in tops for path in top.rglob("*") if path.is_file())
+    return sorted({path.relative_to(top).as_posix() for top, path in paths})
+
+
+def _folders(repository: str) -> list[Path]:
+    return [hub_cache / repository_folder(repository) for hub_cache in _caches()]
+
+
+def _caches() -> list[Path]:
+    return [*reversed(private_caches.users_hub_caches()), cache.root() / HUB_SECTION]
+
+
+def _download(repository: str, files: dict[str, list[str]]) -> Path:
+    hub_cache = cache.section(HUB_SECTION)
+    try:
+        with progress.showing(progress.writing(f"downloading {repository}", hub_cache)):
+            return _with_retries(lambda: private_caches.download(repository, files, hub_cache))
+    except Exception as error:  # The hub client lets its HTTP library's errors through.
+        raise _explained(error, repository) from None
+
+
+def _client() -> Any:
+    """Import the hub's client, which is slow, and reads its settings as it is imported."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    import huggingface_hub
-    from huggingface_hub import constants, errors
-    from huggingface_hub.utils._validators import validate_repo_id
+    import huggingface_hub.errors
+    import huggingface_hub.utils
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
-    try:
-        validate_repo_id(repository)
-        options = {"allow_patterns": patterns, "ignore_patterns": OTHER_FORMATS}
-        download = functools.partial(huggingface_hub.snapshot_download, repository, **options)
-        step = progress.writing(f"downloading {repository}", Path(constants.HF_HUB_CACHE))
-        with progress.showing(step):
-            return Path(str(_with_retries(download)))
-    except errors.GatedRepoError:
-        raise _gated(repository) from None
-    except errors.HFValidationError:
-        raise _unknown(repository, "is neither a folder nor a valid hub id") from None
-    except Exception as error:  # The hub client lets its HTTP library's errors through.
-        if http.status_of(error) in (401, 403, 404):
-            problem = "is neither a folder nor a model that the hub gives you access to"
-            raise _unknown(repository, problem) from None
-        cause = http.cause_of(error)
-        raise HarnessError(f"Cannot fetch {repository!r} from the hub ({cause}).") from None
-
-
-def _require_whole(repository: str, folder: Path, patterns: list[str], looks_whole: bool) -> None:
-    """Without the hub, its client may hand back a part, and we would blame the model for the rest."""
-    names = None
-    with contextlib.suppress(NoVerdict):
-        names = file_names(repository, folder.name, is_patient=not looks_whole)
-    wanted = (n for n in names or () if _matches(n, patterns) and not _matches(n, OTHER_FORMATS))
-    if not (looks_whole if names is None else all((folder / name).exists() for name in wanted)):
-        raise HarnessError(
-            f"Cannot fetch {repository!r} from the hub, and only a part of it is in the cache."
-        )
-
-
-def _matches(name: str, patterns: list[str]) -> bool:
-    return any(fnmatch(name, pattern) for pattern in patterns)
+    return huggingface_hub
 
 
 def _with_retries(fetch: Callable[[], T]) -> T:
-    from huggingface_hub import constants
-
-    return fetch() if constants.HF_HUB_OFFLINE else http.with_retries(fetch)
+    return fetch() if _client().constants.HF_HUB_OFFLINE else http.with_retries(fetch)
 
 
-def _gated(repository: str) -> UsageError:
-    return UsageError(
-        f"The model {repository!r} is gated; accept its terms and log in with `hf auth login`."
+def _explained(error: Exception, repository: str) -> Stop:
+    """Return our error for one of the hub's client."""
+    errors = _client().errors
+    if isinstance(error, errors.GatedRepoError):
+        return UsageError(
+            f"The model {repository!r} is gated; accept its terms and log in with `hf auth login`."
+        )
+    if isinstance(error, errors.HFValidationError):
+        return _unknown(repository, "is neither a folder nor a valid hub id")
+    if http.status_of(error) in (401, 403, 404):
+        problem = "is neither a folder nor a model that the hub gives you access to"
+        return _unknown(repository, problem)
+    is_partial = any(any(top.glob("snapshots/*/*")) for top in _folders(repository))
+    ending = ", and only a part of it is in the cache" * is_partial
+    return HarnessError(
+        f"Cannot fetch {repository!r} from the hub ({http.cause_of(error)}){ending}."
     )
 
 
 def _unknown(repository: str, problem: str) -> UsageError:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    cached = Path(HF_HUB_CACHE).glob("models--*/snapshots")
+    cached = (path for folder in _caches() for path in folder.glob("models--*/snapshots"))
     known = [path.parent.name.removeprefix("models--").replace("--", "/") for path in cached]
     known += [str(path.parent) for path in Path(repository).parent.glob("*/config.json")]
     return suggesting(f"The model {repository!r} {problem}", repository, set(known) - {repository})

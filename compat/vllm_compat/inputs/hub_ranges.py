@@ -67,7 +67,7 @@ class HubFile(io.RawIOBase):
     def fetch(self, run: range) -> None:
         start, end = run.start * BLOCK, min(run.stop * BLOCK, self.length)
         location = self._metadata.location
-        data = hub.ask(self.repository, lambda: _get(location, start, end))
+        data = hub.read_weights(self.repository, lambda: _get(location, start, end))
         self.blocks.update({n: data[n * BLOCK - start :][:BLOCK] for n in run})
 
     @functools.cached_property
@@ -76,7 +76,7 @@ class HubFile(io.RawIOBase):
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         url = hf_hub_url(self.repository, self.name, revision=self.revision)
-        return hub.ask(self.repository, lambda: get_hf_file_metadata(url))
+        return hub.read_weights(self.repository, lambda: get_hf_file_metadata(url))
 
 
 class HubFiles:

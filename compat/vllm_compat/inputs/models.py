@@ -18,26 +18,21 @@ from vllm_compat.core.files import (
     read_text,
     write_atomically,
 )
-from . import hub
+from . import file_kinds
 from .exporters import Exporter
+from .file_kinds import VOCABULARIES
+from .file_kinds import WEIGHT_SUFFIXES as WEIGHT_SUFFIXES
+from .hub import Snapshot
 from .repairs import Repair
 
 ARCH_PREFIX = "arch:"
 ADAPTER_CONFIG = "adapter_config.json"
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 # Those in a folder beneath count too: whoever has them there meant them to be served.
-WEIGHT_FILES: tuple[str, ...] = (
-    "*.safetensors",
-    "*.bin",
-    "*.pt",
-    "*.pth",
-    "*/*.safetensors",
-    "*/*model*.bin",
+WEIGHT_FILES = (
+    *("*.safetensors", "*.bin", "*.pt", "*.pth", "*.distcp"),
+    *("*/*.safetensors", "*/*model*.bin", "*/*model_states.pt", "*/*.distcp"),
 )
-WEIGHT_FILES += ("*/*model_states.pt", "*/*.distcp", "*.distcp")
-SMALL_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py")
 EDITED_SUFFIXES = (".json", ".jinja")
-TOKENIZER_FILES = ("tokenizer.json", "vocab.*", "*.model", "*.tiktoken", "tekken.json")
 # In the order in which transformers prefers them.
 TEMPLATE_FILES = ("chat_template.jinja", "tokenizer_config.json", "chat_template.json")
 # For rendering templates where the model's own config is absent or of no use.
@@ -85,6 +80,8 @@ class Model:
     is_unquantized: bool = False
     # Whether it stands for a copy in which the `oddly_saved` files are plain UTF-8.
     is_resaved: bool = False
+    # The commits that the files are from, while it is `on_hub`.
+    snapshot: Snapshot | None = None
 
     @property
     def original(self) -> Model:
@@ -164,19 +161,20 @@ class Model:
     def folder_with_weights(self) -> Path:
         """Return the folder that has the real weights, after downloading those of a hub model."""
         assert self.folder is not None
-        return hub.with_weights(self.source) if self.on_hub else self.folder
+        return self.snapshot.folder(True) if self.on_hub and self.snapshot else self.folder
 
     def file_names(self) -> list[str]:
-        """Return the names of its top-level files, downloaded or not."""
+        """Return its top-level files and the GGUF files one folder down, downloaded or not."""
         if self.folder is None:
             return []
-        if self.on_hub:
-            return [n for n in hub.file_names(self.source, self.folder.name) if "/" not in n]
-        return sorted(path.name for path in self.folder.iterdir())
+        if self.on_hub and self.snapshot:
+            return [n for n in self.snapshot.file_names() if "/" not in n or n.endswith(".gguf")]
+        paths = [*self.folder.iterdir(), *self.folder.glob("*/*.gguf")]
+        return sorted(path.relative_to(self.folder).as_posix() for path in paths)
 
     @property
     def has_tokenizer(self) -> bool:
-        return self.has(*TOKENIZER_FILES) and not self.only_template
+        return self.has(*VOCABULARIES) and not self.only_template
 
     @property
     def has_own_code(self) -> bool:
@@ -219,7 +217,7 @@ class Model:
         return [
             name
             for name, path in self._own_files.items()
-            if path.suffix in EDITED_SUFFIXES and not any(map(path.match, TOKENIZER_FILES))
+            if path.suffix in EDITED_SUFFIXES and not any(map(path.match, VOCABULARIES))
             if not is_plain_utf8(path)
         ]
 
@@ -227,13 +225,12 @@ class Model:
     def _own_files(self) -> dict[str, Path]:
         if self.folder is None:
             return {}
-        patterns: tuple[str, ...] = TEMPLATE_FILES if self.only_template else ("*", "[0-9]_*/*")
-        patterns += ("additional_chat_templates/*",)
+        patterns = TEMPLATE_FILES if self.only_template else ("*", file_kinds.MODULE_FILES)
         return {
             str(path.relative_to(self.folder)): path
-            for pattern in patterns
+            for pattern in (*patterns, file_kinds.FURTHER_TEMPLATES)
             for path in sorted(self.folder.glob(pattern))
-            if path.suffix in SMALL_SUFFIXES and path.is_file()
+            if file_kinds.is_small(path.name) and path.is_file()
             if not path.name.startswith("._")  # What macOS leaves beside each file that it copies.
             if not path.name.endswith(".index.json") and path.name != "trainer_state.json"
         }
@@ -247,7 +244,6 @@ class Model:
                 found = self.folder.glob(pattern)
                 files.update({str(path.relative_to(self.folder)): path for path in found})
         stamps = {name: content_stamp(path) for name, path in files.items()}
-        revision = self.folder.name if self.folder and self.on_hub else None
         return digest(
             self.source,
             self.name,
@@ -259,7 +255,7 @@ class Model:
             (self.exporter, self.variant, self.lora),
             self.own_adapter and self.own_adapter.fingerprint,
             (self.repair, self.is_unquantized, self.is_resaved),
-            (revision, stamps),
+            (self.snapshot, stamps),
         )
 
 

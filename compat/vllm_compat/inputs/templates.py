@@ -43,9 +43,13 @@ def find_template(source: str, relative_to: Path) -> Template:
         return Template(source, read_variants(path))
     if path.suffix.lower() in FILE_SUFFIXES and not os.path.isdir(path):
         raise missing_path("template", path)
-    folder, on_hub = locate(source, relative_to, "template")
-    model = Model(source, source, folder, on_hub)
-    return Template(source, next(iter(templates_in(folder).values()), {}), model)
+    return template_of(locate(source, relative_to, "template"))
+
+
+def template_of(model: Model) -> Template:
+    """Return the template that transformers would take from the model's files."""
+    found = templates_in(model.folder) if model.folder else {}
+    return Template(model.source, next(iter(found.values()), {}), model)
 
 
 def templates_in(folder: Path) -> dict[str, dict[str, str]]:

@@ -16,16 +16,11 @@ from vllm_compat.core.files import read_json_object
 from vllm_compat_worker.weights.formats import Contents, DamagedFile, Tensor, read_contents
 from vllm_compat_worker.weights.names import lora_pairs, renamed
 from vllm_compat_worker.weights.values import Span, are_alike, windows
-from . import hub
+from .file_kinds import SHARD, TRAINING_STATE, of_first_format
 from .hub_ranges import HubFiles
 from .models import Model
 
 Shapes = dict[str, list[int]]
-# In the order in which loaders prefer them.
-FORMATS = (".safetensors", ".bin", ".pt")
-SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d{1,6})-of-(?P<count>\d{1,6})(?P<suffix>\.\w+)")
-# What a trainer leaves beside the weights.
-TRAINING_STATE = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state)\b")
 # A local checkpoint's samples share this many values, in this many windows for each tensor.
 LOCAL_VALUES, LOCAL_WINDOWS = 32 * 2**20, 8
 # On the hub each tensor costs a request, for its first and last values.
@@ -46,9 +41,8 @@ class Stored:
 class Weights:
     def __init__(self, model: Model) -> None:
         assert model.folder is not None
-        self.model, self.folder = model, model.folder
-        if model.on_hub and model.real_weights:
-            self.folder = hub.with_weights(model.source)
+        self.model = model
+        self.folder = model.folder_with_weights() if model.real_weights else model.folder
         self.remote: HubFiles | None = None
         self.contents: dict[str, Contents] = {}
         self.damage: dict[str, str] = {}
@@ -175,20 +169,13 @@ class Weights:
         return "pytorch_model.bin" if is_pickled else "model.safetensors"
 
     def _list_files(self) -> list[str]:
-        """Those of the first format that is there, since no loader goes on to another."""
+        """Return the weight files. Those of the hub that are not at hand are read by range."""
         model = self.model
-        is_remote = model.on_hub and not model.real_weights
-        if is_remote:
-            names = [
-                name for name in hub.file_names(model.source, self.folder.name) if "/" not in name
-            ]
-        else:
-            names = os.listdir(self.folder)
-        names = sorted(name for name in names if not name.startswith("."))
-        files = next(filter(None, ([n for n in names if n.endswith(end)] for end in FORMATS)), [])
-        if is_remote and not all((self.folder / name).exists() for name in files):
-            files = [name for name in files if not TRAINING_STATE.match(name)]
-            self.remote = HubFiles(model.source, self.folder.name, files)
+        if model.real_weights or not (model.on_hub and model.snapshot):
+            return of_first_format(os.listdir(self.folder))
+        files = [n for n in of_first_format(model.file_names()) if not TRAINING_STATE.match(n)]
+        if not all((self.folder / name).exists() for name in files):
+            self.remote = HubFiles(model.source, model.snapshot.commit.id, files)
         return files
 
     def _read(self, name: str) -> None:

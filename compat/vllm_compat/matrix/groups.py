@@ -137,9 +137,9 @@ class Group:
 
     def base_model(self, adapter: Model) -> Model:
         """Look up the base that an adapter names, for a group that has no model."""
-        source = base_of(adapter)
+        entry = base_of(adapter)
         try:
-            return self._model(Table({"id": source}, self.table("adapters").origin))
+            return self._model(Table(entry, self.table("adapters").origin))
         except UsageError as error:
             raise UsageError(f"Name the base of the adapter {adapter.source!r}. {error}") from None
 

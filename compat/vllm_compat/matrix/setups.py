@@ -1,6 +1,7 @@
 """The model, template, adapters, parsers and cards of a deployment, as the axes of a matrix."""
 
 import contextlib
+import functools
 import json
 import math
 import re
@@ -11,9 +12,10 @@ from typing import Any
 from vllm_compat.core.errors import NoVerdict, UsageError
 from vllm_compat.inputs.deployments.reading import Deployment
 from vllm_compat.inputs.deployments.words import UNKNOWN, Word
-from vllm_compat.inputs.model_lookup import find_adapter, find_model
+from vllm_compat.inputs.model_lookup import REVISION_OPTIONS, find_adapter, find_model
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.parsers import AUTO, FLAGS, find_parser
+from vllm_compat.inputs.server_options import as_flag
 from vllm_compat.inputs.templates import Template, read_variants
 from vllm_compat.runtime import cards
 from .axes import Axes
@@ -62,7 +64,7 @@ class Setup:
             own["models"] = own["adapters"] = []
         elif not (has_stand_in and is_alone):
             try:
-                own["models"] = [{"id": self._locate(self._source, find_model), "name": self._name}]
+                own["models"] = [self._model()]
             except (UsageError, NoVerdict) as stop:
                 if not has_stand_in:
                     self._lack_model(f"{stop} Name a stand-in with --model.", templates)
@@ -84,6 +86,19 @@ class Setup:
     @property
     def _name(self) -> str:
         return self.deployment.shown(self._source or "its model")
+
+    def _model(self) -> dict[str, Any]:
+        """Return the server's model, at the revisions that its flags name, as a matrix entry."""
+        given = {name: self.deployment.last(as_flag(name)) for name in REVISION_OPTIONS}
+        revisions = {name: option.value for name, option in given.items() if option}
+        if (tokenizer := self.deployment.last("--tokenizer")) and tokenizer.value != self._source:
+            revisions.pop("tokenizer_revision", None)  # It is another repository's.
+        if unknown := [as_flag(name) for name, value in revisions.items() if value is None]:
+            raise UsageError(f"The value of {unknown[0]} is not known.")
+        source = self._locate(self._source, functools.partial(find_model, options=revisions))
+        named = ", ".join(f"{name}={value}" for name, value in revisions.items())
+        name = f"{self._name} ({named})" if named else self._name
+        return {"id": source, "name": name, "options": revisions}
 
     def _lack_model(self, why: str, templates: list[Template]) -> None:
         self.obstacles["load"] = why

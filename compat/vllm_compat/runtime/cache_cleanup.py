@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from vllm_compat.core import cache
+from vllm_compat_worker.private_caches import HUB_SECTION
 from . import uv
 from .environments import storage
 from .environments.storage import Progress
@@ -15,6 +16,7 @@ from .environments.storage import Progress
 DIGEST_NAME = r"(.+-)?[0-9a-f]{16,}(\.json|\.whl)?"
 OUR_ENTRY = re.compile(rf"{DIGEST_NAME}|\.{DIGEST_NAME}\.\d+\.\d+|\.partial-\w+")
 BY_FIRST_DIGITS = re.compile(r"[0-9a-f]{2}")
+HUB_ENTRY = re.compile(r"[a-z]+--.+|blobs|\.locks|version\.txt")
 UV_ENTRY = re.compile(
     r"(archive|binaries|builds|built-wheels|environments|flat-index|git|interpreter|osv|python"
     r"|sdists|simple|wheels)-v\d+|\.gitignore|\.lock|\.tmp\w+"
@@ -41,6 +43,7 @@ def clear(say: Progress) -> None:
     else:
         _empty("uv", UV_ENTRY)
         _empty("sources", OUR_ENTRY)
+        _empty(HUB_SECTION, HUB_ENTRY)
 
 
 def _remove_environments(unused_since: float, say: Progress) -> None:

@@ -17,6 +17,7 @@ from typing import Any
 from vllm_compat.core import cache
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Killed
+from vllm_compat_worker.private_caches import HUB_SECTION, private_variables
 from vllm_compat_worker.protocol import REHEARSAL, SETTINGS, Answer, Call, Card, encode
 from .environments.environment import Environment
 from .environments.overlay import Overlay
@@ -75,6 +76,7 @@ class Worker:
 
     def _variables(self) -> dict[str, str]:
         variables = {**os.environ, **SETTINGS, **SINGLE_THREADED, "TMPDIR": str(self.scratch)}
+        variables |= private_variables(cache.section(HUB_SECTION), self.scratch)
         # Otherwise the harmony library downloads its vocabulary from its makers.
         variables.setdefault("TIKTOKEN_ENCODINGS_BASE", str(self.scratch))
         if self.device == "cpu":

@@ -46,6 +46,7 @@ def choose(case: Case, failure: Failure | None) -> Choice:
     if model := next((m for m in on_hub(case) if _can_stand_for(m, case, kind)), None):
         note("read", f"The model is {model.source}; its config was used, with random weights.")
         setups.rebuilt(case, "quantization", model.is_quantized)
+        options = {"options": own | model.options} if model.options else options
         return Choice({"id": model.source, **options}, axes={**axes, **_adapters(case)})
     name, is_stand_in = next(filter(exists, report.architectures), None), False
     is_named = name is not None
@@ -87,7 +88,7 @@ def on_hub(case: Case) -> Iterator[Model]:
     """Look the model up on the hub. A path in a report is never opened on this machine."""
     for name in list(filter(partial(_is_hub_id, case), case.report.models))[:MAX_LOOKUPS]:
         try:
-            yield find_model(name, case.folder.path)
+            yield find_model(name, case.folder.path, options=case.report.revisions)
         except (UsageError, NoVerdict):
             case.account.note("assumed", f"{name} could not be had from the hub.")
 

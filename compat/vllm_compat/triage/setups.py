@@ -29,7 +29,8 @@ def engine_options(case: Case) -> dict[str, Any]:
         options = {name: own for name, own in options.items() if name not in NEED_A_CARD}
     rebuilt(case, "several GPUs", _is_parallel(options))
     options |= case.report.options
-    dropped = [f"`{as_flag(name)}`" for name in given if name not in (*options, *ELSEWHERE)]
+    known = *options, *case.report.revisions
+    dropped = [f"`{as_flag(name)}`" for name in given if name not in (*known, *ELSEWHERE)]
     case.left_out = list(dict.fromkeys([*case.left_out, *dropped[:MAX_NAMED]]))
     return options
 

@@ -9,6 +9,7 @@ from vllm_compat.checks.base import Judge
 from vllm_compat.checks.context import Context
 from vllm_compat.core.errors import Unsupported, Untested
 from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.inputs.model_lookup import REVISION_OPTIONS
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.matrix.setups import ANY_CARD
 from vllm_compat_worker.protocol import Json
@@ -62,6 +63,7 @@ def with_server_options(cell: Cell, context: Context) -> tuple[Cell, list[str]]:
         raise Untested("The release refuses the command, and no rewrite of it was taken.")
     options = {dest: _value(reviewed, dest) for dest in reviewed.dests.values() if dest in CARRIED}
     options = {dest: value for dest, value in options.items() if value is not None}
+    options |= {k: value for k, value in cell.model.options.items() if k in REVISION_OPTIONS}
     flags = {own.name: reviewed.dests.get(own.name) for own in reviewed.rewritten if own.flag}
     left = [flag for flag, dest in flags.items() if dest not in (*options, *ELSEWHERE)]
     left = [flag for flag in left if flag[2:].replace("-", "_") not in ELSEWHERE]

@@ -30,6 +30,12 @@ SIZED_NAME = re.compile(
     re.ASCII,
 )
 MODEL_TYPE = re.compile(r"""model[_ ]type['"]?[ :=]{1,4}[`'"]?([a-z][\w-]{1,40})""", FLAGS)
+# In lower case only, since a description of the processor has a `Revision` too.
+REVISION = re.compile(
+    r"""(?:(?<!\S)--|(?<![\w-])(?=\w{8,18}['"]?(?:=|: ['"])))((?:tokenizer[_-])?revision)"""
+    r"""['"]?[ =:]{1,3}['"]?(\w(?:[\w.+/-]{0,98}\w)?)""",
+    re.ASCII,
+)
 # Only options that name no code, file or address, with the values that each may have.
 ENGINE_OPTIONS = {
     "task": ("generate", "embed", "embedding", "classify", "score", "reward"),
@@ -86,6 +92,12 @@ def find_options(text: str) -> dict[str, Any]:
     given = {name: setting(text, name) for name in ENGINE_OPTIONS}
     valid = {name: [v for v in given[name] if v in ENGINE_OPTIONS[name]] for name in given}
     return {name: values[0] for name, values in valid.items() if values}
+
+
+def find_revisions(text: str) -> dict[str, str]:
+    """Return the engine options that choose a commit of a model on the hub."""
+    found = reversed(REVISION.findall(text))
+    return {name.replace("-", "_"): value for name, value in found if value != "None"}
 
 
 def find_labels(text: str) -> int | None:

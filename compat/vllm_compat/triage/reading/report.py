@@ -36,6 +36,7 @@ class Report:
     model_types: list[str]
     labels: int | None
     options: dict[str, Any]
+    revisions: dict[str, str]
     not_rebuilt: list[str]
     template: str | None
     conversations: list[dict[str, Any]]
@@ -84,6 +85,7 @@ def read(pasted: str) -> Report:
         model_types=launch.find_model_types(text),
         labels=launch.find_labels(text),
         options=launch.find_options(text),
+        revisions=launch.find_revisions(text),
         not_rebuilt=launch.find_not_rebuilt(text),
         template=launch.find_template(text),
         conversations=messages.find_conversations(text),

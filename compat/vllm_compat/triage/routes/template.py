@@ -17,7 +17,7 @@ from vllm_compat.checks.template.examples import by_capability
 from vllm_compat.core.errors import UsageError
 from vllm_compat.core.results import SEVERITIES, Finding
 from vllm_compat.inputs.conversations import read_conversations
-from vllm_compat.inputs.templates import find_template
+from vllm_compat.inputs.templates import template_of
 from vllm_compat.run.session import Judged
 from .. import exporters, matching, models, sources
 from ..account import Answer, Group, advice
@@ -106,10 +106,11 @@ def _subjects(case: Case) -> Iterator[Group]:
     if not _was_exported(case):
         if model:
             case.account.note("read", f"The template is that of {model.source}.")
-            yield {"templates": model.source}
+            entry = {"id": model.source, "options": model.options}
+            yield {"models": [entry]} if model.options else {"templates": model.source}
         return
     base: Group = {}
-    if model and (text := find_template(model.source, case.folder.path).text_for({})):
+    if model and (text := template_of(model).text_for({})):
         # As a file, so that the export needs none of the model's own code.
         base["base"] = case.folder.write_input("base", ".jinja", text)
         case.account.note(
