@@ -7,6 +7,7 @@ that. So downloads go to a hub cache of ours, which has links to the files that 
 from __future__ import annotations
 
 import contextlib
+import filecmp
 import glob
 import hashlib
 import os
@@ -17,6 +18,8 @@ from pathlib import Path
 HUB_SECTION = "hub-downloads"
 # Some libraries prefer these to HF_HUB_CACHE. The folders have the same layout.
 LIBRARY_CACHES = ("TRANSFORMERS_CACHE", "SENTENCE_TRANSFORMERS_HOME")
+# vLLM refuses a settings file that is a link out of the model's folder, so only weights are linked.
+MAX_COPIED_BYTES = 64 * 2**20
 
 
 def private_variables(hub_cache: Path, scratch: Path) -> dict[str, str]:
@@ -63,9 +66,10 @@ def download(repository: str, files: dict[str, list[str]], hub_cache: Path) -> P
     """Return a folder that has these files, given by commit. Only missing ones are fetched."""
     stored = hub_cache / repository_folder(repository)
     link_users_files(hub_cache, stored.name)
+    folder = stored / "assembled" / hashlib.sha256(repr(files).encode()).hexdigest()[:16]
+    folder.mkdir(parents=True, exist_ok=True)
     for commit, names in files.items():
         snapshot = stored / "snapshots" / commit
-        snapshot.mkdir(parents=True, exist_ok=True)
         if missing := [glob.escape(name) for name in names if not (snapshot / name).exists()]:
             from huggingface_hub import snapshot_download
 
@@ -73,14 +77,10 @@ def download(repository: str, files: dict[str, list[str]], hub_cache: Path) -> P
                 repository, revision=commit, allow_patterns=missing, cache_dir=hub_cache
             )
         for name in names:
-            (snapshot / name).stat()  # Without the hub, its client may hand back a part.
-    if len(files) == 1:
-        return snapshot
-    mixed = stored / "mixed" / hashlib.sha256(repr(files).encode()).hexdigest()[:16]
-    for commit, names in files.items():
-        for name in names:
-            _place(stored / "snapshots" / commit / name, mixed / name)
-    return mixed
+            # This raises where the client could not reach the hub, and handed back a part.
+            size = (snapshot / name).stat().st_size
+            _place(snapshot / name, folder / name, as_copy=size <= MAX_COPIED_BYTES)
+    return folder
 
 
 def _files(cache: Path, repositories: str) -> list[Path]:
@@ -91,7 +91,7 @@ def _files(cache: Path, repositories: str) -> list[Path]:
 def _place(source: Path, target: Path, as_copy: bool = False) -> None:
     """Make `target` a link to `source` or a copy, in one step, since other runs may be reading it."""
     source = source.resolve(strict=True)
-    if target.exists() and target.samefile(source):
+    if target.exists() and (filecmp.cmp if as_copy else os.path.samefile)(source, target):
         return
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{uuid.uuid4().hex}")

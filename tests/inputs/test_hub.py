@@ -112,7 +112,9 @@ def test_a_check_leaves_the_users_cache_as_it_was_and_downloads_nothing_twice(hu
     before, hub.downloads = hub.users_files(), []
     newer = hub.publish({**WHOLE, "config.json": {**CONFIG, "vocab_size": 9}})
     assert plan()[0] == 0
-    assert contents(hub.value(REAL)) == hub.commits[newer]
+    assert contents(folder := hub.value(REAL)) == hub.commits[newer]
+    # vLLM refuses a settings file that leads out of the model's folder.
+    assert not Path(folder, "tokenizer_config.json").is_symlink()
     assert hub.downloads == ["config.json"]
     assert hub.users_files() == before
     assert hub.value(USERS_DOWNLOAD, **OFFLINE) == served

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import vllm_compat
 from vllm_compat.core.errors import UsageError
 from vllm_compat.core.settings import Settings
+from vllm_compat.inputs.clients import find_client
+from vllm_compat.inputs.deployments.reading import starts_a_server
 from vllm_compat.inputs.model_lookup import find_model
 from vllm_compat.matrix.groups import MODEL_KEYS
 from vllm_compat.matrix.tables import shipped_matrices
@@ -85,6 +87,14 @@ def test_only_a_models_own_files_are_held_to_plain_utf8(model, tmp_path):
     (folder / "._config.json").write_bytes(b"\0\5\x16\7\xd8")
     (folder / "generation_config.json").write_text("{}", "utf-16")
     assert find_model(str(folder), tmp_path).oddly_saved == ["generation_config.json"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_deployment_and_a_requirements_file_are_found_however_they_are_saved(index, way):
+    Path("serve.sh").write_bytes(WAYS[way]("vllm serve a/b\n"))
+    Path("requirements.txt").write_bytes(WAYS[way]("vllm>=0.8\n"))
+    assert starts_a_server("serve.sh")
+    assert str(find_client(".", Path()).declared) == ">=0.8"
 
 
 def test_a_key_in_two_spellings_is_ambiguous(read):

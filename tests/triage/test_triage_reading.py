@@ -52,6 +52,20 @@ def test_versions(text, expected):
     assert read(text).versions == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("vllm serve a/b --revision refs/pr/3 --port 80", {"revision": "refs/pr/3"}),
+        ("LLM('a/b', tokenizer_revision='v1.0')", {"tokenizer_revision": "v1.0"}),
+        ("config: revision=12fd25f, tokenizer_revision=None, seed=0", {"revision": "12fd25f"}),
+        ("non-default args: {'revision': 'step-9'}", {"revision": "step-9"}),
+        ("Revision=21767\nthe latest revision fails --code-revision a", {}),
+    ],
+)
+def test_revisions(text, expected):
+    assert read(text).revisions == expected
+
+
 def test_the_version_of_any_package_in_a_traceback_is_read():
     text = f"my-server==1.2.0\nprivate-thing==3.0\n{frame('my_server/app.py')}KeyError: 'a'"
     assert read(text).versions == {"my-server": ["1.2.0"]}

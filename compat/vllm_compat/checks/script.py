@@ -62,7 +62,7 @@ class Script:
         return self
 
     def call(self, call: Call[Any], *, show: bool = False, via: str = "", **names: str) -> str:
-        """The source of a call that the check made.
+        """Return the source of a call that the check made.
 
         `names` are variables to pass in place of the recorded arguments. With `show`, the script
         has the probe's own source. `via` is a function that makes the call in another process.
@@ -78,7 +78,7 @@ class Script:
         return f"{call.keeps.name} = {source}" if call.keeps else source
 
     def named(self, value: Any) -> Any:
-        """`value`, with the script's own names for folders and kept objects."""
+        """Return `value` with the script's names for folders and kept objects."""
         if isinstance(value, dict):
             return {key: self.named(item) for key, item in value.items()}
         if isinstance(value, Kept):
@@ -125,7 +125,7 @@ def indent(code: str) -> str:
 
 
 def assertion(condition: str, error: str) -> str:
-    """An `assert` statement that ends the script with the line `error` while `condition` is false."""
+    """Return an `assert` that ends the script with the line `error` if `condition` is false."""
     return f"assert {condition}, {error.removeprefix('AssertionError: ')!r}"
 
 
@@ -146,7 +146,7 @@ def pins_of(environment: Environment) -> list[str]:
 
 
 def literal(value: Any) -> str:
-    """Python source for plain data, filled to the line rather than one item a line."""
+    """Return Python source for plain data, filled to the line rather than one item a line."""
     if isinstance(value, Name):
         return value
     if isinstance(value, float) and repr(value) in ("inf", "-inf", "nan"):

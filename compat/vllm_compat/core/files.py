@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import io
 import json
 import os
 import tempfile
@@ -24,15 +25,20 @@ def missing_path(what: str, path: Path) -> UsageError:
     return suggesting(f"The {what} {str(path)!r} does not exist", path.name, siblings)
 
 
+def decode(data: bytes, errors: str = "strict") -> str:
+    """Return the text of UTF-8, UTF-16 or UTF-32, without a byte order mark and with Unix line ends."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
+
+
 def read_text(path: Path, what: str, limit: int = MAX_TEXT_BYTES) -> str:
-    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Return a user's file as text, or raise a `UsageError` that says why it cannot be read."""
     try:
         size = path.stat().st_size
         with open(path, "rb") as file:  # A pipe's size is 0.
             data = b"" if size > limit else file.read(size or limit + 1)
         if max(size, len(data)) > limit:
             raise UsageError(f"The {what} {str(path)!r} is over {limit >> 20} MiB.")
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+        return decode(data)
     except FileNotFoundError:
         raise missing_path(what, path) from None
     except OSError as error:
@@ -43,7 +49,7 @@ def read_text(path: Path, what: str, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def is_plain_utf8(path: Path) -> bool:
-    """Whether the file's first bytes are UTF-8 without a byte order mark."""
+    """Return whether the file's first bytes are UTF-8 without a byte order mark."""
     with open(path, "rb") as file:
         return json.detect_encoding(file.read(4)) == "utf-8"
 
@@ -70,7 +76,7 @@ def read_json_object(path: Path, what: str) -> dict[str, Any]:
 
 
 def is_too_deep(value: Any) -> bool:
-    """Whether the value nests too deeply for a reproduction to hold it as a literal."""
+    """Return whether the value nests too deeply for a reproduction to hold it as a literal."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         holders = (
@@ -96,7 +102,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 @contextlib.contextmanager
 def building(folder: Path) -> Iterator[Path | None]:
-    """A place to fill, which becomes `folder` only when whole. None if that exists already."""
+    """Yield an empty folder that becomes `folder` once it is filled, or None if that exists."""
     if folder.is_dir():
         yield None
         return
@@ -112,7 +118,10 @@ def building(folder: Path) -> Iterator[Path | None]:
 
 
 def content_stamp(path: Path) -> object:
-    """Changes with the file's content, and not with its folder. A large file is not read."""
+    """Return a value that changes with the file's content, and not with its folder.
+
+    A large file is not read: its size and time of change stand for it.
+    """
     try:
         status = path.stat()
     except OSError:
@@ -132,5 +141,5 @@ def _content_digest(path: Path, stamp: tuple[int, int]) -> object:
 
 
 def digest(*values: Any) -> str:
-    """A short name for plain data that is the same in every run."""
+    """Return a short hash of plain data, which is the same in every run."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]

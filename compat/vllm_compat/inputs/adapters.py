@@ -24,10 +24,10 @@ def rank_and_alpha(config: dict[str, Any], module: str) -> tuple[Any, Any]:
     """Return a module's rank and alpha as PEFT does: by the first pattern that fits, or the default."""
 
     def value(general: str, patterns: str) -> Any:
-        for key, own in (config.get(patterns) or {}).items():
+        for key, specific in (config.get(patterns) or {}).items():
             try:
                 if re.fullmatch(rf"(.*\.)?({key})", module.removeprefix(PEFT_PREFIX)):
-                    return own
+                    return specific
             except re.error:
                 continue
         return config.get(general, PEFT_DEFAULT)
@@ -36,7 +36,7 @@ def rank_and_alpha(config: dict[str, Any], module: str) -> tuple[Any, Any]:
 
 
 def design_of(adapter: Model) -> dict[str, Any]:
-    """What a miniature of the adapter is made from. A layer with settings of its own keeps them."""
+    """Return the settings, and each kind of layer's rank and alpha, for a miniature of the adapter."""
     config = adapter.config
     general = rank_and_alpha({**config, "rank_pattern": None, "alpha_pattern": None}, "")
     modules: dict[str, tuple[Any, Any]] = {}
@@ -47,4 +47,4 @@ def design_of(adapter: Model) -> dict[str, Any]:
     settings = {
         k: v for k, v in config.items() if k not in NOT_CARRIED_OVER and v not in (None, {})
     }
-    return {"settings": settings, "modules": {kind: list(own) for kind, own in modules.items()}}
+    return {"settings": settings, "modules": {kind: list(pair) for kind, pair in modules.items()}}

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from packaging.version import Version
 
 from vllm_compat.core import cache
-from vllm_compat.core.files import digest
+from vllm_compat.core.files import decode, digest
 from vllm_compat.runtime.index import selection
 from . import server_options
 from .trees import parse_source, release_tree
@@ -31,7 +31,7 @@ def _defined_in(source: bytes) -> set[bytes]:
 
 
 def newest_homes(name: str) -> list[str]:
-    """The files of the newest release that define `name` at their top."""
+    """Return the files of the newest release that define `name` at their top level."""
     return _newest_definitions().get(name, [])
 
 
@@ -41,7 +41,7 @@ def _newest_definitions() -> dict[str, list[str]]:
     homes: dict[str, list[str]] | None = cache.load("sources", key := f"definitions-{newest}")
     if homes is None:
         tree, homes = release_tree(newest), {}
-        for path in (own for own in tree.names if own.endswith(".py")):
+        for path in (path for path in tree.names if path.endswith(".py")):
             for name in _defined_in(tree.read(path)):
                 homes.setdefault(name.decode(), []).append(path)
         cache.store("sources", key, homes)
@@ -50,7 +50,7 @@ def _newest_definitions() -> dict[str, list[str]]:
 
 @functools.cache
 def advised_for(module: str, name: str) -> list[str]:
-    """The names that are advised by the last release whose `module` mentions `name`.
+    """Return what the last release whose `module` mentions `name` advises in its place.
 
     They may have gone in their turn, so look each up in the release at hand.
     """
@@ -60,7 +60,9 @@ def advised_for(module: str, name: str) -> list[str]:
     if found is None:
         notices = _last_notices(releases, module, name)
         found = list(
-            dict.fromkeys(own for text in notices for own in names_in(text) if own != name)
+            dict.fromkeys(
+                advised for text in notices for advised in names_in(text) if advised != name
+            )
         )
         cache.store("sources", key, found)
     return found
@@ -71,7 +73,7 @@ def _last_notices(releases: list[str], module: str, name: str) -> list[str]:
     for _, series in itertools.groupby(reversed(releases), key=lambda v: Version(v).release[:2]):
         tree = release_tree(version := next(series))
         paths = [path for path in (f"{stem}.py", f"{stem}/__init__.py") if path in tree.names]
-        if paths and mention.search((source := tree.read(paths[0])).decode(errors="replace")):
+        if paths and mention.search(decode(source := tree.read(paths[0]), "replace")):
             if texts := list(_notices(parse_source(source), name, mention)):
                 return texts
             # An engine's argument is also a flag, whose notice may lie with the configs.

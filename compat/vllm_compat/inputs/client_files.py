@@ -22,7 +22,10 @@ class ClientFiles:
 
 
 def files_in(root: Path) -> ClientFiles:
-    """Links come last, so that a folder is read under its own name if it has one."""
+    """List the Python files under `root`.
+
+    Links are followed last, so that a folder is read under its real name if it has one.
+    """
     found, seen, links = ClientFiles(), set[str](), [root]
     for start in links:
         name, real = start.relative_to(root).as_posix(), os.path.realpath(start)
@@ -54,7 +57,7 @@ def _walk(root: Path, start: Path, found: ClientFiles, seen: set[str], links: li
             if not (reason := _reason_to_leave_out(path)):
                 links += [path] * path.is_symlink()
                 kept.append(path.name)
-            elif any(name.endswith(".py") for _, _, own in os.walk(path) for name in own):
+            elif any(name.endswith(".py") for _, _, inner in os.walk(path) for name in inner):
                 found.left_out[name_of(path)] = reason
         folders[:] = kept
         for path in (Path(parent, name) for name in sorted(names)):

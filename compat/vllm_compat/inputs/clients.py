@@ -1,25 +1,26 @@
 """A client as the user named it. Its source is read here, and never built or run."""
 
+import contextlib
 import dataclasses
 import email
 import functools
+import operator
 import os
 import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import requests
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from vllm_compat.core import cache, processes
 from vllm_compat.core.errors import HarnessError, UsageError, suggesting
-from vllm_compat.core.files import building, digest, missing_path, write_atomically
+from vllm_compat.core.files import building, decode, digest, missing_path, write_atomically
 from vllm_compat.runtime.index import access, http, projects, selection
 from .client_files import ClientFiles, files_in
 from .trees import LocalTree, SourceTree, pick_wheel, unpack_sources
@@ -64,22 +65,15 @@ def find_client(source: str, relative_to: Path) -> Client:
     path = relative_to / os.path.expanduser(source)
     if os.path.isdir(path):
         found = files_in(path)
-        return Client(
-            source, LocalTree(found.files), _declared_in_folder(path), None, path, path, found
-        )
+        tree, declared = LocalTree(found.files), _declared_in_folder(path)
+        return Client(source, tree, declared, folder=path, location=path, listing=found)
     if os.path.isfile(path):
         if path.suffix == ".whl":
             return _from_wheel(source, path, None)
         if path.name.endswith((".tar.gz", ".zip")):
             raise UsageError(f"{source!r} is an archive; unpack it and name the folder.")
-        return Client(
-            source,
-            LocalTree({path.name: path}),
-            _declared_in_files([path]),
-            None,
-            path.parent,
-            path,
-        )
+        tree, declared = LocalTree({path.name: path}), _declared_in_files([path])
+        return Client(source, tree, declared, folder=path.parent, location=path)
     if re.search(r"[/\\]|^[.~]|\.(py|ipynb|whl)$", source):
         raise missing_path("client", path)
     return _from_index(source)
@@ -102,11 +96,7 @@ def _from_index(source: str) -> Client:
     file = pick_wheel(projects.releases(wanted.name)[Version(version)])
     path = cache.section("sources") / f"client-{digest(file.url)}.whl"
     if not path.exists():
-
-        def content(response: requests.Response) -> bytes:
-            return response.content
-
-        if (data := http.fetch(file.url, content)) is None:
+        if (data := http.fetch(file.url, operator.attrgetter("content"))) is None:
             raise HarnessError(f"The package index lists {file.filename} but does not serve it.")
         write_atomically(path, data)
     return _from_wheel(source, path, f"{wanted.name}=={version}")
@@ -114,12 +104,8 @@ def _from_index(source: str) -> Client:
 
 def _from_wheel(source: str, path: Path, requirement: str | None) -> Client:
     files = unpack_sources(path)
-    metadata = [
-        email.message_from_bytes(files.pop(name))
-        for name in list(files)
-        if name.endswith("/METADATA")
-    ]
-    lines = [line for message in metadata for line in message.get_all("Requires-Dist", [])]
+    records = [files.pop(name) for name in list(files) if name.endswith("/METADATA")]
+    lines = [line for record in records for line in required_by(record)]
     return Client(source, LocalTree(files), _declared(lines), requirement, location=path)
 
 
@@ -160,23 +146,30 @@ def _from_git(source: str) -> Client:
 
 def _declared_in_folder(folder: Path) -> SpecifierSet | None:
     for record in folder.glob("*.dist-info/METADATA"):
-        return _declared(email.message_from_bytes(record.read_bytes()).get_all("Requires-Dist", []))
+        return _declared(required_by(record.read_bytes()))
     return _declared_in_files(
         [file for pattern in DECLARING_FILES for file in sorted(folder.glob(pattern))]
     )
 
 
 def _declared_in_files(files: list[Path]) -> SpecifierSet | None:
-    texts = (file.read_text(encoding="utf-8-sig", errors="replace") for file in files)
+    texts = (decode(file.read_bytes(), "replace") for file in files)
     return _declared(line for text in texts for line in VLLM_REQUIREMENT.findall(text))
 
 
 def _declared(lines: Iterable[str]) -> SpecifierSet | None:
+    """Return the range of vLLM releases that these requirements ask for."""
+    ranges = (r.specifier for r in parse_requirements(lines) if r.name.lower() == "vllm")
+    return next(filter(None, ranges), None)
+
+
+def required_by(metadata: bytes) -> list[str]:
+    """Return the requirements in a distribution's METADATA file."""
+    return email.message_from_bytes(metadata).get_all("Requires-Dist", [])
+
+
+def parse_requirements(lines: Iterable[object]) -> Iterator[Requirement]:
+    """Yield the lines that are valid requirements, and pass over the others."""
     for line in lines:
-        try:
-            requirement = Requirement(line.strip())
-        except InvalidRequirement:
-            continue
-        if requirement.name.lower() == "vllm" and requirement.specifier:
-            return requirement.specifier
-    return None
+        with contextlib.suppress(InvalidRequirement):
+            yield Requirement(line.strip() if isinstance(line, str) else "")

@@ -27,7 +27,7 @@ class Malformed(Exception):
 
 
 def read_conversations(path: Path) -> list[Request]:
-    """JSON or JSON Lines, of OpenAI requests, bare message lists, or ShareGPT or Alpaca records."""
+    """Read JSON or JSON Lines of OpenAI requests, message lists, or ShareGPT or Alpaca records."""
     requests, records = [], _records(path)
     if len(records) > MAX_CONVERSATIONS:
         raise UsageError(f"{path}: the file holds over {MAX_CONVERSATIONS:,} conversations.")
@@ -64,9 +64,11 @@ def _is_json(line: str) -> bool:
 
 
 def _is_message(value: Any) -> bool:
-    """A record may have a column of such a name beside its turns."""
+    """Return whether this is one message, and not a record with a `role` column beside its turns."""
     keys = (
-        {key.strip().lower(): own for key, own in value.items()} if isinstance(value, dict) else {}
+        {key.strip().lower(): item for key, item in value.items()}
+        if isinstance(value, dict)
+        else {}
     )
     is_record = any(keys.get(key) for key in (*TURN_KEYS, "instruction", "body"))
     return not is_record and not keys.keys().isdisjoint(("role", "from", "content"))
@@ -112,7 +114,10 @@ def _as_request(record: Any) -> Request:
 
 
 def _turns_of(record: Any) -> list[Any]:
-    """A table that joins several datasets has null in the columns of the others."""
+    """Return a record's messages.
+
+    Empty columns are passed over, since a table that joins datasets has null in those of the others.
+    """
     filled = (
         {k: v for k, v in record.items() if v not in (None, "", [])}
         if isinstance(record, dict)
@@ -134,7 +139,7 @@ def _turns_of(record: Any) -> list[Any]:
 def _from_alpaca(record: dict[str, Any]) -> list[Any]:
     history = record.get("history", [])
     if not (
-        isinstance(history, list) and all(type(own) is list and len(own) == 2 for own in history)
+        isinstance(history, list) and all(type(pair) is list and len(pair) == 2 for pair in history)
     ):
         raise Malformed("an Alpaca record's 'history' must be a list of pairs")
     asked = [record[key] for key in ("instruction", "input") if key in record]
@@ -167,9 +172,9 @@ def _as_message(turn: Any, earlier: list[Any]) -> dict[str, Any]:
 
 
 def _in_openai_terms(turn: dict[str, Any], earlier: list[Any]) -> dict[str, Any]:
-    """Datasets mix ShareGPT's `from` and `value` with `role` and `content` in every way."""
+    """Return the turn with `role` and `content`, which datasets mix with `from` and `value`."""
     if turn.get("role") is not None and "value" not in turn:
-        return {key: own for key, own in turn.items() if key != "from"}
+        return {key: value for key, value in turn.items() if key != "from"}
     if turn.get("content") and turn.get("value") not in (None, "", turn["content"]):
         raise Malformed("has one text under 'content' and another under 'value'")
     role, text = turn.get("role") or turn.get("from"), turn.get("content")

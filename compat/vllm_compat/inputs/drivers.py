@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 
 from vllm_compat.core import cache
 from vllm_compat.core.errors import UsageError
+from vllm_compat.core.files import read_text
 from .clients import ASYNC_ENGINE
 
 ENTRY_POINTS = "vllm_compat.clients"
@@ -24,7 +25,7 @@ class Driver:
 
     @functools.cached_property
     def source(self) -> str:
-        return self.file.read_text(encoding="utf-8")
+        return read_text(self.file, "client driver")
 
     @property
     def package(self) -> str:

@@ -7,6 +7,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from vllm_compat.core.errors import UsageError, suggesting
+from vllm_compat.core.files import decode
 from vllm_compat.runtime.index import projects, selection
 from .trees import IndexTree, pick_wheel
 
@@ -41,7 +42,7 @@ def find_exporter(source: str) -> Exporter:
     tree = IndexTree(pick_wheel(release))
     if TEMPLATE_TABLE not in tree.names:
         raise UsageError(f"llamafactory {version} is too old to export with; use 0.8.0 or later.")
-    templates = re.findall(r'\bname="([\w.-]+)"', tree.read(TEMPLATE_TABLE).decode())
+    templates = re.findall(r'\bname="([\w.-]+)"', decode(tree.read(TEMPLATE_TABLE)))
     if named[3] not in templates:
         raise suggesting(
             f"llamafactory {version} has no template {named[3]!r}", named[3], templates

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from vllm_compat.core import cache, progress
 from vllm_compat.core.errors import HarnessError, Stop, Untested, UsageError, suggesting
-from vllm_compat.core.files import digest
+from vllm_compat.core.files import decode, digest
 from vllm_compat.runtime.index import http
 from vllm_compat_worker import private_caches
 from vllm_compat_worker.private_caches import HUB_SECTION, repository_folder
@@ -139,7 +139,10 @@ def _cached_commit(repository: str, revision: str) -> Commit | None:
     The user's own cache comes first, since that is what their server loads without the hub.
     """
     refs = (folder / "refs" / revision for folder in _folders(repository))
-    ids = [revision, *(ref.read_text("latin-1").strip() for ref in refs if os.path.isfile(ref))]
+    ids = [
+        revision,
+        *(decode(ref.read_bytes(), "replace").strip() for ref in refs if os.path.isfile(ref)),
+    ]
     ids.append(cache.load("index", f"commit-{digest(repository, revision)}") or "")
     for commit in filter(COMMIT_ID.fullmatch, ids):
         cached = _cached_names(repository, commit)

@@ -58,7 +58,7 @@ class HubFile(io.RawIOBase):
         """Do nothing, so that the fetched blocks serve the next reader too."""
 
     def missing(self, spans: Iterable[tuple[int, int]]) -> list[range]:
-        """The runs of blocks that these spans still need. Each takes one request."""
+        """Return the runs of blocks that these spans still need. Each takes one request."""
         wanted = sorted({n for span in spans for n in _blocks_of(*span)} - self.blocks.keys())
         groups = itertools.groupby(enumerate(wanted), key=lambda pair: pair[1] - pair[0])
         runs = ([number for _, number in group] for _, group in groups)
@@ -72,7 +72,7 @@ class HubFile(io.RawIOBase):
 
     @functools.cached_property
     def _metadata(self) -> Any:
-        """Asked once, so that the ranges go to the store and do not count against the hub's limit."""
+        """The file's size and address. Ranges from there do not count against the hub's limit."""
         from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
         url = hf_hub_url(self.repository, self.name, revision=self.revision)

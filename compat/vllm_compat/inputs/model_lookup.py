@@ -96,7 +96,10 @@ def locate(
 
 
 def _on_hub(repository: str, options: dict[str, Any]) -> Model:
-    """A revision of a tokenizer or code that is in another repository is left to the release."""
+    """Fetch the model's small files at the revisions in `options`.
+
+    The revision of a tokenizer or code that lies in another repository is left to the release.
+    """
 
     def at(*revisions: str | None) -> Model:
         snapshot = hub.find(repository, *revisions)
@@ -112,7 +115,7 @@ def _on_hub(repository: str, options: dict[str, Any]) -> Model:
 
 
 def _with_revisions_as_text(options: dict[str, Any]) -> dict[str, Any]:
-    """A tag or a short commit of only digits arrives as a number."""
+    """Return the options with revisions as text. One of only digits arrives as a number."""
     given = {name: options[name] for name in REVISION_OPTIONS if options.get(name) is not None}
     for name, value in given.items():
         if type(value) not in (str, int):

@@ -207,22 +207,22 @@ class Model:
         """The config, tokenizer and pooling files, by path within the model."""
         return {
             name: _plain_copy(path) if name in self.oddly_saved else path
-            for name, path in self._own_files.items()
+            for name, path in self._files_as_saved.items()
             if not (self.is_unquantized and name in QUANTIZATION_FILES)
         }
 
     @functools.cached_property
     def oddly_saved(self) -> list[str]:
-        """Files that people edit, and that have a byte order mark or are not in UTF-8."""
+        """The settings and template files that have a byte order mark or are not in UTF-8."""
         return [
             name
-            for name, path in self._own_files.items()
+            for name, path in self._files_as_saved.items()
             if path.suffix in EDITED_SUFFIXES and not any(map(path.match, VOCABULARIES))
             if not is_plain_utf8(path)
         ]
 
     @functools.cached_property
-    def _own_files(self) -> dict[str, Path]:
+    def _files_as_saved(self) -> dict[str, Path]:
         if self.folder is None:
             return {}
         patterns = TEMPLATE_FILES if self.only_template else ("*", file_kinds.MODULE_FILES)
@@ -237,8 +237,8 @@ class Model:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Changes when anything that could change a verdict does."""
-        files = dict(self._own_files)
+        """A hash of everything about the model that could change a verdict."""
+        files = dict(self._files_as_saved)
         if self.folder is not None and not self.on_hub:
             for pattern in (*WEIGHT_FILES, "*.index.json"):
                 found = self.folder.glob(pattern)
@@ -279,7 +279,7 @@ def _without_quantization(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_label_names(overrides: dict[str, Any]) -> dict[str, Any]:
-    """transformers counts labels by their names, so a new count needs new names."""
+    """Replace `num_labels` by that many names, since transformers counts labels by their names."""
     count = overrides.get("num_labels")
     if count is None or "id2label" in overrides:
         return overrides

@@ -26,7 +26,7 @@ READERS = 8
 
 
 def find_parser(kind: str, text: str, environments: list[Request]) -> str:
-    """Refuse a name that no release has, before gigabytes are installed for it."""
+    """Return the parser's name. One that no release has is refused before anything is installed."""
     if text.lower() in (AUTO, NONE):
         return text.lower()
     if any(request.python for request in environments):
@@ -58,7 +58,7 @@ def first_release(kind: str, name: str) -> str | None:
 
 
 def series_having(kind: str, name: str) -> int:
-    """In how many series of releases a parser can be named."""
+    """Count the series of releases that have the parser."""
     return sum(name in names for names in _by_series(kind).values())
 
 

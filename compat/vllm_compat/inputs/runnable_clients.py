@@ -1,7 +1,6 @@
 """Work out how a client is run, and what has to be installed for it."""
 
 import dataclasses
-import email
 import os
 import re
 import shutil
@@ -11,17 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import tomli
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from vllm_compat.core import cache
 from vllm_compat.core.errors import UsageError
-from vllm_compat.core.files import building, read_text
+from vllm_compat.core.files import building, decode, read_text
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import projects
 from . import drivers
-from .clients import ASYNC_ENGINE, Client
+from .clients import ASYNC_ENGINE, Client, parse_requirements, required_by
 from .trees import DATA_FOLDER, MAX_ARCHIVE_BYTES, open_wheel
 
 # A script that reads this variable has asked to be run with the model that it names.
@@ -81,30 +79,26 @@ def find_runnable(client: Client) -> RunnableClient | None:
 
 def published(driver: drivers.Driver, version: str) -> RunnableClient:
     uploaded = projects.releases(driver.distribution)[Version(version)].uploaded
-    requirement, date = (
-        f"{driver.distribution}=={version}",
-        uploaded.isoformat() if uploaded else None,
-    )
-    return RunnableClient(driver, (requirement,), date, version=version)
+    date = uploaded.isoformat() if uploaded else None
+    return RunnableClient(driver, (f"{driver.distribution}=={version}",), date, version=version)
 
 
 def _from_source(driver: drivers.Driver, root: Path, package: Path) -> RunnableClient:
-    """With its own requirements, or failing those, the ones of the release that it grew from."""
+    """Return the client with its source's requirements, or else those of the release it grew from."""
     releases = [v for v, r in projects.releases(driver.distribution).items() if r.wheels]
     version = _version_in(package)
     earlier = [release for release in releases if version is None or release <= version]
     origin = published(driver, str(earlier[-1])) if earlier else RunnableClient(driver)
-    if own := _valid(declared_requirements(root)):
-        return RunnableClient(
-            driver, own, origin.published if version in releases else None, package, origin.version
-        )
+    if declared := _valid(declared_requirements(root)):
+        date = origin.published if version in releases else None
+        return RunnableClient(driver, declared, date, package, origin.version)
     return dataclasses.replace(origin, path=package)
 
 
 def _version_in(package: Path) -> Version | None:
     for pattern in ("version.py", "_version.py", "__init__.py", "*/env.py", "cli.py"):
         for file in package.glob(pattern):
-            if found := VERSION_LINE.search(file.read_text(errors="replace")):
+            if found := VERSION_LINE.search(decode(file.read_bytes(), "replace")):
                 try:
                     return Version(found[1])
                 except InvalidVersion:
@@ -119,7 +113,7 @@ def project_table(root: Path) -> dict[str, Any]:
 
 def declared_requirements(root: Path) -> list[str]:
     for record in root.glob("*.dist-info/METADATA"):
-        return email.message_from_bytes(record.read_bytes()).get_all("Requires-Dist", [])
+        return required_by(record.read_bytes())
     project = project_table(root).get("project")
     listed = project.get("dependencies") if isinstance(project, dict) else None
     if listed and isinstance(listed, list):
@@ -151,17 +145,12 @@ def _toml(text: str) -> dict[str, Any]:
 
 
 def _valid(lines: list[str]) -> tuple[str, ...]:
-    """Without optional extras, addresses, or vLLM, whose release is the matrix's to choose."""
-    kept = []
-    for line in lines:
-        try:
-            requirement = Requirement(line.strip() if isinstance(line, str) else "")
-        except InvalidRequirement:
-            continue
-        is_optional = "extra" in str(requirement.marker)
-        if not (is_optional or requirement.url or requirement.name.lower() == "vllm"):
-            kept.append(str(requirement))
-    return tuple(kept)
+    """Return the requirements to install: no optional ones, no addresses, and not vLLM.
+
+    vLLM's release is the matrix's to choose.
+    """
+    needed = (r for r in parse_requirements(lines) if "extra" not in str(r.marker) and not r.url)
+    return tuple(str(r) for r in needed if r.name.lower() != "vllm")
 
 
 def _unpacked(client: Client) -> Path:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from packaging.version import Version
 
+from vllm_compat.core.files import decode
 from vllm_compat.runtime.index import selection
 from .trees import SourceTree, parse_source, release_tree
 
@@ -38,21 +39,21 @@ def as_name(flag: str) -> str:
 
 @functools.cache
 def names_in(version: str) -> frozenset[str]:
-    """Its flags, without their negations, and its variables."""
+    """Return a release's server flags, without their negations, and its variables."""
     tree, names = release_tree(version), set[str]()
     for path in filter(FLAG_FILES.fullmatch, tree.names):
         source = tree.read(path)
-        names.update(map(as_flag, FLAG.findall(source.decode())))
+        names.update(map(as_flag, FLAG.findall(decode(source))))
         if path.endswith("cli_args.py"):  # Each field of these classes becomes a flag.
             classes = (n for n in parse_source(source).body if isinstance(n, ast.ClassDef))
-            fields = (n for own in classes for n in own.body if isinstance(n, ast.AnnAssign))
+            fields = (n for holder in classes for n in holder.body if isinstance(n, ast.AnnAssign))
             names.update(as_flag(ast.unparse(field.target)) for field in fields)
     return frozenset(names | variables_in(tree))
 
 
 def variables_in(tree: SourceTree) -> set[str]:
     is_listed = VARIABLE_FILE in tree.names
-    return set(VARIABLE.findall(tree.read(VARIABLE_FILE).decode()) if is_listed else ())
+    return set(VARIABLE.findall(decode(tree.read(VARIABLE_FILE))) if is_listed else ())
 
 
 def has(version: str, name: str) -> bool:
@@ -60,7 +61,7 @@ def has(version: str, name: str) -> bool:
 
 
 def last_before(version: str, name: str) -> str | None:
-    """The last earlier release that has the flag or variable."""
+    """Return the last earlier release that has the flag or variable."""
     earlier = [v for v in selection.select("vllm", [READABLE]) if Version(v) < Version(version)]
     return _nearest(earlier[::-1], name)
 
@@ -71,7 +72,7 @@ def first_after(version: str, name: str) -> str | None:
 
 
 def unread_variable(version: str, name: str) -> tuple[str | None, str | None]:
-    """A sentence on a variable that this release does not read, and the last release that did.
+    """Return a sentence on a variable that this release does not read, and the last that did.
 
     There is no sentence for one that no release reads, since that is the user's own.
     """
@@ -86,9 +87,12 @@ def no_longer_read(name: str, last: str) -> str:
 
 
 def _nearest(releases: list[str], name: str) -> str | None:
-    """A series is read in full only if one of its ends has the name, which spares most of them."""
-    for _, own in itertools.groupby(releases, key=lambda v: Version(v).release[:2]):
-        series = list(own)
+    """Return the first of these releases that has the name.
+
+    A series is read in full only if one of its ends has it, which spares reading most of them.
+    """
+    for _, group in itertools.groupby(releases, key=lambda v: Version(v).release[:2]):
+        series = list(group)
         if has(series[0], name) or has(series[-1], name):
             return next(version for version in series if has(version, name))
     return None
@@ -104,12 +108,12 @@ def module_reads_bare_model(version: str) -> bool:
 
 
 def notices(version: str, name: str) -> list[str]:
-    """The release's help texts and messages that deprecate the flag or variable."""
+    """Return the release's help texts and messages that deprecate the flag or variable."""
     tree, word = release_tree(version), as_name(name)
     mention = re.compile(rf"(?<![\w-])(--)?{word.replace('_', '[-_]')}(?![\w-])")
     sources = (tree.read(path) for path in sorted(filter(NOTICE_FILES.fullmatch, tree.names)))
-    modules = (parse_source(source) for source in sources if mention.search(source.decode()))
-    found = (" ".join(text.split()) for own in modules for text in _about(own, name, mention))
+    modules = (parse_source(source) for source in sources if mention.search(decode(source)))
+    found = (" ".join(text.split()) for module in modules for text in _about(module, name, mention))
     return list(dict.fromkeys(text for text in found if ADVICE.search(text)))
 
 
@@ -130,7 +134,7 @@ def _about(module: ast.Module, name: str, mention: re.Pattern[str]) -> Iterator[
                         if mention.fullmatch(ast.unparse(field.target)):
                             yield text_in(after)
             case ast.Assign(targets=[ast.Attribute(value=holder, attr=key)]):
-                config = aliases.get(own := ast.unparse(holder), own).rpartition(".")[2]
+                config = aliases.get(written := ast.unparse(holder), written).rpartition(".")[2]
                 if (
                     config.endswith("_config")
                     and ast.unparse(node.value) == f"self.{as_name(name)}"
@@ -143,5 +147,5 @@ def _about(module: ast.Module, name: str, mention: re.Pattern[str]) -> Iterator[
 
 
 def text_in(node: ast.AST) -> str:
-    own = (n for n in ast.walk(node) if isinstance(n, ast.Constant) and isinstance(n.value, str))
-    return " ".join(str(n.value) for n in sorted(own, key=lambda n: (n.lineno, n.col_offset)))
+    texts = (n for n in ast.walk(node) if isinstance(n, ast.Constant) and isinstance(n.value, str))
+    return " ".join(str(n.value) for n in sorted(texts, key=lambda n: (n.lineno, n.col_offset)))

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from vllm_compat_worker.protocol import EACH_VLLM
 from .client_files import files_in
+from .clients import parse_requirements
 from .runnable_clients import declared_requirements, project_table, requirement_lines
 from .trees import parse_source
 
@@ -40,7 +40,7 @@ class Suite:
 
     @property
     def marks_directly(self) -> bool:
-        """Otherwise a conftest.py or a helper may mark the tests of any file."""
+        """Whether only test files name the marker. A conftest.py may mark the tests of any file."""
         return all(path.match("test_*.py") or path.match("*_test.py") for path in self.marking)
 
     @functools.cached_property
@@ -55,18 +55,16 @@ class Suite:
         return None
 
     def needs(self, installed: Path | None) -> tuple[str, ...]:
-        """`installed` holds the project's metadata, if it could be built."""
-        folder, records = (
-            self.project or self.root,
-            [*installed.glob("*.dist-info/METADATA")] if installed else [],
-        )
+        """Return what the tests require. `installed` has the project's metadata, if it was built."""
+        folder = self.project or self.root
+        records = installed.glob("*.dist-info/METADATA") if installed else ()
         messages = [email.message_from_bytes(record.read_bytes()) for record in records]
-        lines = [line for own in messages for line in own.get_all("Requires-Dist", [])]
+        lines = [line for message in messages for line in message.get_all("Requires-Dist", [])]
         lines += [] if messages else declared_requirements(folder)
         lines += [*self.plugins, *(self.requirements or _declared_for_tests(folder))]
-        own = [*NEVER, *(canonicalize_name(message["Name"]) for message in messages)]
+        left_out = [*NEVER, *(canonicalize_name(message["Name"]) for message in messages)]
         extras = ("",) if self.requirements else TESTING
-        return tuple(sorted({"pytest>=8", *_needed(lines, extras, own)}))
+        return tuple(sorted({"pytest>=8", *_needed(lines, extras, left_out)}))
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ def is_within(name: str, place: str) -> bool:
 
 
 def files_marking(root: Path) -> tuple[Path, ...]:
-    """By their source, so that no release is installed for a project that has no such test."""
+    """Return the files whose source names the marker, so that a project without one installs nothing."""
     files = (path for path in files_in(root).files.values() if path.suffix == ".py")
     return tuple(path for path in files if os.access(path, os.R_OK) and _marks(path.read_bytes()))
 
@@ -94,10 +92,10 @@ def _marks(source: bytes) -> bool:
         nodes = list(ast.walk(parse_source(source)))
     except (SyntaxError, ValueError):
         return True  # pytest will say what is wrong with it.
-    given = (own for node in nodes if isinstance(node, ast.Call) for own in node.args)
+    given = (value for node in nodes if isinstance(node, ast.Call) for value in node.args)
     names = [
         *(getattr(node, "attr", None) for node in nodes),
-        *(getattr(own, "value", None) for own in given),
+        *(getattr(argument, "value", None) for argument in given),
     ]
     return EACH_VLLM in names
 
@@ -110,7 +108,7 @@ def _declared_for_tests(folder: Path) -> Iterator[str]:
 
 
 def _in_groups(groups: Any, names: Iterable[str], depth: int = 5) -> Iterator[str]:
-    for entry in (own for name in names for own in groups.get(name, ())):
+    for entry in (entry for name in names for entry in groups.get(name, ())):
         if isinstance(entry, str):
             yield entry
         elif depth and "include-group" in entry:
@@ -118,11 +116,7 @@ def _in_groups(groups: Any, names: Iterable[str], depth: int = 5) -> Iterator[st
 
 
 def _needed(lines: list[str], extras: tuple[str, ...], left_out: list[str]) -> Iterator[str]:
-    for line in lines:
-        try:
-            requirement = Requirement(line.strip())
-        except InvalidRequirement:
-            continue
+    for requirement in parse_requirements(lines):
         if (marker := requirement.marker) and "extra" in str(marker):
             if not any(marker.evaluate({"extra": extra}) for extra in extras):
                 continue

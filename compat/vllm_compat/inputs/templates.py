@@ -53,7 +53,7 @@ def template_of(model: Model) -> Template:
 
 
 def templates_in(folder: Path) -> dict[str, dict[str, str]]:
-    """The templates that a model's folder holds, by file."""
+    """Return the templates that a model's folder holds, by file."""
     found = {
         name: read_variants(folder / name) for name in TEMPLATE_FILES if (folder / name).is_file()
     }

@@ -134,7 +134,7 @@ def open_wheel(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def unpack_sources(wheel: Path) -> dict[str, bytes]:
-    """Read into memory, so no member's name ever becomes a path."""
+    """Return a wheel's sources by name. They stay in memory, so no name ever becomes a path."""
 
     def is_wanted(member: zipfile.ZipInfo) -> bool:
         if ".data/scripts/" in member.filename:

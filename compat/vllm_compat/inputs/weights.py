@@ -82,7 +82,9 @@ class Weights:
             series[shard["stem"], shard["count"]] = _all_shards(shard, present)
         choices = [*([indexed] if present.intersection(indexed) else []), *series.values()]
         if choices:
-            return max(choices, key=lambda files: (present.issuperset(files), self._age(files)))
+            return max(
+                choices, key=lambda files: (present.issuperset(files), self._last_written(files))
+            )
         return [name for name in self.files if not TRAINING_STATE.match(name)]
 
     @functools.cached_property
@@ -107,7 +109,7 @@ class Weights:
         return {name: list(stored.tensor.shape) for name, stored in self.tensors.items()}
 
     def find(self, file: str, name: str) -> Stored | None:
-        """The tensor that a loader read. With a repair, its file is one that we wrote."""
+        """Return the tensor that a loader read. After a repair `file` is ours, so only `name` counts."""
         if self.model.repair:
             return self.tensors.get(name)
         tensor = self.contents[file].tensors.get(name) if file in self.contents else None
@@ -127,7 +129,7 @@ class Weights:
         return wanted
 
     def values(self, stored: Stored) -> Iterator[tuple[Span, bytes]]:
-        """Samples of the tensor's bytes. With real weights, all of them."""
+        """Yield samples of the tensor's bytes, or with real weights all of them."""
         return self._read_spans(stored.file, self._windows(stored.tensor))
 
     def are_alike(self, first: Stored, second: Stored, of: Weights | None = None) -> bool:
@@ -142,7 +144,7 @@ class Weights:
         )
 
     def samples(self, stored: Stored, count: int = 2) -> bytes:
-        """A few values, from the same places in every tensor of its shape."""
+        """Return a few values, from the same places in every tensor of its shape."""
         spans = windows(stored.tensor, count, HUB_WINDOW_VALUES)
         return b"".join(data for _, data in self._read_spans(stored.file, spans))
 
@@ -198,8 +200,8 @@ class Weights:
             return cast("IO[bytes]", self.remote.files[name])
         return open(self.folder / name, "rb")
 
-    def _age(self, files: list[str]) -> float:
-        """Larger for the files that were written last."""
+    def _last_written(self, files: list[str]) -> float:
+        """Return when the last of these files was written."""
         paths = [self.folder / name for name in files]
         return max((path.stat().st_mtime for path in paths if path.exists()), default=0)
 

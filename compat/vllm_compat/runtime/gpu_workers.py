@@ -56,7 +56,10 @@ def has_kernels(capability: tuple[int, int], architectures: list[str]) -> bool:
 
 
 def _runs(architecture: str, capability: tuple[int, int]) -> bool:
-    """Machine code suits later cards of its own generation, and PTX suits any later card."""
+    """Return whether code built for `architecture` runs on the card.
+
+    Machine code suits later cards of the same generation, and PTX suits any later card.
+    """
     named = re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", architecture)
     if named is None:
         return False

@@ -26,7 +26,7 @@ class Gpu:
 
 @functools.cache
 def find_gpus() -> list[Gpu] | str:
-    """The visible cards, or why there is none."""
+    """Return the visible cards, or a sentence on why there is none."""
     import pynvml
 
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -71,7 +71,7 @@ def _describe(index: int) -> Gpu:
 
 
 def _visible(cards: list[Gpu], wanted: str) -> list[Gpu]:
-    """As CUDA reads the list: numbers or the start of a UUID, up to the first that is neither."""
+    """Return the cards that CUDA_VISIBLE_DEVICES names by number or UUID, up to a bad entry."""
     visible: list[Gpu] = []
     for entry in map(str.strip, wanted.split(",")):
         named = [

@@ -29,7 +29,7 @@ def run(
 
 
 def complaint(result: subprocess.CompletedProcess[str]) -> str:
-    """uv's explanation on one line, without its warnings, hints or any password."""
+    """Return uv's explanation on one line, without its warnings, hints or any password."""
     text = result.stderr
     if start := re.search(r"^\s*(error:|×)", text, re.MULTILINE):
         text = text[start.end() :]

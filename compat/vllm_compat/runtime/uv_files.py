@@ -8,13 +8,14 @@ from typing import Any
 import tomli
 
 from vllm_compat.core.errors import UsageError
+from vllm_compat.core.files import decode
 
 Table = dict[str, Any]
 TRUE = ("1", "true", "t", "yes", "y", "on")
 
 
 def read_all() -> list[tuple[Path, Table]]:
-    """Each file's folder and settings, strongest first: the project's, the user's, the system's."""
+    """Return each file's folder and settings: the project's, then the user's, then the system's."""
     if named := os.environ.get("UV_CONFIG_FILE"):
         return [_read(Path(named).absolute())]
     if _is_set("UV_NO_CONFIG"):
@@ -43,7 +44,7 @@ def _system_files() -> list[Path]:
 
 
 def _of_project() -> list[tuple[Path, Table]]:
-    """The nearest settings at or above the workspace's root."""
+    """Return the nearest settings at or above the workspace's root."""
     moves = (os.environ.get(name, "") for name in ("UV_WORKING_DIR", "UV_PROJECT"))
     root = _workspace_root(Path(os.path.abspath(Path(*moves))))
     for folder in (root, *root.parents):
@@ -55,13 +56,13 @@ def _of_project() -> list[tuple[Path, Table]]:
 
 
 def _workspace_root(start: Path) -> Path:
-    """The root of the workspace or project that `start` lies in, or else `start` itself."""
+    """Return the root of the workspace or project that `start` lies in, or else `start` itself."""
     folders = [f for f in (start, *start.parents) if os.path.isfile(f / "pyproject.toml")]
     if not folders:
         return start
-    own = _pyproject(folders[0])
-    settings = _within(own, "tool", "uv") or {}
-    if settings.get("managed") is False or not ("project" in own or "workspace" in settings):
+    pyproject = _pyproject(folders[0])
+    settings = _within(pyproject, "tool", "uv") or {}
+    if settings.get("managed") is False or not ("project" in pyproject or "workspace" in settings):
         return start
     if "workspace" in settings or len(folders) == 1:
         return folders[0]
@@ -94,7 +95,7 @@ def _pyproject(folder: Path) -> Table:
 
 def _read(path: Path) -> tuple[Path, Table]:
     try:
-        return path.parent, tomli.loads(path.read_text(encoding="utf-8-sig"))
+        return path.parent, tomli.loads(decode(path.read_bytes()))
     except (OSError, ValueError, RecursionError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise UsageError(f"uv cannot read its settings in {str(path)!r}: {cause}.") from None

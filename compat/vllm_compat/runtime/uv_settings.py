@@ -31,7 +31,7 @@ VARIABLES = re.compile(
 
 
 def variables() -> dict[str, str]:
-    """This process's variables, without those of uv's that may not pass."""
+    """Return this process's variables, without uv's that could change what is installed."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -40,7 +40,7 @@ def variables() -> dict[str, str]:
 
 
 def from_files() -> Table:
-    """What may pass of all the user's files, as the content of one `uv.toml`."""
+    """Merge the allowed settings of the user's files into the content of one `uv.toml`."""
     merged: Table = {}
     for folder, table in uv_files.read_all():
         _add(merged, _passing(table, KEYS, folder))
@@ -48,7 +48,7 @@ def from_files() -> Table:
 
 
 def _passing(value: Any, keys: re.Pattern[str], folder: Path) -> Any:
-    """A value of the wrong type is kept, for uv to complain of."""
+    """Return the allowed part of a setting. One of the wrong type is kept, for uv to complain of."""
     if isinstance(value, list):
         return [_passing(item, keys, folder) for item in value]
     if not isinstance(value, dict):
@@ -65,7 +65,7 @@ def _passing(value: Any, keys: re.Pattern[str], folder: Path) -> Any:
 
 
 def _anchored(url: Any, folder: Path) -> Any:
-    """An index on disk is named from the folder of the file that names it."""
+    """Resolve an index on disk against the folder of the file that names it."""
     if isinstance(url, list):
         return [_anchored(item, folder) for item in url]
     if isinstance(url, str) and not re.match(r"[\w+]+:|\$\{", url):
@@ -86,7 +86,10 @@ def _add(merged: Table, weaker: Table) -> None:
 
 
 def _is_shadowed(index: Any, stronger: list[Any]) -> bool:
-    """uv ignores a name or a default that another file has given, and refuses it within one file."""
+    """Return whether a stronger file has given this index's name, or a default, already.
+
+    uv ignores such an index in another file, and would refuse it in our merged one.
+    """
     return isinstance(index, dict) and any(
         index.get(key) and index[key] == other.get(key)
         for other in stronger

@@ -17,6 +17,7 @@ from typing import Any
 from vllm_compat.core import cache
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Killed
+from vllm_compat.core.files import decode
 from vllm_compat_worker.private_caches import HUB_SECTION, private_variables
 from vllm_compat_worker.protocol import REHEARSAL, SETTINGS, Answer, Call, Card, encode
 from .environments.environment import Environment
@@ -94,16 +95,16 @@ class Worker:
         return variables
 
     def layered(self, overlay: Overlay) -> Worker:
-        """A second worker, which has the overlay's libraries and never runs vLLM."""
+        """Return a second worker, which has the overlay's libraries and never runs vLLM."""
         return self._companion(overlay, NO_ENGINE, overlay)
 
     def rehearsing(self, card: Card, overlay: Overlay | None = None) -> Worker:
-        """A second worker, to which the card is described. vLLM asks for it as it is imported."""
+        """Return a second worker to which the card is described, since vLLM asks as it is imported."""
         device = REHEARSAL + json.dumps(card)
         return self._companion(f"{device}{overlay}", device, overlay)
 
     def on_cpu(self) -> Worker:
-        """A worker that leaves the machine's GPU alone."""
+        """Return a worker that leaves the machine's GPU alone."""
         return self if self.device == "cpu" else self._companion("cpu", "cpu", None)
 
     def _companion(self, key: Overlay | str, device: str, overlay: Overlay | None) -> Worker:
@@ -131,7 +132,7 @@ class Worker:
 
     @contextlib.contextmanager
     def shared_job(self, seconds: float, purpose: str) -> Iterator[Job]:
-        """A job that is left running, for the next one to use if it has the same purpose."""
+        """Yield a job that is left running, for the next caller with the same purpose."""
         job = self._lent or self._job
         if not job or not (self._lent or (job.is_alive and job.purpose == purpose)):
             job = self.start_job(seconds, uses_vllm=True)
@@ -197,7 +198,9 @@ class Worker:
         words = f"by {signal.Signals(number).name}" if 0 < number < 32 else f"with status {status}"
         with contextlib.suppress(OSError, IndexError):
             if status == 1:  # An exception ends the log.
-                words = (self.scratch / "worker.log").read_text(errors="replace").splitlines()[-1]
+                words = decode((self.scratch / "worker.log").read_bytes(), "replace").splitlines()[
+                    -1
+                ]
         return HarnessError(f"The worker stopped: {words}")
 
     def stop(self) -> None:

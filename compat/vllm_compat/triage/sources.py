@@ -11,6 +11,7 @@ from typing import TypeVar
 from packaging.version import Version
 
 from vllm_compat.checks.signature.domain import outlines
+from vllm_compat.core.files import decode
 from vllm_compat.inputs.trees import IndexTree, pick_wheel
 from vllm_compat.runtime.index import projects, selection
 
@@ -51,7 +52,7 @@ _tree = functools.lru_cache(maxsize=2 * DOWNLOADS)(IndexTree)
 
 def text(project: str, version: str, file: str) -> str | None:
     files = tree(project, version)
-    return files.read(file).decode(errors="replace") if file in files.names else None
+    return decode(files.read(file), "replace") if file in files.names else None
 
 
 @functools.lru_cache(maxsize=32)

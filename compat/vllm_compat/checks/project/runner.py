@@ -9,6 +9,7 @@ from vllm_compat.checks.context import Context
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, NoVerdict
+from vllm_compat.core.files import decode
 from vllm_compat.inputs.suites import ProjectTest, Suite, is_within
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.workers import Job
@@ -48,7 +49,7 @@ class Runner:
             self._collection = job.call(protocol.start_tests(run, scratch, worker.device))
         except Crash as crash:
             job.end()
-            log = (worker.scratch / "job.log").read_text(errors="replace").strip()
+            log = decode((worker.scratch / "job.log").read_bytes(), "replace").strip()
             raise HarnessError(
                 f"pytest does not get through the project here ({crash}): {log[-500:]}"
             ) from None

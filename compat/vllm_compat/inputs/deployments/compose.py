@@ -56,17 +56,19 @@ def containers_in(document: Node) -> Iterator[Container]:
 
 
 def _split(line: Word) -> list[Word]:
-    """Compose splits a command at any white space, and expands nothing in it."""
+    """Split a command as Compose does: at any white space, and without expanding anything."""
     outside_quotes = r"""(?s)'[^']*'|"(?:\\.|[^"\\])*"|\\.|[\n$`#]"""
 
     def plain(found: re.Match[str]) -> Word:
-        own = line.group(found)
+        matched = line.group(found)
         if found[0] in ("\n", "\\\n"):
-            return own.saying(" ")
+            return matched.saying(" ")
         if found[0][0] in "'\\":
-            return own
+            return matched
         special = r"(?<!\\)[$`]" if len(found[0]) > 1 else "."
-        return own.replacing(special, lambda m: own.joining([own.saying("\\"), own.group(m)]))
+        return matched.replacing(
+            special, lambda m: matched.joining([matched.saying("\\"), matched.group(m)])
+        )
 
     return shell.split(line.replacing(outside_quotes, plain), {})
 

@@ -21,53 +21,52 @@ IMPLICIT_SHELL = "(shell)"
 
 def container_in(file: Word) -> Container:
     stages: dict[str, Container] = {}
-    own, arguments = Container(Host(file.source.folder, mounts={})), Variables()
+    stage, arguments = Container(Host(file.source.folder, mounts={})), Variables()
     for name, line in _instructions(file):
-        known = {**arguments, **own.variables}
+        known = {**arguments, **stage.variables}
         if name == "FROM" and (words := _without_flags(shell.split(line, known))):
             if base := stages.get(words[0].text.lower()):
-                own = copy.copy(base)
+                stage = copy.copy(base)
             else:
-                own = Container(Host(file.source.folder, words[0], {}))
-            stages[words[-1].text.lower() if words[1:] else ""] = own
+                stage = Container(Host(file.source.folder, words[0], {}))
+            stages[words[-1].text.lower() if words[1:] else ""] = stage
         elif name == "ARG":
             for word in shell.split(line, known):
                 if word.text not in arguments:  # A stage takes an outer one over by its name.
                     arguments |= variable_of(word)
         elif name == "ENV":
-            own.variables = {**own.variables, **_environment(line, known)}
+            stage.variables = {**stage.variables, **_environment(line, known)}
         elif name == "ENTRYPOINT":
-            own.entrypoint = _command(line)
+            stage.entrypoint = _command(line)
         elif name == "CMD":
-            own.arguments = _command(line)
+            stage.arguments = _command(line)
         elif name == "WORKDIR":
-            directory = posixpath.join(own.host.directory, line.text)
-            own.host = dataclasses.replace(own.host, directory=directory)
+            directory = posixpath.join(stage.host.directory, line.text)
+            stage.host = dataclasses.replace(stage.host, directory=directory)
         elif name in ("COPY", "ADD") and not re.search("--from|<<", line.text):
-            own.host = _copying(
-                own.host, [w.text for w in _without_flags(shell.split(line, known))]
+            stage.host = _copying(
+                stage.host, [w.text for w in _without_flags(shell.split(line, known))]
             )
-    if own.entrypoint and own.entrypoint[0].text == IMPLICIT_SHELL:
-        own.arguments = []  # Docker passes none to the shell form.
-    return own
+    if stage.entrypoint and stage.entrypoint[0].text == IMPLICIT_SHELL:
+        stage.arguments = []  # Docker passes none to the shell form.
+    return stage
 
 
 def _instructions(file: Word) -> list[tuple[str, Word]]:
     starts = [0, *itertools.accumulate(len(line) + 1 for line in file.text.split("\n"))]
     found = []
-    for own in DockerfileParser(fileobj=io.BytesIO(file.text.encode())).structure:
-        raw = file.part(starts[own["startline"]], starts[own["endline"] + 1])
+    for entry in DockerfileParser(fileobj=io.BytesIO(file.text.encode())).structure:
+        raw = file.part(starts[entry["startline"]], starts[entry["endline"] + 1])
         rest = raw.without(r"(?m)\A\s*\w+\s+|^[ \t]*#.*\n|\\[ \t]*\n")
-        found.append((own["instruction"], rest.decoded(own["value"])))
+        found.append((entry["instruction"], rest.decoded(entry["value"])))
     return found
 
 
 def _command(line: Word) -> list[Word]:
     with contextlib.suppress(ValueError):
         if isinstance(json.loads(line.text), list):
-            return documents_in(line.replacing("\t", lambda tab: line.group(tab).saying(" ")))[
-                0
-            ].words()
+            without_tabs = line.replacing("\t", lambda tab: line.group(tab).saying(" "))
+            return documents_in(without_tabs)[0].words()
     return [line.saying(IMPLICIT_SHELL), line.saying("-c"), line]
 
 
@@ -76,7 +75,7 @@ def _environment(line: Word, known: Variables) -> Variables:
     if words and "=" not in words[0].text:  # The older form, with one name and no sign.
         value = line.joining(piece for word in words[1:] for piece in (word.saying(" "), word))
         return {words[0].text: Variable(words[0], value.part(1))}
-    return {name: own for word in words for name, own in variable_of(word).items()}
+    return {name: variable for word in words for name, variable in variable_of(word).items()}
 
 
 def _copying(host: Host, paths: list[str]) -> Host:

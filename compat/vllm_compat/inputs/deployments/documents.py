@@ -14,7 +14,7 @@ MERGE = "<<"
 
 @dataclass(frozen=True)
 class Node:
-    """A missing or null value is a node without anything in it."""
+    """A YAML value and its file. A missing or null value is a node without anything in it."""
 
     node: yaml.Node | None
     file: Word
@@ -51,30 +51,30 @@ class Node:
         return [Node(item, self.file) for item in self.node.value] if self.node and is_list else []
 
     def words(self) -> list[Word]:
-        """A list's scalars, or the one that stands in its place."""
+        """Return a list's scalars, or the one scalar that stands in its place."""
         return [word for item in self.items() or [self] if (word := item.word)]
 
     def pairs(self, seen: set[int] | None = None) -> list[tuple[Word, Node]]:
-        """Merged pairs come first, so that the mapping's own win."""
+        """Return a mapping's keys and values. Merged ones come first, so that written ones win."""
         seen = set() if seen is None else seen
         if not isinstance(self.node, yaml.MappingNode) or id(self.node) in seen:
             return []
         seen.add(id(self.node))
-        own = [
+        written = [
             (Node(key, self.file).word, Node(value, self.file)) for key, value in self.node.value
         ]
-        merged = (n for key, v in own if key and key.text == MERGE for n in v.items() or [v])
+        merged = (n for key, v in written if key and key.text == MERGE for n in v.items() or [v])
         pairs = [pair for node in merged for pair in node.pairs(seen)]
-        return pairs + [(key, value) for key, value in own if key and key.text != MERGE]
+        return pairs + [(key, value) for key, value in written if key and key.text != MERGE]
 
     def walk(self) -> Iterator[Node]:
-        """Each node once, however many aliases it has."""
+        """Yield each node once, however many aliases it has."""
         seen, waiting = set[int](), [self]
         while waiting:
-            if id((own := waiting.pop()).node) not in seen:
-                seen.add(id(own.node))
-                yield own
-                waiting += reversed(own.items() or [value for _, value in own.pairs()])
+            if id((current := waiting.pop()).node) not in seen:
+                seen.add(id(current.node))
+                yield current
+                waiting += reversed(current.items() or [value for _, value in current.pairs()])
 
 
 def documents_in(file: Word) -> list[Node]:

@@ -19,19 +19,19 @@ def containers_in(documents: list[Node]) -> Iterator[Container]:
     nodes = [node for document in documents for node in document.walk()]
     maps = {n["metadata"]["name"].text: n["data"] for n in nodes if n["kind"].text == "ConfigMap"}
     for pod in nodes:
-        for own in [*pod["containers"].items(), *pod["initContainers"].items()]:
-            variables = _variables(own, maps)
-            count = own["resources"]["limits"]["nvidia.com/gpu"].text
+        for container in [*pod["containers"].items(), *pod["initContainers"].items()]:
+            variables = _variables(container, maps)
+            count = container["resources"]["limits"]["nvidia.com/gpu"].text
             host = Host(
-                own.file.source.folder,
-                own["image"].word,
-                dict(_mounts(pod, own, maps)),
-                own["workingDir"].text or "/",
+                container.file.source.folder,
+                container["image"].word,
+                dict(_mounts(pod, container, maps)),
+                container["workingDir"].text or "/",
                 int(count) if re.fullmatch(r"\d{1,4}", count) else None,
                 pod["nodeSelector"][CARD_LABEL].text or None,
             )
             command, arguments = (
-                [_filled(word, variables) for word in own[key].words()]
+                [_filled(word, variables) for word in container[key].words()]
                 for key in ("command", "args")
             )
             yield Container(host, command or None, arguments, variables)
@@ -67,8 +67,10 @@ def _variables(container: Node, maps: ConfigMaps) -> Variables:
 
 
 def _mounts(pod: Node, container: Node, maps: ConfigMaps) -> Iterator[tuple[str, Path | Word]]:
-    """The files of those ConfigMaps that the manifests hold."""
-    volumes = {own["name"].text: own["configMap"]["name"].text for own in pod["volumes"].items()}
+    """Yield the path and text of each mounted file whose ConfigMap the manifests hold."""
+    volumes = {
+        volume["name"].text: volume["configMap"]["name"].text for volume in pod["volumes"].items()
+    }
     for mount in container["volumeMounts"].items():
         data, path = maps.get(volumes.get(mount["name"].text) or "\0"), mount["mountPath"].text
         for key, value in data.pairs() if data else ():

@@ -40,17 +40,24 @@ class Host:
     card: str | None = None
 
     def find(self, path: str) -> Path | Word | None:
-        """What a path in the command stands for, if that is on this machine."""
+        """Return the file or text that a path in the command stands for, if that is on this machine."""
         if self.mounts is None:
             local = (folder / os.path.expanduser(path) for folder in (self.folder, Path()))
             return next(filter(os.path.exists, local), None)
         path = posixpath.normpath(posixpath.join(self.directory, path))
         for target in sorted(self.mounts, key=len, reverse=True):
-            own, rest = self.mounts[target], posixpath.relpath(path, posixpath.join("/", target))
-            if isinstance(own, Word) and rest == ".":
-                return own
-            if isinstance(own, Path) and not rest.startswith("..") and os.path.exists(own / rest):
-                return own / rest
+            mounted, rest = (
+                self.mounts[target],
+                posixpath.relpath(path, posixpath.join("/", target)),
+            )
+            if isinstance(mounted, Word) and rest == ".":
+                return mounted
+            if (
+                isinstance(mounted, Path)
+                and not rest.startswith("..")
+                and os.path.exists(mounted / rest)
+            ):
+                return mounted / rest
         return None
 
     def read(self, path: Word) -> Word | None:
@@ -67,10 +74,12 @@ def read_source(path: Path) -> Source:
 
 
 def read_beside(path: Path, source: Source) -> Word:
-    """A further file of the same deployment."""
-    own = read_source(path)
-    text = source.edited.get(own.name, own.text)
-    return dataclasses.replace(own, text=text, unknowns=source.unknowns, edited=source.edited).whole
+    """Read a further file of the deployment that `source` belongs to."""
+    file = read_source(path)
+    text = source.edited.get(file.name, file.text)
+    return dataclasses.replace(
+        file, text=text, unknowns=source.unknowns, edited=source.edited
+    ).whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +113,7 @@ def in_script(script: Word, variables: Variables, host: Host, depth: int = 0) ->
 def in_command(
     words: list[Word], variables: Variables, host: Host, depth: int = 0
 ) -> Iterator[Launch]:
-    """Wrappers such as `sudo`, `env` and `srun` are passed over, whatever they are called."""
+    """Yield the servers that a command starts, behind any wrapper such as `sudo` or `srun`."""
     names = [posixpath.basename(word.text) for word in words]
     if not words or names[0] in ONLY_TALKING or depth > MAX_DEPTH:
         return
@@ -113,7 +122,7 @@ def in_command(
         size = 2 if [name, *following[:1]] in (["vllm", "serve"], ["-m", MODULE]) else 0
         size = 3 if [name, *following] == ["-m", "vllm.entrypoints.cli.main", "serve"] else size
         if size:
-            if {"-h", "--help"}.isdisjoint(own.text.partition("=")[0] for own in words[at:]):
+            if {"-h", "--help"}.isdisjoint(later.text.partition("=")[0] for later in words[at:]):
                 entry = MODULE if following[0] == MODULE else SERVE
                 head = words[max(at - (name == "-m"), 0) : at + size]
                 yield Launch(entry, head, words[at + size :], variables, host)
@@ -133,12 +142,12 @@ def in_command(
 def _in_inner_script(
     script: Word, arguments: list[Word], variables: Variables, host: Host, depth: int
 ) -> Iterator[Launch]:
-    """`arguments` start with the script's own name, and the rest take the place of `$@`."""
+    """Yield the servers of a script. `arguments` are its name, and then what replaces `$@`."""
     for launch in in_script(script, variables, host, depth + 1):
         words = [
-            own
+            passed
             for word in launch.words
-            for own in (arguments[1:] if word.unknowns == ["$@"] and arguments[1:] else [word])
+            for passed in (arguments[1:] if word.unknowns == ["$@"] and arguments[1:] else [word])
         ]
         yield dataclasses.replace(launch, words=words)
 
@@ -149,9 +158,9 @@ def in_container(container: Container, depth: int = 0) -> Iterator[Launch]:
     image = host.image
     if container.entrypoint is None and image and "vllm" in image.text.lower():
         # Another image may have any entry point, so only flags are taken for the server's.
-        is_own = "vllm-openai" in image.text
-        if not found and (is_own or (arguments and arguments[0].text.startswith("--"))):
-            notes = () if is_own else ("the image is taken to start as vLLM's own does",)
+        is_official = "vllm-openai" in image.text
+        if not found and (is_official or (arguments and arguments[0].text.startswith("--"))):
+            notes = () if is_official else ("the image is taken to start as vLLM's own does",)
             found = [Launch(IMAGE, [image], arguments, variables, host, notes)]
     yield from found
 
@@ -194,7 +203,7 @@ def _is_unknown_flags(words: list[Word]) -> bool:
 
 
 def mount_of(volume: Word, folder: Path) -> dict[str, Path | Word]:
-    """`local:inner`, with or without options."""
+    """Read a volume `local:inner`, with or without options, as `{inner: local}`."""
     here = {"$PWD": ".", "$(pwd)": ".", "$HOME": "~"}
     text = UNKNOWN.sub(lambda m: here.get(volume.group(m).unknowns[0], m[0]), volume.text)
     local, inner, *_ = [*text.split(":"), ""]
@@ -209,7 +218,7 @@ def count_devices(text: str) -> int | None:
 
 
 def variables_in(file: Word | None) -> Variables:
-    """Those of an environment file."""
+    """Return the variables of an environment file."""
     variables: Variables = {}
     for line in re.finditer(r"(?m)^[ \t]*(?:export )?(\w+=.*)$", file.text if file else ""):
         assert file is not None

@@ -62,7 +62,7 @@ class Option:
 
 
 def options_of(words: list[Word]) -> list[Option]:
-    """Only the release knows how many values a flag takes, so each gets all that follow it."""
+    """Group words into options. A flag gets all values that follow, since only vLLM knows how many."""
     options: list[Option] = []
     for word in words:
         if FLAG.match(word.text):
@@ -76,7 +76,7 @@ def options_of(words: list[Word]) -> list[Option]:
 
 
 def settings_in(file: Word) -> Iterator[Option]:
-    """The options of vLLM's own config file."""
+    """Yield the options of a config file for `vllm serve`."""
     documents = documents_in(file)
     if len(documents) != 1 or not documents[0].pairs():
         raise file.refuse("a config file must be one mapping of options to values")
@@ -92,14 +92,16 @@ def _value_of(node: Node) -> Any:
     try:
         value = yaml.constructor.SafeConstructor().construct_document(node.node)
         # Aliases can make a value endless.
-        text = "".join(own for own, _ in zip(chunks(value), range(MAX_CONFIG_VALUES), strict=False))
+        text = "".join(
+            chunk for chunk, _ in zip(chunks(value), range(MAX_CONFIG_VALUES), strict=False)
+        )
         return json.loads(text)
     except (yaml.YAMLError, ValueError, TypeError):
         raise node.raw.refuse("this value is no plain data, or is too large") from None
 
 
 def without_secrets(option: Option, secrets: set[str]) -> Option:
-    """A value with a secret in it counts as unknown from here on. `secrets` gets what was taken."""
+    """Return the option with its secret values made unknown, and add those to `secrets`."""
 
     def hidden(value: str) -> str:
         if UNKNOWN.fullmatch(value) or not (option.is_secret or scrub_stranger(value) != value):

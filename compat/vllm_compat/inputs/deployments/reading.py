@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_compat.core.errors import UsageError
-from vllm_compat.core.files import digest
+from vllm_compat.core.files import decode, digest
 from vllm_compat.inputs import server_options
 from vllm_compat.runtime.index import selection
 from vllm_compat_worker.protocol import SERVE
@@ -51,17 +51,17 @@ class Deployment:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        words = [*self.launch.head, *(word for own in self.options for word in own.words)]
+        words = [*self.launch.head, *(word for option in self.options for word in option.words)]
         words += [variable.name for variable in self.launch.variables.values()]
         files = {word.source.name: word.source.text for word in words}
         values = (
-            [own.typed for own in self.options],
+            [option.typed for option in self.options],
             [v.value.text for v in self.launch.variables.values()],
         )
         return digest(self.name, files, values, self.notes, self.source.line_ending)
 
     def last(self, *flags: str) -> Option | None:
-        return next((own for own in reversed(self.options) if own.name in flags), None)
+        return next((option for option in reversed(self.options) if option.name in flags), None)
 
     def shown(self, text: str) -> str:
         """The text with its unknown parts as the file writes them."""
@@ -75,9 +75,13 @@ def find_deployments(name: str, relative_to: Path) -> list[Deployment]:
 
 
 def starts_a_server(name: str) -> bool:
-    """A file that never says "vllm" is not parsed, so that its own faults stop nobody."""
-    if os.path.isfile(name) and b"vllm" not in (name.encode() + Path(name).read_bytes()).lower():
-        return False
+    """Return whether the file has a vLLM server in it.
+
+    A file that never says "vllm" is not parsed, so that its faults stop nobody.
+    """
+    if os.path.isfile(name):
+        if "vllm" not in (name + decode(Path(name).read_bytes(), "replace")).lower():
+            return False
     try:
         return bool(find_deployments(name, Path()))
     except NoServer:
@@ -123,11 +127,13 @@ def _launches(source: Source) -> Iterator[Launch]:
 
 
 def _in_yaml(documents: list[Node], host: Host) -> list[Launch]:
-    containers = [own for document in documents for own in compose.containers_in(document)]
+    containers = [found for document in documents for found in compose.containers_in(document)]
     containers += kubernetes.containers_in(documents)
-    if launches := [launch for own in containers for launch in in_container(own)]:
+    if launches := [launch for container in containers for launch in in_container(container)]:
         return launches
-    texts = (node for own in documents for node in own.walk() if MENTION.search(node.text))
+    texts = (
+        node for document in documents for node in document.walk() if MENTION.search(node.text)
+    )
     if launches := [one for n in texts if n.word for one in in_script(n.word, {}, host)]:
         return launches
     if len(documents) == 1 and _is_config(keys := [key for key, _ in documents[0].pairs()]):
@@ -137,10 +143,8 @@ def _in_yaml(documents: list[Node], host: Host) -> list[Launch]:
 
 def _is_config(keys: list[Word]) -> bool:
     """Whether at least half of the keys are flags of some release."""
-    latest, flags = (
-        selection.select("vllm", ["latest"])[0],
-        {server_options.as_flag(k.text) for k in keys},
-    )
+    (latest,) = selection.select("vllm", ["latest"])
+    flags = {server_options.as_flag(key.text) for key in keys}
     unknown = [flag for flag in flags if not server_options.has(latest, flag)][:MAX_OPTIONS]
     never = [flag for flag in unknown if not server_options.last_before(latest, flag)]
     return bool(flags) and len(never) * 2 <= len(flags)
@@ -149,7 +153,9 @@ def _is_config(keys: list[Word]) -> bool:
 def _deployment(given: str, source: Source, launches: list[Launch], number: int) -> Deployment:
     launch, secrets = launches[number], set[str]()
     options, notes, missing = options_of(launch.words), [*launch.notes], None
-    config = next((own for own in options if own.flag == "--config" and len(own.words) > 1), None)
+    config = next(
+        (option for option in options if option.flag == "--config" and len(option.words) > 1), None
+    )
     if launch.entry == SERVE and len(launch.head) == 1:
         options = list(settings_in(source.whole))
     elif config:
@@ -172,10 +178,10 @@ def _deployment(given: str, source: Source, launches: list[Launch], number: int)
     notes += _unread(source, launches) if number == 0 else []
     head = launch.head[0]
     name = f"{head.source.name}:{head.line}" if launches[1:] else source.name
-    if any(
-        (own.head[0].source.name, own.head[0].line) == (head.source.name, head.line)
-        for own in launches[:number]
-    ):
+    earlier_places = {
+        (other.head[0].source.name, other.head[0].line) for other in launches[:number]
+    }
+    if (head.source.name, head.line) in earlier_places:
         name += f" ({number + 1})"
     return Deployment(
         given,
@@ -207,7 +213,7 @@ def _release(source: Source, launch: Launch, notes: list[str]) -> str | None:
 
 
 def _unread(source: Source, launches: list[Launch]) -> list[str]:
-    """A command in a place that is not followed, such as a here-document, must not pass unseen."""
+    """Return a note on commands in places that are not followed, such as a here-document."""
     read = {word.line for launch in launches for word in launch.head}
     starts = (
         found.start()

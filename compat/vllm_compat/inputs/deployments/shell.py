@@ -38,7 +38,7 @@ def commands_in(script: Word, variables: Variables) -> list[Command]:
 
 
 def split(line: Word, variables: Variables) -> list[Word]:
-    """The words of a line that is quoted as in a shell."""
+    """Return the words of a line that is quoted as in a shell."""
     commands = commands_in(line.joining([line.saying(": "), line]), variables)
     if not commands or commands[0].is_broken:
         raise line.refuse("this line has a quote or a bracket that is not closed")
@@ -46,7 +46,7 @@ def split(line: Word, variables: Variables) -> list[Word]:
 
 
 class _Shell:
-    """Every branch is followed. What only a branch assigns is not known after it."""
+    """Collects a script's commands from every branch. What a branch assigns is unknown after it."""
 
     def __init__(self, script: Word, variables: Variables) -> None:
         self.script, self.commands = script, list[Command]()
@@ -81,9 +81,12 @@ class _Shell:
                 self._forget_changes(before)
 
     def _forget_changes(self, before: dict[str, list[Word]]) -> None:
-        """Flags that a branch adds to a variable are kept, since they may reach the server."""
+        """Make the variables that a branch changed unknown.
+
+        Flags that it added to one are kept, since they may reach the server.
+        """
         for name, value in list(self.values.items()):
-            old, new = (" ".join(w.text for w in own) for own in (before.get(name, []), value))
+            old, new = (" ".join(w.text for w in words) for words in (before.get(name, []), value))
             if old != new and not (
                 new.startswith(old) and new[len(old) :].lstrip().startswith("-")
             ):

@@ -74,18 +74,18 @@ class Word:
         return (self, None) if at < 0 else (self.part(0, at), self.part(at + len(separator)))
 
     def saying(self, text: str) -> Word:
-        """Other text in this word's place."""
+        """Return a word of other text, in this one's place in the file."""
         return Word(text, (self.extent[0],) * len(text), self.extent, self.source)
 
     def unknown(self, name: str | None = None) -> Word:
-        """A value that cannot be known, in this word's place."""
+        """Return a value that cannot be known, in this word's place in the file."""
         unknowns, name = self.source.unknowns, name or self.text
         if name not in unknowns:
             unknowns.append(name)
         return self.saying(chr(FIRST_UNKNOWN + unknowns.index(name)))
 
     def decoded(self, text: str) -> Word:
-        """What a library made of this word by taking out quotes, escapes and indentation."""
+        """Return `text`, which is this word without quotes, escapes and indentation, with its offsets."""
         offsets, at = [], 0
         for character in text:
             found = self.text.find(character, at)
@@ -96,12 +96,12 @@ class Word:
         return Word(text, tuple(offsets), self.extent, self.source)
 
     def joining(self, pieces: Iterable[Word]) -> Word:
-        """The pieces in this word's place."""
-        own = [p if p.source is self.source else self.saying(p.text) for p in pieces]
-        if sum(len(piece.text) for piece in own) > MAX_CHARACTERS:
+        """Join the pieces into one word, in this one's place in the file."""
+        placed = [p if p.source is self.source else self.saying(p.text) for p in pieces]
+        if sum(len(piece.text) for piece in placed) > MAX_CHARACTERS:
             raise self.refuse(f"a value grows past {MAX_CHARACTERS:,} characters")
-        offsets = tuple(offset for piece in own for offset in piece.offsets)
-        return dataclasses.replace(self, text="".join(p.text for p in own), offsets=offsets)
+        offsets = tuple(offset for piece in placed for offset in piece.offsets)
+        return dataclasses.replace(self, text="".join(p.text for p in placed), offsets=offsets)
 
     def replacing(self, pattern: str, by: Callable[[re.Match[str]], Word]) -> Word:
         pieces, at = [], 0
@@ -124,6 +124,6 @@ Variables = dict[str, Variable]
 
 
 def variable_of(word: Word) -> Variables:
-    """`NAME=value`, or a bare name whose value comes from elsewhere."""
+    """Read `NAME=value`, or a bare name whose value comes from elsewhere."""
     name, value = word.partition("=")
     return {name.text: Variable(name, name.unknown(f"${name.text}") if value is None else value)}

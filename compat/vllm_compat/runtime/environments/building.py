@@ -123,7 +123,10 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Progre
 
 
 def _avoiding_unbuildable(request: Request, error: BaseException) -> Request | None:
-    """A client's dependency may lack a wheel in just one version, and need C libraries to build."""
+    """Return the request without the version that `error` failed to build, if it names one.
+
+    A client's dependency may lack a wheel in just one version, and need C libraries to build.
+    """
     unbuilt = re.search(r"Failed to build `([\w.-]+)==([^`]+)`", str(error))
     if (
         not (unbuilt and request.extras)
@@ -186,9 +189,9 @@ def _install(
         for task in tasks:
             task.result()
 
-    def install(own: list[str]) -> None:
-        if own:
-            _uv(name, *command, *own)
+    def install(requirements: list[str]) -> None:
+        if requirements:
+            _uv(name, *command, *requirements)
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         wait_for(pool.submit(install, pins[False]))

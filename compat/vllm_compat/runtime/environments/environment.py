@@ -78,7 +78,7 @@ class Environment:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """What it holds, wherever it lies."""
+        """A value that is equal for environments with the same contents, wherever they lie."""
         return self.python_version, self.packages, self.resolution, self.cutoff, self.later
 
     @property

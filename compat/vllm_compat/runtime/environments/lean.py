@@ -40,7 +40,7 @@ def lean_pins(
 
 
 def _cpu_builds(pins: dict[str, str]) -> dict[str, str]:
-    """All or none, since torch's companions are linked against one build of it."""
+    """Return CPU builds for all of torch's packages or for none: they are linked against one build."""
     builds = {name: f"{Version(pins[name]).public}+cpu" for name in TORCH_FAMILY if name in pins}
     is_offered = all(Version(build) in projects.releases(name) for name, build in builds.items())
     return builds if is_offered else {}

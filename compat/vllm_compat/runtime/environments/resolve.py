@@ -38,7 +38,7 @@ class Resolution:
 
 
 def python_request(release: projects.Release) -> str:
-    """This interpreter if the release supports it, or else a range for uv to find or fetch."""
+    """Return this interpreter if the release supports it, or else a range for uv to find or fetch."""
     # Compiled dependencies trail a new Python (3.N is from October 2011 + N) by about a year.
     newest = (
         (release.uploaded - timedelta(days=273)).year - 2012 if release.uploaded else SAFE_PYTHON
@@ -97,13 +97,13 @@ def resolve_layer(
     later = [name for name, version in pins.items() if stock.get(name) != version]
     if is_lean:
         pins = lean_pins(pins, _required_by(python, wanted, options, pins), stock)
-    own = {name: pin for name, pin in pins.items() if name in later or name not in base.packages}
-    sizes = {name: _size(packages[name]) for name in own}
-    return Resolution(kind, cutoff, own, sizes, [name for name in later if name in own])
+    added = {name: pin for name, pin in pins.items() if name in later or name not in base.packages}
+    sizes = {name: _size(packages[name]) for name in added}
+    return Resolution(kind, cutoff, added, sizes, [name for name in later if name in added])
 
 
 def _terms(request: Request, release: projects.Release) -> tuple[str, str | None, list[str]]:
-    """The kind of resolution, its cutoff, and the requirements."""
+    """Return the kind of resolution, its cutoff, and the requirements."""
     # Old releases import setuptools without declaring it.
     wanted = [f"vllm=={request.vllm}", "setuptools"]
     if request.resolve == "today":
@@ -135,7 +135,7 @@ def _lock(
 def _required_by(
     python: Path, wanted: list[str], options: list[str], pins: dict[str, str]
 ) -> dict[str, set[str]]:
-    """A lock file does not say who needs what, so the same pins are listed again with that."""
+    """Return the packages that require each pin, which a lock file does not say."""
     listing = python.parent.parent / "requirements.txt"
     listing.write_text("".join(f"{name}=={version}\n" for name, version in pins.items()))
     options = ["-o", str(listing), "--annotation-style", "line", *options]

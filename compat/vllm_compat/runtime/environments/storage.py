@@ -93,7 +93,7 @@ def remove(folder: Path) -> bool:
 
 
 def _locked(folder: Path) -> set[tuple[str, str]]:
-    """From the lock file, which an environment has before it downloads anything."""
+    """Return the packages of the lock file, which an environment has before it downloads any."""
     try:
         packages = read_lock(folder / LOCK)
     except (OSError, ValueError, KeyError):
@@ -102,7 +102,10 @@ def _locked(folder: Path) -> set[tuple[str, str]]:
 
 
 def _drop_downloads(unwanted: set[tuple[str, str]]) -> None:
-    """uv's unpacked wheels hold the same files, and it can only forget all versions at once."""
+    """Remove these packages from uv's cache, whose unpacked wheels share the environments' files.
+
+    uv itself can only forget all versions of a package at once.
+    """
     downloads = cache.root() / "uv"
     # Unlike pathlib's, this glob passes over a folder that another run removes meanwhile.
     for found in glob.glob("archive-*/*/*.dist-info", root_dir=downloads):

@@ -58,9 +58,9 @@ def cause_of(error: BaseException) -> str:
 
 def session() -> requests.Session:
     """Return this thread's own HTTP session."""
-    own: requests.Session = vars(_local).get("session") or requests.Session()
-    _local.session = own
-    return own
+    current: requests.Session = vars(_local).get("session") or requests.Session()
+    _local.session = current
+    return current
 
 
 def fetch(url: str, read: Callable[[requests.Response], T], **headers: str) -> T | None:

@@ -49,7 +49,7 @@ class Release:
 
 @functools.cache
 def releases(project: str) -> dict[Version, Release]:
-    """Every release of `project`, oldest first, from the first index that has it."""
+    """Return every release of `project`, oldest first, from the first index that has it."""
     name = canonicalize_name(project)
     listings = (_listing(index, name) for index in settings.configured().indexes)
     grouped: dict[Version, list[IndexFile]] = {}

@@ -13,7 +13,7 @@ MAX_SPEC = 1000
 
 
 def select(project: str, specs: Iterable[str]) -> list[str]:
-    """The versions that any of `specs` names, oldest first. Only releases with wheels count."""
+    """Return the versions that any of `specs` names, oldest first. Only releases with wheels count."""
     published = {v: r for v, r in projects.releases(project).items() if r.wheels}
     if not published:
         raise HarnessError(f"The package index has no wheels of {project}.")
@@ -22,10 +22,12 @@ def select(project: str, specs: Iterable[str]) -> list[str]:
 
 
 def release_before(project: str, version: str) -> str | None:
-    """The last one that an installer would take for a range that ends below `version`."""
+    """Return the release that an installer would take for a range that ends below `version`."""
     wanted, listed = Version(version), reversed(projects.releases(project).items())
     earlier = (
-        v for v, own in listed if v < wanted and own.wheels and not (own.yanked or v.is_prerelease)
+        v
+        for v, release in listed
+        if v < wanted and release.wheels and not (release.yanked or v.is_prerelease)
     )
     return next(map(str, earlier), None)
 

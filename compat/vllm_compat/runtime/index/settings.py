@@ -12,7 +12,7 @@ import platformdirs
 
 from vllm_compat.core import cache
 from vllm_compat.core.errors import UsageError
-from vllm_compat.core.files import digest
+from vllm_compat.core.files import digest, read_text
 from .. import uv
 from .access import Index, describe
 
@@ -25,7 +25,7 @@ class Indexes:
 
     @property
     def urls(self) -> tuple[str, ...]:
-        """Without their logins."""
+        """The indexes' addresses, without their logins."""
         return tuple(index.url for index in self.indexes)
 
     @property
@@ -35,7 +35,7 @@ class Indexes:
 
 @functools.cache
 def configured() -> Indexes:
-    """uv's settings, as uv itself reads them; failing those, pip's `index-url`."""
+    """Return the indexes of uv's settings, as uv reads them, or else pip's `index-url`."""
     with tempfile.TemporaryDirectory() as scratch:
         listing = Path(scratch, "indexes.txt")
         arguments = ["--emit-index-url", "--no-header", "--python", sys.executable, "-o"]
@@ -55,7 +55,7 @@ def configured() -> Indexes:
 
 
 def _stock_index() -> str:
-    """It is kept, since importing the library that has it takes a fifth of a second."""
+    """Return the default index's address. It is cached, since its library is slow to import."""
     key = f"stock-{digest('pypi_simple')}"  # Only names of this form are cleared.
     url: str | None = cache.load("index", key)
     if url is None:
@@ -75,10 +75,12 @@ def _pip_index() -> str | None:
     else:
         name, folders = "pip.conf", ["/etc/xdg/pip", "/etc", "~/.pip", user, sys.prefix]
     files = [os.path.expanduser(f"{folder}/{name}") for folder in folders]
+    files.append(os.environ.get("PIP_CONFIG_FILE", ""))
     settings = configparser.RawConfigParser(strict=False)
     try:
-        settings.read([*files, os.environ.get("PIP_CONFIG_FILE", "")], encoding="utf-8-sig")
-    except (configparser.Error, UnicodeDecodeError) as error:
+        for file in (file for file in files if os.path.isfile(file) and os.access(file, os.R_OK)):
+            settings.read_string(read_text(Path(file), "settings file of pip"), file)
+    except configparser.Error as error:
         raise UsageError(f"Cannot read pip's settings ({' '.join(str(error).split())}).") from None
     places = [
         (section, key) for section in ("install", "global") for key in ("index-url", "index_url")

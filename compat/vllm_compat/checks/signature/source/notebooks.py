@@ -6,6 +6,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_compat.core.files import decode
 from . import syntax
 
 SOURCE_KEY = re.compile(r'"source":\s*\[?\s*')
@@ -34,7 +35,7 @@ class Notebook:
 
 def read_notebook(data: bytes) -> Notebook:
     """Raises ValueError if it is no notebook. One in another language is empty."""
-    text = data.decode(json.detect_encoding(data))
+    text = decode(data)
     try:
         content = json.loads(text)
         is_python = (

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_compat.core.files import decode
 from vllm_compat.inputs.trees import SourceTree
 from ..domain import outlines
 from ..domain.definitions import Class, Function, Module
@@ -15,7 +16,6 @@ from ..domain.outlines import FunctionNode, last_name
 from ..reuse.memory import Identities
 from . import notebooks, syntax
 from .carriers import DEFINITIONS, Carriers, imports_vllm, is_vllm
-from .release import decode
 
 MENTION = re.compile("vllm", re.IGNORECASE)
 METHOD_CALL = re.compile(r"\.(\w+)\(")
@@ -109,7 +109,7 @@ class Project:
 
     def _read(self, path: str) -> str:
         if not path.endswith(".ipynb"):
-            return decode(self.tree.read(path))
+            return decode(self.tree.read(path), "replace")
         notebook = self.notebooks[path] = notebooks.read_notebook(self.tree.read(path))
         if notebook.unparsed:
             self.unreadable[path] = (

@@ -3,11 +3,10 @@
 import ast
 import functools
 import hashlib
-import io
-import tokenize
 from pathlib import Path
 
 from vllm_compat.core import cache
+from vllm_compat.core.files import decode
 from vllm_compat.inputs.trees import SourceTree
 from ..domain import outlines
 from ..domain.definitions import Function, Module
@@ -23,11 +22,6 @@ _kept: dict[str, Outline] = {}
 @functools.cache
 def _format() -> str:
     return hashlib.sha256(Path(outlines.__file__).read_bytes()).hexdigest()[:8]
-
-
-def decode(source: bytes) -> str:
-    encoding, _ = tokenize.detect_encoding(io.BytesIO(source).readline)
-    return io.TextIOWrapper(io.BytesIO(source), encoding, errors="replace").read()
 
 
 class Release:
@@ -83,7 +77,7 @@ class Release:
     def lines(self, module: Module) -> list[str]:
         if module.path not in self._lines:
             is_source = module.path.endswith(".py")
-            text = decode(self.tree.read(module.path)) if is_source else ""
+            text = decode(self.tree.read(module.path), "replace") if is_source else ""
             self._lines[module.path] = text.split("\n")
         return self._lines[module.path]
 
