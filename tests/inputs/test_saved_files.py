@@ -15,6 +15,7 @@ from vllm_compat.core.settings import Settings
 from vllm_compat.inputs.clients import find_client
 from vllm_compat.inputs.deployments.reading import starts_a_server
 from vllm_compat.inputs.model_lookup import find_model
+from vllm_compat.inputs.runnable_clients import declared_requirements
 from vllm_compat.matrix.groups import MODEL_KEYS
 from vllm_compat.matrix.tables import shipped_matrices
 from vllm_compat.run.planning import GROUP_KEYS, plan
@@ -95,6 +96,12 @@ def test_a_deployment_and_a_requirements_file_are_found_however_they_are_saved(i
     Path("requirements.txt").write_bytes(WAYS[way]("vllm>=0.8\n"))
     assert starts_a_server("serve.sh")
     assert str(find_client(".", Path()).declared) == ">=0.8"
+
+
+def test_a_broken_project_file_is_not_taken_for_one_without_requirements(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[project]\ndependencies\xa0= ["numpy"]\n', "utf-8")
+    with pytest.raises(UsageError, match=r"pyproject\.toml is not valid TOML .*line 2"):
+        declared_requirements(tmp_path)
 
 
 def test_a_key_in_two_spellings_is_ambiguous(read):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_compat.core import cache
+from vllm_compat.inputs.trees import parse_source
 from vllm_compat_worker.protocol import Call, Card
 
 PACKAGE = "vllm_compat_worker"
@@ -68,7 +69,7 @@ def definitions_of(wanted: set[str]) -> dict[str, str]:
 def free_names(code: str) -> set[str]:
     """The names that `code` uses and does not define."""
     used, defined = set[str](), set[str]()
-    for node in ast.walk(ast.parse(code)):
+    for node in ast.walk(parse_source(code)):
         if isinstance(node, ast.Name):
             (used if isinstance(node.ctx, ast.Load) else defined).add(node.id)
         elif isinstance(node, ast.FunctionDef):
@@ -134,7 +135,7 @@ def _imports(module: str) -> set[str]:
 
 @functools.cache
 def _tree(module: str) -> ast.Module:
-    return ast.parse(_path(module).read_bytes())
+    return parse_source(_path(module).read_bytes())
 
 
 @functools.cache

@@ -68,8 +68,9 @@ def find_adapter(source: str, relative_to: Path) -> Model:
     adapter = replace(locate(source, relative_to, "adapter folder"), is_adapter=True)
     _require_config(adapter, "adapter")
     for key, kind in ADAPTER_KEYS.items():
-        if adapter.config.get(key) is not None and not isinstance(adapter.config[key], kind):
-            raise UsageError(f"In the {ADAPTER_CONFIG} of {source!r}, {key!r} has the wrong type.")
+        if (value := adapter.config.get(key)) is not None and not isinstance(value, kind):
+            problem = f"{key!r} has the wrong type ({type(value).__name__})"
+            raise UsageError(f"In the {ADAPTER_CONFIG} of {source!r}, {problem}.")
     return adapter
 
 

@@ -66,9 +66,8 @@ def find_runnable(client: Client) -> RunnableClient | None:
         text = read_text(client.location, "script")
         if MODEL_VARIABLE not in text:
             return None
-        return RunnableClient(
-            None, _valid(_script_requirements(text)), path=client.location.absolute()
-        )
+        requirements = _valid(_script_requirements(text, client.source))
+        return RunnableClient(None, requirements, path=client.location.absolute())
     for driver in drivers.drivers().values():
         for prefix in ("", "src/"):
             if f"{prefix}{driver.package}/__init__.py" in client.tree.names:
@@ -108,7 +107,7 @@ def _version_in(package: Path) -> Version | None:
 
 def project_table(root: Path) -> dict[str, Any]:
     file = root / "pyproject.toml"
-    return _toml(read_text(file, "project file")) if file.is_file() else {}
+    return _toml(read_text(file, "project file"), str(file)) if file.is_file() else {}
 
 
 def declared_requirements(root: Path) -> list[str]:
@@ -131,17 +130,17 @@ def requirement_lines(path: Path, depth: int) -> Iterator[str]:
             yield line.partition("#")[0]
 
 
-def _script_requirements(text: str) -> list[str]:
-    block = SCRIPT_BLOCK.search(text)
-    listed = block and _toml(re.sub(r"(?m)^# ?", "", block[1])).get("dependencies")
+def _script_requirements(text: str, name: str) -> list[str]:
+    block = re.sub(r"(?m)^# ?", "", found[1]) if (found := SCRIPT_BLOCK.search(text)) else ""
+    listed = _toml(block, f"The script block of {name!r}").get("dependencies")
     return listed if isinstance(listed, list) else []
 
 
-def _toml(text: str) -> dict[str, Any]:
+def _toml(text: str, place: str) -> dict[str, Any]:
     try:
         return tomli.loads(text)
-    except (ValueError, RecursionError):
-        return {}
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{place} is not valid TOML ({error}).") from None
 
 
 def _valid(lines: list[str]) -> tuple[str, ...]:

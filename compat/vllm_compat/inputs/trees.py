@@ -97,7 +97,7 @@ def release_tree(version: str) -> SourceTree:
     return IndexTree(pick_wheel(projects.releases("vllm")[Version(version)]))
 
 
-def parse_source(source: bytes) -> ast.Module:
+def parse_source(source: bytes | str) -> ast.Module:
     with _parsing:
         return ast.parse(source)
 
