@@ -132,6 +132,14 @@ def test_the_users_cache_alone_serves_offline_and_may_be_deleted(hub):
     assert not hub.home.exists()
 
 
+def test_clearing_our_cache_leaves_the_files_that_it_linked_to(hub):
+    hub.publish(WHOLE)
+    hub.value(USERS_DOWNLOAD)
+    before, folder = hub.users_files(), hub.value(REAL)
+    hub.python("from vllm_compat.cli import main; main(['cache', 'clear'])")
+    assert (Path(folder).exists(), hub.users_files()) == (False, before)
+
+
 def test_files_are_fetched_by_kind(hub):
     small = ["tokenizer.model.v3", "source.spm", "1_Pooling/config.json", "modeling_x.py"]
     weights = ["model.safetensors", "mtp.safetensors", "2_Dense/model.safetensors"]

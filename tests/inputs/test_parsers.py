@@ -322,8 +322,9 @@ REQUIREMENT_LINES = st.lists(
 def test_a_scripts_requirements(tmp_path, lines):
     block = "".join(f"# {line}\n" for line in ["/// script", *lines, "///"])
     (tmp_path / "a.py").write_bytes(f"{block}VLLM_COMPAT_MODEL".encode(errors="replace"))
-    requirements = find_runnable(find_client("a.py", tmp_path)).requirements
-    assert [str(Requirement(text)) for text in requirements] == list(requirements)
+    with or_a_clear_error():
+        requirements = find_runnable(find_client("a.py", tmp_path)).requirements
+        assert [str(Requirement(text)) for text in requirements] == list(requirements)
 
 
 @sharing
