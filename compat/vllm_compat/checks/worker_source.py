@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm_compat.core import cache
+from vllm_compat.inputs.trees import parse_source
 from vllm_compat_worker.protocol import Call, Card
 
 PACKAGE = "vllm_compat_worker"
 DESCRIBER = f"{PACKAGE}.rehearsal.install"
+SCRIPTING = f"{PACKAGE}.scripting"
 # The modules whose public names a script may use.
 OFFERED = (
     "machine",
@@ -40,8 +42,9 @@ class Tools:
             modules |= _with_imports(f"{PACKAGE}.prepare")
         elif card:
             describing = f"from {DESCRIBER} import describe_card\ndescribe_card({card!r})\n"
-            lines.insert(0, describing)
-            modules |= _with_imports(DESCRIBER)
+            sparing = f"from {SCRIPTING} import use_private_caches\nuse_private_caches()\n"
+            lines.insert(0, sparing + describing)
+            modules |= _with_imports(DESCRIBER) | _with_imports(SCRIPTING)
         self.source = "".join(lines)
         root = cache.worker_folder().parent
         self.files = {
@@ -66,7 +69,7 @@ def definitions_of(wanted: set[str]) -> dict[str, str]:
 def free_names(code: str) -> set[str]:
     """The names that `code` uses and does not define."""
     used, defined = set[str](), set[str]()
-    for node in ast.walk(ast.parse(code)):
+    for node in ast.walk(parse_source(code)):
         if isinstance(node, ast.Name):
             (used if isinstance(node.ctx, ast.Load) else defined).add(node.id)
         elif isinstance(node, ast.FunctionDef):
@@ -132,7 +135,7 @@ def _imports(module: str) -> set[str]:
 
 @functools.cache
 def _tree(module: str) -> ast.Module:
-    return ast.parse(_path(module).read_bytes())
+    return parse_source(_path(module).read_bytes())
 
 
 @functools.cache

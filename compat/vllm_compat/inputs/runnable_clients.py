@@ -1,7 +1,6 @@
 """Work out how a client is run, and what has to be installed for it."""
 
 import dataclasses
-import email
 import os
 import re
 import shutil
@@ -11,17 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import tomli
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from vllm_compat.core import cache
 from vllm_compat.core.errors import UsageError
-from vllm_compat.core.files import building, read_text
+from vllm_compat.core.files import building, decode, read_text
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import projects
 from . import drivers
-from .clients import ASYNC_ENGINE, Client
+from .clients import ASYNC_ENGINE, Client, parse_requirements, required_by
 from .trees import DATA_FOLDER, MAX_ARCHIVE_BYTES, open_wheel
 
 # A script that reads this variable has asked to be run with the model that it names.
@@ -68,9 +66,8 @@ def find_runnable(client: Client) -> RunnableClient | None:
         text = read_text(client.location, "script")
         if MODEL_VARIABLE not in text:
             return None
-        return RunnableClient(
-            None, _valid(_script_requirements(text)), path=client.location.absolute()
-        )
+        requirements = _valid(_script_requirements(text, client.source))
+        return RunnableClient(None, requirements, path=client.location.absolute())
     for driver in drivers.drivers().values():
         for prefix in ("", "src/"):
             if f"{prefix}{driver.package}/__init__.py" in client.tree.names:
@@ -81,30 +78,26 @@ def find_runnable(client: Client) -> RunnableClient | None:
 
 def published(driver: drivers.Driver, version: str) -> RunnableClient:
     uploaded = projects.releases(driver.distribution)[Version(version)].uploaded
-    requirement, date = (
-        f"{driver.distribution}=={version}",
-        uploaded.isoformat() if uploaded else None,
-    )
-    return RunnableClient(driver, (requirement,), date, version=version)
+    date = uploaded.isoformat() if uploaded else None
+    return RunnableClient(driver, (f"{driver.distribution}=={version}",), date, version=version)
 
 
 def _from_source(driver: drivers.Driver, root: Path, package: Path) -> RunnableClient:
-    """With its own requirements, or failing those, the ones of the release that it grew from."""
+    """Return the client with its source's requirements, or else those of the release it grew from."""
     releases = [v for v, r in projects.releases(driver.distribution).items() if r.wheels]
     version = _version_in(package)
     earlier = [release for release in releases if version is None or release <= version]
     origin = published(driver, str(earlier[-1])) if earlier else RunnableClient(driver)
-    if own := _valid(declared_requirements(root)):
-        return RunnableClient(
-            driver, own, origin.published if version in releases else None, package, origin.version
-        )
+    if declared := _valid(declared_requirements(root)):
+        date = origin.published if version in releases else None
+        return RunnableClient(driver, declared, date, package, origin.version)
     return dataclasses.replace(origin, path=package)
 
 
 def _version_in(package: Path) -> Version | None:
     for pattern in ("version.py", "_version.py", "__init__.py", "*/env.py", "cli.py"):
         for file in package.glob(pattern):
-            if found := VERSION_LINE.search(file.read_text(errors="replace")):
+            if found := VERSION_LINE.search(decode(file.read_bytes(), "replace")):
                 try:
                     return Version(found[1])
                 except InvalidVersion:
@@ -114,12 +107,12 @@ def _version_in(package: Path) -> Version | None:
 
 def project_table(root: Path) -> dict[str, Any]:
     file = root / "pyproject.toml"
-    return _toml(read_text(file, "project file")) if file.is_file() else {}
+    return _toml(read_text(file, "project file"), str(file)) if file.is_file() else {}
 
 
 def declared_requirements(root: Path) -> list[str]:
     for record in root.glob("*.dist-info/METADATA"):
-        return email.message_from_bytes(record.read_bytes()).get_all("Requires-Dist", [])
+        return required_by(record.read_bytes())
     project = project_table(root).get("project")
     listed = project.get("dependencies") if isinstance(project, dict) else None
     if listed and isinstance(listed, list):
@@ -137,31 +130,26 @@ def requirement_lines(path: Path, depth: int) -> Iterator[str]:
             yield line.partition("#")[0]
 
 
-def _script_requirements(text: str) -> list[str]:
-    block = SCRIPT_BLOCK.search(text)
-    listed = block and _toml(re.sub(r"(?m)^# ?", "", block[1])).get("dependencies")
+def _script_requirements(text: str, name: str) -> list[str]:
+    block = re.sub(r"(?m)^# ?", "", found[1]) if (found := SCRIPT_BLOCK.search(text)) else ""
+    listed = _toml(block, f"The script block of {name!r}").get("dependencies")
     return listed if isinstance(listed, list) else []
 
 
-def _toml(text: str) -> dict[str, Any]:
+def _toml(text: str, place: str) -> dict[str, Any]:
     try:
         return tomli.loads(text)
-    except (ValueError, RecursionError):
-        return {}
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{place} is not valid TOML ({error}).") from None
 
 
 def _valid(lines: list[str]) -> tuple[str, ...]:
-    """Without optional extras, addresses, or vLLM, whose release is the matrix's to choose."""
-    kept = []
-    for line in lines:
-        try:
-            requirement = Requirement(line.strip() if isinstance(line, str) else "")
-        except InvalidRequirement:
-            continue
-        is_optional = "extra" in str(requirement.marker)
-        if not (is_optional or requirement.url or requirement.name.lower() == "vllm"):
-            kept.append(str(requirement))
-    return tuple(kept)
+    """Return the requirements to install: no optional ones, no addresses, and not vLLM.
+
+    vLLM's release is the matrix's to choose.
+    """
+    needed = (r for r in parse_requirements(lines) if "extra" not in str(r.marker) and not r.url)
+    return tuple(str(r) for r in needed if r.name.lower() != "vllm")
 
 
 def _unpacked(client: Client) -> Path:

@@ -97,7 +97,7 @@ def release_tree(version: str) -> SourceTree:
     return IndexTree(pick_wheel(projects.releases("vllm")[Version(version)]))
 
 
-def parse_source(source: bytes) -> ast.Module:
+def parse_source(source: bytes | str) -> ast.Module:
     with _parsing:
         return ast.parse(source)
 
@@ -134,7 +134,7 @@ def open_wheel(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def unpack_sources(wheel: Path) -> dict[str, bytes]:
-    """Read into memory, so no member's name ever becomes a path."""
+    """Return a wheel's sources by name. They stay in memory, so no name ever becomes a path."""
 
     def is_wanted(member: zipfile.ZipInfo) -> bool:
         if ".data/scripts/" in member.filename:

@@ -10,6 +10,7 @@ from vllm_compat.checks.context import Context
 from vllm_compat.checks.fault import Fault
 from vllm_compat.core.errors import Unsupported, Untested
 from vllm_compat.core.results import Outcome
+from vllm_compat.inputs.model_lookup import REVISION_OPTIONS
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.matrix.setups import ANY_CARD
 from vllm_compat_worker.protocol import Json
@@ -65,6 +66,7 @@ def with_server_options(cell: Cell, context: Context, remarks: Outcome) -> Cell:
         raise Untested("The release refuses the command, and no rewrite of it was taken.")
     options = {dest: _value(reviewed, dest) for dest in reviewed.dests.values() if dest in CARRIED}
     options = {dest: value for dest, value in options.items() if value is not None}
+    options |= {k: value for k, value in cell.model.options.items() if k in REVISION_OPTIONS}
     flags = {o.name: reviewed.dests.get(o.name) for o in reviewed.rewritten if o.flag}
     left = [flag for flag, dest in flags.items() if dest not in (*options, *ELSEWHERE)]
     left = [flag for flag in left if flag[2:].replace("-", "_") not in ELSEWHERE]
