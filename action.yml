@@ -16,6 +16,9 @@ inputs:
       With cuda, what a release that needs a newer driver gets: error, or cpu for the CPU's verdict
       and a rehearsal for the card.
     default: error
+  allow-untested:
+    description: With true, a named model or client that gets no verdict does not fail the job.
+    default: "false"
   shard:
     description: The part to run, such as 2/3.
     default: ""
@@ -63,6 +66,7 @@ runs:
         RELEASES: ${{ inputs.vllm }}
         DEVICE: ${{ inputs.device }}
         OLD_DRIVER: ${{ inputs.old-driver }}
+        ALLOW_UNTESTED: ${{ inputs.allow-untested }}
         SHARD: ${{ inputs.shard }}
         OUT: ${{ inputs.out }}
       run: |
@@ -77,6 +81,11 @@ runs:
           error) ;;
           cpu) if [ "$DEVICE" != cpu ]; then flags+=(--cpu-if-old-driver); fi ;;
           *) echo "The input old-driver must be error or cpu." >&2; exit 2 ;;
+        esac
+        case "$ALLOW_UNTESTED" in
+          false | "") ;;
+          true) flags+=(--allow-untested) ;;
+          *) echo "The input allow-untested must be true or false." >&2; exit 2 ;;
         esac
         status=0
         "$RUNNER_TEMP/vllm-compat/bin/vllm-compat" run "${flags[@]}" -- "$MATRIX" || status=$?

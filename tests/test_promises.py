@@ -1,4 +1,4 @@
-"""What commit 3cdca47 released still works. These tests use only the public interface."""
+"""What commits 3cdca47 and cacb495 released still works. These tests use only the public interface."""
 
 import dataclasses
 import inspect
@@ -168,10 +168,27 @@ def test_an_entry_point_adds_a_client(index, model, tmp_path, monkeypatch):
     assert "load[chat, other, vllm 0.8.5]" in [cell.id for cell in results.cells]
 
 
-def test_stored_results_open_whole(root):
-    path = root / "tests/stored/format-1.json"
+@pytest.mark.parametrize(("name", "status"), [("format-1.json", 0), ("cacb495/results.json", 1)])
+def test_stored_results_open_whole_and_keep_their_exit_status(root, tmp_path, name, status):
+    path = root / "tests/stored" / name
     stored, opened = json.loads(path.read_text()), api.read_results(path)
     for old, new in zip(stored["cells"], opened.cells, strict=True):
         assert old.items() <= vars(new).items()
     assert stored["findings"] == [vars(finding) for finding in opened.findings.values()]
     assert stored["environments"] == opened.environments
+    assert main(["report", str(path), "--out", str(tmp_path)]) == status
+    assert main(["diff", str(path), str(tmp_path)]) == 0
+
+
+def test_a_stored_matrix_gives_its_stored_cells(root, tmp_path, monkeypatch, capsys):
+    """Its engine cells are held against a real run in `engine/test_founding.py`."""
+    monkeypatch.chdir(root / "tests/stored/cacb495")
+    stored = api.read_results(".")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    command = [sys.executable, "-m", "vllm_compat", "run", "matrix.toml", "--device=cuda"]
+    subprocess.run([*command, "--out", tmp_path], capture_output=True)
+    assert [cell.id for cell in api.read_results(tmp_path).cells] == [c.id for c in stored.cells]
+    main(["diff", ".", str(tmp_path)])
+    changes = capsys.readouterr().out
+    assert changes.startswith("No longer tested")  # The cells that lack their GPU.
+    assert "signature[" not in changes

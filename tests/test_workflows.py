@@ -112,6 +112,13 @@ def test_the_shipped_workflow_gets_past_an_old_driver_and_still_requires_a_gpu(a
     assert act("Run the matrix", OLD_DRIVER="cpus").returncode == 2
 
 
+def test_the_action_allows_untested_cells_only_when_asked(act):
+    default = ACTION["inputs"]["allow-untested"]["default"]
+    assert "--allow-untested" not in act("Run the matrix", ALLOW_UNTESTED=default).stdout
+    assert "--allow-untested" in act("Run the matrix", ALLOW_UNTESTED="true").stdout
+    assert act("Run the matrix", ALLOW_UNTESTED="yes please").returncode == 2
+
+
 def test_our_own_tests_leave_the_jobs_summary_alone(tmp_path):
     (tmp_path / "conftest.py").write_text((ROOT / "tests/conftest.py").read_text())
     test = """
@@ -154,6 +161,7 @@ def test_the_jobs_own_commands_plan_run_and_merge_a_matrix(tmp_path):
         "PYTHON": sys.executable,
         "DEVICE": "cpu",
         "OLD_DRIVER": "error",
+        "ALLOW_UNTESTED": "false",
         "SHARD": listed["shard"],
         "OUT": "shards/a",
     }

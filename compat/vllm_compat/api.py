@@ -31,6 +31,7 @@ def run(
     checks: Sequence[str] = (),
     device: str = "auto",
     fresh: bool = False,
+    allow_untested: bool = False,
     out: str | os.PathLike[str] = DEFAULT_OUT,
     progress: Callable[[str], None] = lambda line: None,
 ) -> Results:
@@ -48,8 +49,9 @@ def run(
         "checks": checks,
     }
     axes = {key: value if isinstance(value, str) else list(value) for key, value in given.items()}
-    settings = Settings(device=choose("device", device, DEVICES), fresh=fresh)
-    cells = plan([os.fspath(matrix)] if matrix else [], axes, settings)
+    device = choose("device", device, DEVICES)
+    settings = Settings(device=device, fresh=fresh, allow_untested=allow_untested)
+    cells = plan([os.fspath(matrix)] if matrix else [], axes, settings, is_gate=True)
     output = Output(Path(out))
     with output.awaiting(cells) as add, contextlib.closing(Session(settings, progress)) as session:
         session.judge_all(cells, add)

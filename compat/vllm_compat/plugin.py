@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from vllm_compat.core.settings import DEFAULT_OUT, DEVICES, RESOLVE_MODES, Settings
 
-EACH_VLLM = "each_vllm: run this test on each release in --compat-vllm, inside its environment"
+EACH_VLLM = "each_vllm: run this test inside the environment of each release of the run"
 # The folder of a conftest.py that needs what only a release's environment has.
 UNIMPORTABLE = pytest.StashKey[Path]()
 MARKERS = {
@@ -58,6 +58,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add("--compat-trust-remote-code", action="store_true", help="run code that comes with a model")
     add("--compat-require-gpu", action="store_true", help="a missing or unusable GPU is an error")
+    add(
+        "--compat-allow-untested",
+        "--allow-untested",
+        action="store_true",
+        help="skip a cell that is untested, though its subject and its release were named",
+    )
     add("--compat-shard", metavar="I/N", help="run only this part of the cells")
     parser.addini("compat_matrix", "vllm-compat matrix files to run", type="paths", default=[])
     parser.addini(
@@ -68,7 +74,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _files_marking(config: pytest.Config) -> tuple[Path, ...]:
-    if not getattr(config.known_args_namespace, "compat_vllm", None):
+    """Return the files that name the marker `each_vllm`, if the run has releases for their tests."""
+    # The first is all there is while the initial conftest.py files load.
+    given = {**vars(config.known_args_namespace), **vars(config.option)}
+    has_matrix = given.get("compat_matrix") or config.getini("compat_matrix")
+    if not (given.get("compat_vllm") or (has_matrix and not given.get("compat_python"))):
         return ()
     from vllm_compat.inputs.suites import files_marking
 
@@ -93,20 +103,20 @@ def pytest_configure(config: pytest.Config) -> None:
     matrices = config.getoption("compat_matrix") or list(map(str, config.getini("compat_matrix")))
     if config.getoption("help") or not ((marking := _files_marking(config)) or matrices):
         return
-    from vllm_compat.pytest_plugin.each_release import EachRelease
+    from vllm_compat.pytest_plugin.each_release import EachRelease, releases_to_test
     from vllm_compat.pytest_plugin.front import Front
     from vllm_compat.pytest_plugin.matrix_tests import MatrixPlugin
 
     register = config.pluginmanager.register
     register(front := Front(config), "vllm-compat-front")
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+    releases = releases_to_test(front, matrices) if marking else []
     if matrices:
-        for name, meaning in MARKERS.items():
-            config.addinivalue_line("markers", f"{name}: {meaning}")
-        register(MatrixPlugin(front, matrices), "vllm-compat-matrix")
-    if marking:
-        register(
-            EachRelease(front, marking, config.stash.get(UNIMPORTABLE, None)), "vllm-compat-each"
-        )
+        register(MatrixPlugin(front, matrices, may_be_empty=bool(marking)), "vllm-compat-matrix")
+    if releases:
+        unimportable = config.stash.get(UNIMPORTABLE, None)
+        register(EachRelease(front, releases, marking, unimportable), "vllm-compat-each")
 
 
 @pytest.fixture(scope="session")
@@ -124,8 +134,8 @@ def vllm_version() -> Version:
 def _installed_vllm(pytestconfig: pytest.Config, vllm_version: Version) -> Iterator[Any]:
     from vllm_compat.pytest_plugin import installed
 
-    with installed.opened(pytestconfig, str(vllm_version)) as own:
-        yield own
+    with installed.opened(pytestconfig, str(vllm_version)) as opened:
+        yield opened
 
 
 @pytest.fixture(scope="session")

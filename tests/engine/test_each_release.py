@@ -208,6 +208,14 @@ def test_an_unmarked_test_stays_with_the_host(usual):
     assert usual.ends["test_unmarked"] == "passed"
 
 
+def test_the_marker_cpu_runs_them_on_the_releases_of_a_matrix(project):
+    folder = project(**{"matrix.toml": 'vllm = "0.8.5"'})
+    chosen = "tests/test_usual.py::test_first"
+    run = Run(folder, "--compat-matrix=matrix.toml", "--compat-device=auto", "-m", "cpu", chosen)
+    assert run.ends == {"test_first[vllm-0.8.5]": "passed"}, run.text
+    assert run.cell("test_first", "0.8.5")["evidence"] == "cpu"
+
+
 def test_without_releases_a_marked_test_is_an_ordinary_one(project):
     run = Run(project(), "tests/test_usual.py", "--strict-markers", "-k", "assertion or first")
     assert (run.ends, run.results) == ({"test_first": "skipped", "test_assertion": "failure"}, None)

@@ -4,11 +4,14 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from uv import find_uv_bin
 
+from vllm_compat.api import read_results
 from vllm_compat.core import cache
+from vllm_compat.report.changes import Changes, compare
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +59,17 @@ def test_uv_starts_a_reproduction_from_its_own_pins(run, tmp_path):
     ran = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=variables)
     assert finding["error"] in ran.stderr[-1000:]
     assert "pyairports==" not in ran.stderr
+
+
+@pytest.mark.parametrize("name", ["format-1.json", "cacb495"])
+def test_nothing_changed_since_the_stored_results(run, root, name):
+    stored, now = read_results(root / "tests/stored" / name), read_results(run.out)
+    shared = {cell.id for cell in stored.cells} & {cell.id for cell in now.cells}
+    for results in (stored, now):
+        # Without its expectations, so that each failure's findings are compared.
+        results.cells = [replace(c, as_expected=False) for c in results.cells if c.id in shared]
+    assert "fail" in {cell.status for cell in now.cells}
+    assert compare(stored, now) == Changes()
 
 
 def test_the_abandoned_package_is_never_installed(run):

@@ -62,7 +62,6 @@ def assorted(compat, checkpoint, tmp_path_factory):
         vllm = "0.8.5"
         checks = "load"
         models = [{", ".join(models)},
-            {{ name = "option", id = "arch:LlamaForCausalLM", options = {{ runner = "generate" }} }},
             {{ name = "half", id = "arch:LlamaForCausalLM", options = {{ dtype = "bfloat16" }} }},
             {{ name = "t4", id = "arch:LlamaForCausalLM", options = {{ dtype = "float16" }} }},
             {{ name = "cache", id = "arch:LlamaForCausalLM", options = {{ kv_cache_dtype = "fp8" }} }},
@@ -78,7 +77,6 @@ def assorted(compat, checkpoint, tmp_path_factory):
     ("name", "status", "words"),
     [
         ("remote", "untested", "--trust-remote-code"),
-        ("option", "unsupported", "'runner'"),
         ("future", "unsupported", "SmolLM3ForCausalLM"),
         ("cache", "untested", "needs a GPU"),
         ("two", "untested", "several GPUs"),
@@ -96,6 +94,10 @@ def test_a_folder_without_weights_does_not_look_loaded(assorted):
     cell = assorted[0].cell(name="bare")
     assert (cell["status"], cell["covered"]) == ("pass", ["arithmetic", "config", "long-context"])
     assert "pass (miniature only)" in assorted[0].stdout
+
+
+def test_a_named_model_that_the_release_lacks_fails_the_run(assorted):
+    assert (assorted[0].status, assorted[0].cell(name="future")["named"]) == (1, True)
 
 
 def test_remote_code_does_not_run_unasked(assorted):

@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from vllm_compat.api import read_results
+
 
 def test_without_a_matrix_it_does_nothing_and_imports_little(pytester):
     pytester.makepyfile("""
@@ -33,7 +35,15 @@ def matrix(pytester, index, model, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("marker", "checks"),
-    [("", ["load", "signature"]), ("gpu", ["load"]), ("cpu", ["load"]), ("source", ["signature"])],
+    [
+        ("", ["load", "signature"]),
+        ("gpu", ["load"]),
+        ("cpu", ["load"]),
+        ("source", ["signature"]),
+        ("gpu or cpu", ["load"]),
+        ("not (cpu or source)", ["load"]),
+        ("not gpu", ["load", "signature"]),
+    ],
 )
 def test_one_test_a_cell(pytester, matrix, marker, checks):
     lines = pytester.runpytest_subprocess(matrix, "--collect-only", "-q", "-m", marker).outlines
@@ -82,3 +92,80 @@ def test_a_releases_cells_stay_on_one_xdist_worker(pytester, matrix, model, tmp_
     lines = pytester.runpytest_subprocess(matrix, "-m", "gpu", "-n", "2", "-v").stdout.str()
     placed = set(re.findall(r"\[(gw\d)\].*(vllm [\d.]+)\]", lines))
     assert len(placed) == len(dict(placed)) == 2
+
+
+# It stands for any check, and gives each model the status that the model is named after.
+BY_NAME = """
+import contextlib, sys
+from vllm_compat.checks.registry import CHECKS
+from vllm_compat.core.results import Outcome
+from vllm_compat.runtime.environments import building
+from vllm_compat.runtime.environments.environment import Environment
+
+def use(request, *rest):
+    return contextlib.nullcontext(Environment(sys.executable, "3", {"vllm": request.vllm}, False))
+
+GAPS = [{"name": "images", "reason": "No processor."}]
+building.use = use
+CHECKS["load"].run = lambda cell, context: Outcome(cell.model.name, "Why.", not_covered=GAPS)
+"""
+EXPECTED = '[[expect]]\ncode = "unsupported"\nreason = "too old"'
+
+
+@pytest.mark.parametrize(
+    ("status", "releases", "more", "outcome"),
+    [
+        ("unsupported", "0.8.5", "", "failed"),
+        ("unsupported", "0.8.5", EXPECTED, "xfailed"),
+        ("unsupported", ">=0.11", "", "skipped"),
+        ("untested", "0.8.5", "", "errors"),
+        ("untested", "0.8.5", "--allow-untested", "skipped"),
+        ("pass", "0.8.5", "", "passed"),
+    ],
+)
+def test_a_named_cell_must_get_a_verdict(
+    pytester, matrix, tmp_path, status, releases, more, outcome
+):
+    flags, rules = ([more], "") if more.startswith("--") else ([], more)
+    models = f'models = [{{ id = "chat", name = "{status}" }}]'
+    (tmp_path / "matrix.toml").write_text(
+        f'vllm = "{releases}"\nchecks = "load"\n{models}\n{rules}'
+    )
+    pytester.makeconftest(BY_NAME)
+    ran = pytester.runpytest_subprocess(matrix, *flags)
+    ran.assert_outcomes(**{outcome: 1})
+    assert bool(read_results("vllm-compat-results").exit_status) == bool(ran.ret)
+    for words in ("pass (partial)", "images: No processor."):
+        assert (words in ran.stdout.str()) == (status == "pass")
+
+
+MARKED = "import pytest\n@pytest.mark.each_vllm\ndef test_it(): pass"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "releases"),
+    [([], ["0.5.3", "0.8.5"]), (["--compat-vllm=0.10.0"], ["0.10.0"])],
+)
+def test_marked_tests_take_the_gpu_and_the_releases_of_the_run(
+    pytester, matrix, tmp_path, arguments, releases
+):
+    text = 'vllm = ["0.5.3", "0.8.4", "0.8.5"]\n[[exclude]]\nvllm = "0.8.4"'
+    (tmp_path / "matrix.toml").write_text(text)
+    pytester.makepyfile(test_one=MARKED)
+    ran = pytester.runpytest_subprocess(matrix, "-m", "gpu", "--strict-markers", *arguments)
+    ran.assert_outcomes(skipped=len(releases))
+    cells = read_results("vllm-compat-results").cells
+    assert [(c.check, c.vllm, c.evidence) for c in cells] == [("test", v, "gpu") for v in releases]
+
+
+def test_only_the_marker_excuses_a_missing_gpu(pytester, matrix):
+    pytester.makepyfile(test_one=MARKED)
+    ran = pytester.runpytest_subprocess(matrix, "--compat-device=cuda", "-m", "not source")
+    assert (ran.ret, ran.parseoutcomes()["errors"]) == (1, 2)
+
+
+def test_the_marker_source_installs_no_release_for_marked_tests(pytester, matrix, tmp_path):
+    pytester.makepyfile(test_one=MARKED)
+    ran = pytester.runpytest_subprocess(matrix, "-m", "source", "--collect-only", "-q")
+    assert (ran.ret, "resolving" in ran.stderr.str()) == (0, False)
+    assert not list(tmp_path.glob("cache/environments/vllm-*"))

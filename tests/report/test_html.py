@@ -30,9 +30,22 @@ def names(page):
 
 def test_it_opens_on_ranges_and_causes(visit, small):
     page = visit(small)
-    expect(page.locator("tbody tr").first).to_contain_text("works 0.10.1 to 0.35.0")
+    expect(page.locator("tbody tr").first).to_contain_text("works 0.10.1, 0.11.0, 0.35.0")
     expect(page.locator("#causes article")).to_have_count(2)
     assert page.locator("tbody tr").first.locator("a").all_inner_texts()[:2] == ["✕ fail", "✓ pass"]
+
+
+def test_a_partial_pass_and_an_unsupported_cells_fix_are_shown(visit, save):
+    gaps = [{"name": "images", "reason": "No processor could be made."}]
+    page = visit(save({("m", "0.8.5"): "pass"}, not_covered=gaps))
+    expect(page.locator("tbody tr")).to_contain_text("works in part 0.8.5")
+    page.get_by_label("m, load, vLLM 0.8.5: partial").click()
+    expect(page.get_by_role("dialog")).to_contain_text("images: No processor could be made.")
+    fix = {"summary": "Use 0.9.2.", "verified": True}
+    page = visit(save({("m", "0.8.5"): "unsupported"}, details={"fix": fix}, named=True))
+    expect(page.locator("#answer")).to_contain_text("is unsupported")
+    page.get_by_label("m, load, vLLM 0.8.5").click()
+    expect(page.get_by_role("dialog")).to_contain_text("Verified fixUse 0.9.2.")
 
 
 def test_filters(visit, small):

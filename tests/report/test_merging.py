@@ -74,9 +74,10 @@ def test_no_file_from_outside_the_results_is_copied(save, crash, report, tmp_pat
 
 def test_the_first_format_opens_whole(report):
     stored = json.loads(FORMAT_1.read_text())
-    added = {"adapter": None, "covered": [], "for_gpu": None}
-    added |= {"tool_parser": None, "reasoning_parser": None, "deployment": None}
-    assert report(FORMAT_1)[1] == {**stored, "cells": [{**c, **added} for c in stored["cells"]]}
+    merged = report(FORMAT_1)[1]
+    assert {**merged, "cells": None} == {**stored, "cells": None}
+    for old, new in zip(stored["cells"], merged["cells"], strict=True):
+        assert old.items() <= new.items()
 
 
 def test_the_fields_of_the_interface_are_enough(report, tmp_path):

@@ -54,7 +54,10 @@ def test_what_a_pass_left_open_is_said_without_asking(tmp_path):
 
 
 def test_releases_that_do_not_fit_across_become_ranges(tmp_path):
-    cells = [cell("load", "pass" if n < 20 else "unsupported", f"0.{n}.0") for n in range(30)]
+    cells = [
+        cell("load", "pass" if n < 20 else "unsupported", f"0.{n}.0", follows=f"0.{n - 1}.0")
+        for n in range(30)
+    ]
     text = terminal.render(Results(cells=cells), tmp_path)
     assert re.search(r"pass +0.0.0 to 0.19.0\n +unsupported +0.20.0 to 0.29.0", text)
 

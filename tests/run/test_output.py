@@ -28,6 +28,13 @@ def cell(status, vllm="0.8.5", **more):
         ([cell("fail"), cell("error")], 1),
         ([cell("pass"), cell("error")], 3),
         ([cell("untested")], 3),
+        ([cell("untested", untested_allowed=True)], 0),
+        ([cell("pass"), cell("untested", named=True)], 3),
+        ([cell("pass"), cell("untested", named=True, untested_allowed=True)], 0),
+        ([cell("error", untested_allowed=True)], 3),
+        ([cell("unsupported", named=True, untested_allowed=True), cell("error")], 1),
+        ([cell("unsupported", named=True, as_expected=True)], 0),
+        ([], 3),
     ],
 )
 def test_exit_status(cells, status):

@@ -9,7 +9,7 @@ import tempfile
 import pytest
 
 from vllm_compat.checks.registry import CHECKS
-from vllm_compat.cli import judging
+from vllm_compat.cli import running
 from vllm_compat.core.results import Outcome
 from vllm_compat.core.settings import Settings
 from vllm_compat.matrix import shards
@@ -56,10 +56,10 @@ def run(index, model, monkeypatch, tmp_path):
             own, shard = shards.take(cells, f"{number}/2")
             output = Output(tmp_path / str(number), shard)
             if falls_back:
-                reporting = functools.partial(judging.reporting, output)
+                reporting = functools.partial(running.reporting, output)
                 old_driver.judge_all(own, REQUIRING, print, reporting, plan_for)
             else:
-                judging.judge_cells(REQUIRING, output, own)
+                running.judge_cells(REQUIRING, output, own)
             parts.append((output.save(), output.folder))
         return merge(parts)[0]
 

@@ -29,7 +29,7 @@ COMMANDS = {
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """One sentence, in place of a usage dump."""
+        """Raise the problem as one sentence, where argparse would print the whole usage."""
         if wrong := re.search(r"invalid choice: '(.*?)' \(choose from (.*)\)", message):
             if match := nearest(wrong[1], re.findall(r"[\w-]+", wrong[2])):
                 raise UsageError(f"Unknown value {wrong[1]!r}; did you mean {match!r}?")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from . import judging, options
+from . import options, running
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,4 +18,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    return judging.judge(arguments, [], clients=[arguments.client])
+    return running.judge(arguments, [], clients=[arguments.client])

@@ -26,7 +26,7 @@ def say(text: str) -> None:
 
 @contextlib.contextmanager
 def drawing() -> Iterator[None]:
-    """Lines that are said meanwhile stay above the bars, which go at the end."""
+    """Draw the running steps as bars, beneath any lines that are said, and erase them at the end."""
     if not are_drawn():
         yield
         return

@@ -2,7 +2,7 @@
 
 import argparse
 
-from . import judging, options
+from . import options, running
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def execute(arguments: argparse.Namespace) -> int:
     files = [name for name in arguments.files if not arguments.skip_others or starts_a_server(name)]
     if not files:
         return 0
-    return judging.judge(
+    return running.judge(
         arguments,
         [],
         deployments=files,

@@ -29,4 +29,4 @@ def execute(arguments: argparse.Namespace) -> int:
         if entries
     ]
     print("\n\n".join(blocks) or "Nothing broke, was fixed or stopped being tested.")
-    return 1 if changes.broken else 0
+    return 1 if changes.broken or changes.loses_a_pass else 0

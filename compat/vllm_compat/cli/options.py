@@ -18,14 +18,16 @@ def add_common_arguments(parser: argparse.ArgumentParser, default_releases: str)
         "--vllm", action="append", metavar="SPEC", help=f"{SPEC_HELP} (default: {default_releases})"
     )
     add("--python", metavar="EXE", help="use this interpreter's vLLM, and install nothing")
-    add("--out", metavar="DIR", default=DEFAULT_OUT, help="where results go (default: %(default)s)")
     add("--fresh", action="store_true", help="reuse no earlier verdict")
-    add_verbose_argument(parser)
+    add_output_arguments(parser)
 
 
-def add_verbose_argument(parser: argparse.ArgumentParser) -> None:
+def add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", metavar="DIR", default=DEFAULT_OUT, help="where results go (default: %(default)s)")
+    add("--allow-untested", action="store_true", help="do not exit 3 for a cell that is untested")
     meaning = "print every cell, each warning in full, what the passes cover, and the pins"
-    parser.add_argument("-v", "--verbose", action="store_true", help=meaning)
+    add("-v", "--verbose", action="store_true", help=meaning)
 
 
 def add_environment_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,15 +3,13 @@
 import argparse
 from pathlib import Path
 
-from vllm_compat.core.settings import DEFAULT_OUT
-from . import judging, options
+from . import options, running
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("results", nargs="+", metavar="RESULTS", help="a results.json, or a folder that has one")
-    add("--out", metavar="DIR", default=DEFAULT_OUT, help="where results go (default: %(default)s)")
-    options.add_verbose_argument(parser)
+    meaning = "a results.json, or a folder that has one"
+    parser.add_argument("results", nargs="+", metavar="RESULTS", help=meaning)
+    options.add_output_arguments(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -22,7 +20,8 @@ def execute(arguments: argparse.Namespace) -> int:
     results, copies = merge(
         [(read_results(name), locate(name).parent) for name in arguments.results]
     )
+    for cell in results.cells:
+        cell.untested_allowed |= arguments.allow_untested
     folder = ResultsFolder(Path(arguments.out))
     folder.write(results, {}, copies)
-    judging.show(results, folder.path, arguments.verbose)
-    return results.exit_status
+    return running.conclude(results, folder.path, arguments.verbose)

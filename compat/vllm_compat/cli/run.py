@@ -4,7 +4,7 @@ import argparse
 import json
 
 from vllm_compat.core.errors import UsageError
-from . import judging, options
+from . import options, running
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,7 +66,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError(
             "Name a matrix, --model, --template or --client, or try `vllm-compat run quickstart`."
         )
-    return judging.judge(
+    return running.judge(
         arguments,
         arguments.matrix,
         models=arguments.model,
@@ -83,7 +83,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _assignment(text: str) -> tuple[str, object]:
-    """The value is JSON where it can be, and text otherwise."""
+    """Split KEY=VALUE. The value is read as JSON where it can be, and as text otherwise."""
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise UsageError(f"{text!r} must have the form KEY=VALUE.")

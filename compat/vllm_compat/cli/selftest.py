@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from vllm_compat.core.settings import DEVICES
-from . import judging, options
+from . import options, running
 
 SUPPORTED = ">=0.5.3"
 
@@ -33,8 +33,6 @@ def execute(arguments: argparse.Namespace) -> int:
         further = {"vllm": releases, "models": arguments.model, "checks": ["load", "pooling"]}
         cells += plan([], further, settings)
     output = Output(Path(arguments.out))
-    with judging.reporting(output, cells) as report:
-        selftest.judge_all(cells, settings, judging.say, report, arguments.keep)
-    results = output.save()
-    judging.show(results, output.folder, arguments.verbose)
-    return results.exit_status
+    with running.reporting(output, cells) as report:
+        selftest.judge_all(cells, settings, running.say, report, arguments.keep)
+    return running.conclude(output.save(), output.folder, arguments.verbose)

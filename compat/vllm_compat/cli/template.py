@@ -2,7 +2,7 @@
 
 import argparse
 
-from . import judging, options
+from . import options, running
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,4 +15,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    return judging.judge(arguments, [], templates=arguments.templates)
+    return running.judge(arguments, [], templates=arguments.templates)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vllm_compat.core.errors import NoVerdict
 from vllm_compat.core.settings import DEFAULT_OUT, DEVICES, Settings
-from . import judging, options
+from . import options, running
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +40,8 @@ def execute(arguments: argparse.Namespace) -> int:
         client = os.path.abspath(client) if os.path.exists(client) else client
     settings, folder = options.settings_of(arguments), Folder(Path(arguments.out))
     output = Output(folder.path)
-    judge = functools.partial(judging.judge_cells, settings, output)
-    case = Case(report, client, not arguments.no_run, settings, folder, output, judge, judging.say)
+    judge = functools.partial(running.judge_cells, settings, output)
+    case = Case(report, client, not arguments.no_run, settings, folder, output, judge, running.say)
     answer = investigate(case)
     results, reply = record.save(case, answer)
     print(f"{reply}Reply: {printable(str(folder.path / REPLY_FILE))}")

@@ -7,6 +7,8 @@ from .secrets import scrub
 
 
 class Stop(Exception):
+    """The base of our exceptions. Its message never shows a secret."""
+
     def __str__(self) -> str:
         return scrub(super().__str__())
 
@@ -43,7 +45,7 @@ class Untested(NoVerdict):
 
 
 class NoUsableGpu(Untested):
-    """With `--require-gpu` this is an error."""
+    """The cell needs a GPU that is missing or unfit. With `--require-gpu` this is an error."""
 
 
 class Unsupported(NoVerdict):
@@ -53,6 +55,7 @@ class Unsupported(NoVerdict):
 
 
 def nearest(value: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Return the valid value that `value` may be a misspelling of."""
     by_lower = {candidate.lower(): candidate for candidate in valid}
     matches = difflib.get_close_matches(value.lower(), by_lower, n=1, cutoff=cutoff)
     return by_lower[matches[0]] if matches else None

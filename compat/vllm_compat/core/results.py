@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from packaging.version import Version
 
 from .errors import NoVerdict
 from .files import digest
+from .ranges import Ranges
 
 SCHEMA = 1
 RESULTS_FILE = "results.json"
@@ -60,7 +62,7 @@ class Finding:
 
     @classmethod
     def of(cls, code: str, cause: object, severity: str, layer: str, **rest: Any) -> Finding:
-        """Findings with equal causes get one id, and so become one finding."""
+        """Make a finding whose id comes from `cause`, so that equal causes become one finding."""
         return cls(f"{code}-{digest(cause, severity, layer)[:8]}", code, severity, layer, **rest)
 
 
@@ -88,7 +90,7 @@ class Outcome:
 
     @property
     def has_its_files(self) -> bool:
-        """A kept verdict may name files of an installation or a model that is gone."""
+        """Whether every file to copy is there. A kept verdict may outlive its model's folder."""
         return all(map(os.path.exists, self.copies.values()))
 
     def add_gap(self, name: str, reason: str) -> None:
@@ -142,6 +144,19 @@ class CellResult:
     deployment: str | None = None
     # One {"name", "reason"} for each thing that applies and was not checked.
     not_covered: list[dict[str, str]] = field(default_factory=list)
+    # Whether the user named both its subject and its release, with no pattern or range.
+    named: bool = False
+    untested_allowed: bool = False
+    # The release that was published before this one, where that is known.
+    follows: str | None = None
+
+    @property
+    def exit_status(self) -> int:
+        """What this cell alone makes of the run: 0, 1 for a failure, or 3 for a missing verdict."""
+        if self.status == "fail" or (self.status == "unsupported" and self.named):
+            return 0 if self.as_expected else 1
+        is_missed = self.status == "untested" and self.named and not self.untested_allowed
+        return 3 if is_missed or self.status == "error" else 0
 
     @property
     def has_verdict(self) -> bool:
@@ -169,7 +184,7 @@ class Results:
     findings: dict[str, Finding] = field(default_factory=dict)
     triage: dict[str, Any] | None = None
     shards: list[Shard] = field(default_factory=list)
-    # A shard's own run does not answer for the others.
+    # True in the run of one shard, which does not answer for the others.
     is_partial: bool = False
     # The ids of the cells that the run had yet to judge.
     unfinished: list[str] = field(default_factory=list)
@@ -187,6 +202,12 @@ class Results:
         return sorted({cell.vllm for cell in self.cells}, key=Version)
 
     @property
+    def ranges(self) -> Ranges:
+        """The writer of ranges for these results. No range spans a release that did not run."""
+        published = {(cell.follows, cell.vllm) for cell in self.cells}
+        return Ranges({pair for pair in itertools.pairwise(self.releases) if pair in published})
+
+    @property
     def gaps(self) -> list[str]:
         """A sentence for each run or shard that is missing or unfinished."""
         shards = [] if self.is_partial else self.shards
@@ -194,11 +215,11 @@ class Results:
         gaps = [f"The run did not finish {len(left)} of its cells."] if left else []
         present = {cell.id for cell in self.cells}
         for plan, count in dict.fromkeys((shard.plan, shard.count) for shard in shards):
-            own = {s.index: s for s in shards if (s.plan, s.count) == (plan, count)}
+            by_index = {s.index: s for s in shards if (s.plan, s.count) == (plan, count)}
             for index in range(1, count + 1):
-                if index not in own:
+                if index not in by_index:
                     gaps.append(f"Shard {index}/{count} is missing.")
-                elif lacking := len(own[index].cells.keys() - present):
+                elif lacking := len(by_index[index].cells.keys() - present):
                     gaps.append(f"Shard {index}/{count} did not finish {lacking} of its cells.")
         if gaps and len({shard.plan for shard in shards}) > 1:
             gaps.append("The shards come from matrices with different cells.")
@@ -206,12 +227,13 @@ class Results:
 
     @property
     def exit_status(self) -> int:
-        if any(cell.status == "fail" and not cell.as_expected for cell in self.cells):
+        statuses = {cell.exit_status for cell in self.cells}
+        if 1 in statuses:
             return 1
-        statuses = {cell.status for cell in self.cells}
-        if self.is_partial and not any(shard.cells for shard in self.shards):
+        if self.is_partial and not (self.cells or any(shard.cells for shard in self.shards)):
             return 0  # There were more shards than work.
-        return 3 if self.gaps or "error" in statuses or statuses <= {"untested"} else 0
+        is_empty = all(c.status == "untested" and not c.untested_allowed for c in self.cells)
+        return 3 if 3 in statuses or self.gaps or is_empty else 0
 
     def as_json(self) -> dict[str, Any]:
         return {

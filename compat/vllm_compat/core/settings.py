@@ -43,4 +43,5 @@ class Settings:
     jobs: int | None = None
     try_releases: int = 0
     require_gpu: bool = False
+    allow_untested: bool = False
     shard: str | None = None

@@ -37,6 +37,7 @@ class Axes:
             raise UsageError("An export needs a model to start from; name one.")
         self.models = [variant for model in models for variant in _variants(model, exporters)]
         self.models += [base.with_adapter(adapter) for base, adapter in adapted]
+        self._sources = {model.source for model in self.models}
         self._is_declared = [spec.lower() for spec in group.texts("vllm")] == ["declared"]
         self.environments: list[Request] = []
         if not self._is_declared:
@@ -84,6 +85,17 @@ class Axes:
             environments = _environments(self.group, [READABLE_RELEASES])
         return list(dict.fromkeys(Request(e.vllm, python=e.python) for e in environments))
 
+    def names_subject(self, cell: Cell) -> bool:
+        """Return whether the user asked for this very cell's model, template or client.
+
+        A pattern's models come unasked. So does a model's own template, as long as it is only
+        checked beside the load: a base model is complete without one.
+        """
+        asks_for_chat = cell.template or cell.base or cell.conversations or cell.required
+        if cell.via and not asks_for_chat and "load" in self.group.checks():
+            return False
+        return cell.model is None or cell.model.source in self._sources
+
     def order(self, cell: Cell) -> tuple[int, ...]:
         """A sort key: release by release, with a model's engine cells together, and the sources last."""
         release = cell.environment.without_client if cell.runnable else cell.environment
@@ -124,13 +136,14 @@ def _variants(model: Model, exporters: list[Exporter]) -> list[Model]:
 
 
 def _declared_range(client: Client) -> str:
-    """The last ten releases, for a client that declares none."""
+    """Return the range that the client declares, or else the last ten releases."""
     if client.declared is None:
         return f">={selection.select('vllm', ['all'])[-10:][0]}"
     return f"{client.declared},{READABLE_RELEASES}"
 
 
 def _environments(group: Group, specs: list[str]) -> list[Request]:
+    """Return each release of `specs` with each of the group's pins, or else that of `--python`."""
     settings = group.settings
     if settings.python is None:
         pins: list[str | None] = [*group.transformers()] or [None]
@@ -141,12 +154,9 @@ def _environments(group: Group, specs: list[str]) -> list[Request]:
     existing = inspect_interpreter(settings.python)
     for project in ("vllm", "transformers"):
         specs, installed = group.layers[-1].texts(project), existing.packages.get(project, "0")
-        if specs and not _names(specs, project, Version(installed).public):
+        version = Version(installed).public
+        if specs and version not in specs and version not in selection.select(project, specs):
             raise UsageError(
                 f"{settings.python!r} has {project} {installed}, not {', '.join(specs)}."
             )
     return [Request(existing.packages["vllm"], python=existing.python)]
-
-
-def _names(specs: list[str], project: str, version: str) -> bool:
-    return version in specs or version in selection.select(project, specs)

@@ -26,7 +26,7 @@ class Needs(enum.Enum):
 
 @dataclass(frozen=True)
 class Expectation:
-    code: str
+    code: str  # A finding's code, or "unsupported".
     reason: str
 
 
@@ -57,8 +57,9 @@ class Cell:
     test: ProjectTest | None = None
     # Why it is `untested`, where that is known before anything is installed.
     obstacle: str | None = None
-    # Planning fills this in from the check.
+    # Planning fills these in. `is_named` is what `CellResult.named` reports.
     needs: Needs = Needs.ENGINE
+    is_named: bool = False
 
     @property
     def reads_source(self) -> bool:
@@ -91,7 +92,7 @@ class Cell:
 
     @property
     def fingerprint(self) -> str:
-        """Changes with the contents of the inputs, where `id` has only their names."""
+        """A digest of the contents of the inputs, where `id` has only their names."""
         templates = [
             template
             and (

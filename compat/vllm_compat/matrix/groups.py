@@ -1,9 +1,12 @@
 """Read one group's keys from the layers of a matrix file and the flags."""
 
 import dataclasses
+import functools
 import os
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from vllm_compat.core.errors import UsageError, choose
 from vllm_compat.core.secrets import HIDDEN
@@ -41,6 +44,8 @@ MODEL_KEYS = ("id", "name", "weights", "options", "config", "pooling_params")
 # Options that would load something other than the model under test.
 RESERVED_OPTIONS = ("model", "load_format")
 SECRET_KEYS = ("hf_token", "api_key", "token", "use_auth_token")
+ONE_VERSION = re.compile(r"latest|=*\s*v?\d[^*,]*", re.IGNORECASE)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,21 @@ class Group:
         specs = self.texts("transformers")
         return selection.select("transformers", specs) if specs else []
 
+    @functools.cached_property
+    def _named_versions(self) -> dict[str, list[str]]:
+        return {
+            project: selection.select(project, specs)
+            for project in ("vllm", "transformers")
+            if (specs := [spec for spec in self.texts(project) if ONE_VERSION.fullmatch(spec)])
+        }
+
+    def names(self, request: Request) -> bool:
+        """Return whether the user named this release and its pin, and no range or default led to them."""
+        return bool(request.python) or (
+            request.vllm in self._named_versions.get("vllm", ())
+            and request.transformers in (None, *self._named_versions.get("transformers", ()))
+        )
+
     def templates(self, key: str = "templates") -> list[Template]:
         return [find_template(text, self.table(key).origin.folder) for text in self.texts(key)]
 
@@ -96,7 +116,7 @@ class Group:
 
     def deployments(self) -> list[Deployment]:
         folder = self.table("deployments").origin.folder
-        return [own for text in self.texts("deployments") for own in find_deployments(text, folder)]
+        return [one for text in self.texts("deployments") for one in find_deployments(text, folder)]
 
     def conversations(self) -> list[dict[str, Any]]:
         folder = self.table("messages").origin.folder
@@ -107,33 +127,26 @@ class Group:
         return [self._model(entry) for entry in model_entries(self.table("models"))]
 
     def adapters(self) -> list[Model]:
-        table = self.table("adapters")
-        found = []
-        for source in self.texts("adapters"):
-            try:
-                found.append(find_adapter(source, table.origin.folder))
-            except UsageError as error:
-                raise UsageError(f"{table.origin.place(source)}{error}") from None
-        return found
+        folder = self.table("adapters").origin.folder
+        return self._look_up("adapters", lambda source: find_adapter(source, folder))
 
     def cards(self) -> list[NamedCard]:
-        found = []
-        for source in self.texts("gpus"):
-            try:
-                found.append(find_card(source))
-            except UsageError as error:
-                raise UsageError(f"{self.table('gpus').origin.place(source)}{error}") from None
-        return found
+        return self._look_up("gpus", find_card)
 
     def parsers(self, kind: str, environments: list[Request]) -> list[str]:
         """The names of tool or reasoning parsers, as vLLM spells them."""
-        key, found = f"{kind}_parsers", []
+        found = self._look_up(f"{kind}_parsers", lambda text: find_parser(kind, text, environments))
+        return list(dict.fromkeys(found))
+
+    def _look_up(self, key: str, find: Callable[[str], T]) -> list[T]:
+        """Call `find` with each of the key's values, and give any error its place in the file."""
+        found = []
         for text in self.texts(key):
             try:
-                found.append(find_parser(kind, text, environments))
+                found.append(find(text))
             except UsageError as error:
                 raise UsageError(f"{self.table(key).origin.place(text)}{error}") from None
-        return list(dict.fromkeys(found))
+        return found
 
     def base_model(self, adapter: Model) -> Model:
         """Look up the base that an adapter names, for a group that has no model."""

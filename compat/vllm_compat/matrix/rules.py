@@ -12,9 +12,12 @@ from .tables import Table
 
 EXCLUDE_KEYS = (*SELECTOR_KEYS, "reason")
 EXPECT_KEYS = (*SELECTOR_KEYS, "code", "reason")
+# In place of a finding's code, it expects the release to refuse the cell.
+UNSUPPORTED = "unsupported"
 
 
 def named_values(tables: list[Table]) -> dict[str, set[str]]:
+    """Return, by selector key, the values that these tables name and that a rule may pick."""
     entries = [entry for table in tables for entry in model_entries(table)]
     models = {text for entry in entries for key in ("id", "name") for text in entry.texts(key)}
     rules = [
@@ -49,7 +52,9 @@ def apply_rules(
 ) -> Iterator[Cell]:
     """Drop excluded cells, and mark expected failures. `codes` has each check's finding codes."""
     named = {**named, "check": set(codes)}
-    known = list(dict.fromkeys(code for own in codes.values() for code in own))
+    known = list(
+        dict.fromkeys(code for names in (*codes.values(), [UNSUPPORTED]) for code in names)
+    )
     exclusions = [
         Selector(rule, named) for table in tables for rule in table.tables("exclude", EXCLUDE_KEYS)
     ]
@@ -63,7 +68,7 @@ def apply_rules(
             expected = [
                 expectation
                 for selector, expectation in expectations
-                if expectation.code in codes[cell.check] and selector.matches(cell)
+                if expectation.code in (*codes[cell.check], UNSUPPORTED) and selector.matches(cell)
             ]
             yield dataclasses.replace(cell, expected=tuple(expected)) if expected else cell
 

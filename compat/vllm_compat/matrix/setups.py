@@ -37,15 +37,15 @@ LISTS = ("--served-model-name", "--lora-modules", "--prompt-adapters")
 
 def cards_needed(deployment: Deployment) -> int:
     given = (deployment.last(*flags) for flags in PARALLEL)
-    sizes = ((own.value or "") for own in given if own)
+    sizes = ((option.value or "") for option in given if option)
     return math.prod(int(size) for size in sizes if re.fullmatch(r"[0-9]{1,6}", size))
 
 
 class Setup:
-    """What cannot be reached costs only the cells that need it."""
+    """The axes of one deployment. A part that is not at hand costs only the cells that need it."""
 
     def __init__(self, group: Group, deployment: Deployment, is_alone: bool) -> None:
-        """The group's own models and templates stand in for those that are not at hand."""
+        """The group's models and templates stand in for those that are not at hand."""
         for key in ("clients", "exports"):
             if group.texts(key):
                 raise group.table(key).refuse(key, f"{key!r} needs a group without 'deployments'")
@@ -53,22 +53,24 @@ class Setup:
         self.obstacles: dict[str, str] = {}  # By check.
         self._missing_adapters: dict[str, str] = {}
         self._source = self._named_model()
-        own: dict[str, Any] = {"vllm": self._releases(), "gpus": self._cards(), **self._parsers()}
-        own["options"] = {**self._options(), **group.table("options").mapping("options")}
+        keys: dict[str, Any] = {"vllm": self._releases(), "gpus": self._cards(), **self._parsers()}
+        keys["options"] = {**self._options(), **group.table("options").mapping("options")}
         wanted = set(group.checks()) - {"serve"}
         has_stand_in = bool(group.table("models").items("models"))
         templates = self._templates() if wanted else []
         if not wanted:
-            own["models"] = own["adapters"] = []
+            keys["models"] = keys["adapters"] = []
         elif not (has_stand_in and is_alone):
             try:
-                own["models"] = [{"id": self._locate(self._source, find_model), "name": self._name}]
+                keys["models"] = [
+                    {"id": self._locate(self._source, find_model), "name": self._name}
+                ]
             except (UsageError, NoVerdict) as stop:
                 if not has_stand_in:
                     self._lack_model(f"{stop} Name a stand-in with --model.", templates)
         if wanted and "load" not in self.obstacles and not group.texts("adapters"):
-            own["adapters"] = list(self._adapters())
-        layers = (*group.layers, Table(own, Origin()))
+            keys["adapters"] = list(self._adapters())
+        layers = (*group.layers, Table(keys, Origin()))
         self.axes = Axes(Group(layers, group.settings, group.known_checks), deployment)
         self.axes.templates = self.axes.templates or templates
 
@@ -101,8 +103,8 @@ class Setup:
         return [*filter(None, [self.deployment.release]), "latest"]
 
     def _named_model(self) -> str | None:
-        options = [own for own in self.deployment.options if own.values]
-        first = next((own for own in options if own.setting is None), None)
+        options = [option for option in self.deployment.options if option.values]
+        first = next((option for option in options if option.setting is None), None)
         if first and not first.flag:
             return first.values[0]
         if given := self.deployment.last("--model"):
@@ -114,7 +116,7 @@ class Setup:
         return next((text for text in later if "/" in text), None)
 
     def _locate(self, source: str | None, find: Any) -> str:
-        """A folder on this machine or a hub id, which `find` has taken."""
+        """Return `source` as a local folder or a hub id. Raises if `find` does not accept it."""
         if source is None:
             raise UsageError("The command names no model.")
         if UNKNOWN.search(source):
@@ -128,7 +130,7 @@ class Setup:
 
     def _options(self) -> dict[str, str]:
         given = {name: self.deployment.last(*flags) for name, flags in DECIDING.items()}
-        return {name: own.value for name, own in given.items() if own and own.value}
+        return {name: option.value for name, option in given.items() if option and option.value}
 
     def _templates(self) -> list[Template]:
         given = self.deployment.last("--chat-template")
@@ -146,7 +148,7 @@ class Setup:
         return []
 
     def _parsers(self) -> dict[str, list[str]]:
-        """A name that is unknown, or that no release has, is left to the `serve` cell."""
+        """Return the command's parsers, by matrix key. An unknown one is left to the `serve` cell."""
         found: dict[str, list[str]] = {}
         for kind, flag in FLAGS.items():
             given = self.deployment.last(flag)

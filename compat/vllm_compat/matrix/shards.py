@@ -25,22 +25,26 @@ def take(cells: list[Cell], spec: str | None) -> tuple[list[Cell], Shard | None]
         raise UsageError(
             f"The shard {spec!r} must be like 2/3, from 1/N to N/N, with N up to {MAX_SHARDS}."
         )
-    own = {cell.id for cell in divide(cells, count)[index - 1]}
-    places = {cell.id: place for place, cell in enumerate(cells) if cell.id in own}
+    taken = {cell.id for cell in divide(cells, count)[index - 1]}
+    places = {cell.id: place for place, cell in enumerate(cells) if cell.id in taken}
     plan = digest(sorted(cell.id for cell in cells))
-    return [cell for cell in cells if cell.id in own], Shard(plan, index, count, places)
+    return [cell for cell in cells if cell.id in taken], Shard(plan, index, count, places)
 
 
 def listing(cells: list[Cell]) -> list[dict[str, str]]:
-    """One shard a group, as a CI job matrix takes them."""
+    """Return one shard for each group, in the form that a CI job matrix takes."""
     shards = divide(cells)
     return [
-        {"shard": f"{n}/{len(shards)}", "name": group_of(own[0])} for n, own in enumerate(shards, 1)
+        {"shard": f"{n}/{len(shards)}", "name": group_of(part[0])}
+        for n, part in enumerate(shards, 1)
     ]
 
 
 def divide(cells: list[Cell], count: int | None = None) -> list[list[Cell]]:
-    """Without a `count`, one shard a group. A group is split only to keep a shard from being idle."""
+    """Return `count` lists of cells, or one for each group.
+
+    A group is split only to keep a shard from being idle.
+    """
     groups: dict[str, list[Cell]] = {}
     for cell in cells:
         groups.setdefault(group_of(cell), []).append(cell)
@@ -61,7 +65,7 @@ def divide(cells: list[Cell], count: int | None = None) -> list[list[Cell]]:
 
 
 def _subject(cell: Cell) -> str:
-    """A model's cells share an engine."""
+    """Return the name under which cells stay together, since a model's cells share an engine."""
     return cell.model.name if cell.model else cell.row
 
 

@@ -28,6 +28,7 @@ class Origin:
         return self.path.parent if self.path else Path()
 
     def place(self, word: str) -> str:
+        """Return "file:line: " for the first use of `word`, to put before a message."""
         if self.path is None:
             return ""
         found = re.search(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
 import os
 import re
 import shutil
@@ -18,12 +18,11 @@ from vllm_compat.inputs.suites import ProjectTest, is_within
 from vllm_compat.matrix import shards
 from vllm_compat.matrix.cells import Cell
 from vllm_compat.report import content
+from vllm_compat.run.planning import plan_releases
 from vllm_compat.run.session import Judged, Session
-from vllm_compat.runtime.environments.environment import Request
-from vllm_compat.runtime.index import selection
 from vllm_compat_worker.protocol import EACH_VLLM, Collection, Ended
 from . import invocation, listing
-from .front import NAME, Front, ending_the_run
+from .front import MARKER_OF, NAME, CellItem, Front, ending_the_run
 from .listing import Listed
 
 # A worker that has imported vLLM takes about a gigabyte.
@@ -32,18 +31,32 @@ MAX_OPEN_RELEASES = 3
 FIRST_POSITION = 10**9
 
 
+def releases_to_test(front: Front, matrices: list[str]) -> list[Cell]:
+    """Return a cell for each release of `--compat-vllm`, or else of the matrices."""
+    if front.settings.python:
+        raise pytest.UsageError(
+            f"{NAME}: --compat-python has one release, so leave out --compat-vllm."
+        )
+    flags = {"vllm": front.config.getoption("compat_vllm")}
+    wanted = {name for name, is_wanted in front.markers.items() if is_wanted}
+    if wanted == {"source"} and not flags["vllm"]:
+        return []  # Merely listing the tests would install each release.
+    with ending_the_run():
+        shards.take([], front.settings.shard)  # A bad one is refused before anything is installed.
+        return plan_releases(TestCheck.name, matrices, flags, front.settings)
+
+
 class EachRelease:
-    def __init__(self, front: Front, marking: tuple[Path, ...], unimportable: Path | None) -> None:
+    def __init__(
+        self,
+        front: Front,
+        releases: list[Cell],
+        marking: tuple[Path, ...],
+        unimportable: Path | None,
+    ) -> None:
         """`unimportable` is the folder whose conftest.py the host could not import."""
-        self.front, config, settings = front, front.config, front.settings
-        if settings.python:
-            raise pytest.UsageError(
-                f"{NAME}: --compat-python has one release, so leave out --compat-vllm."
-            )
-        with ending_the_run():
-            versions = selection.select("vllm", config.getoption("compat_vllm"))
-            shards.take([], settings.shard)
-        self.requests = {own: Request(own, resolve=settings.resolve) for own in versions}
+        self.front, config = front, front.config
+        self.releases = {cell.environment.vllm: cell for cell in releases}
         self.suite, self.unimportable = invocation.suite_of(config, marking), unimportable
         self.cells: list[tuple[Cell, Listed]] = []
         self._marked: set[str] = set()
@@ -51,7 +64,11 @@ class EachRelease:
         self._sessions: dict[str, Session] = {}
 
     def session(self, release: str) -> Session:
-        session = self._sessions.pop(release, None) or Session(self.front.settings, self.front.say)
+        """Return the release's session, after closing the least recently used if too many are open."""
+        front = self.front
+        session = self._sessions.pop(release, None) or Session(
+            front.settings, front.say, front.device
+        )
         if len(self._sessions) == MAX_OPEN_RELEASES:
             self._sessions.pop(next(iter(self._sessions))).close()
         self._sessions[release] = session
@@ -63,25 +80,26 @@ class EachRelease:
         if config.pluginmanager.has_plugin("dsession"):  # xdist's controller collects nothing.
             return
         run = getattr(config, "workerinput", {}).get("testrunuid")
-        found = {own: listing.shared(run, own, self._collect) for own in self.requests}
-        self._unmarked = {name for own in found.values() if own for name in own["unmarked"]}
+        found = {release: listing.shared(run, release, self._collect) for release in self.releases}
+        self._unmarked = {name for one in found.values() if one for name in one["unmarked"]}
         wanted = [self._node_id(argument) for argument in config.args]
         for release, tests in listing.tests_by_release(self.suite, found).items():
             self._marked.update(test.name for test in tests)
-            for test in (own for own in tests if _is_chosen(own.name, release, wanted)):
-                cell = Cell(
-                    TestCheck.name, self.requests[release], test=ProjectTest(self.suite, test.name)
-                )
-                self.cells.append((cell, test))
-        own = set(shards.take([cell for cell, _ in self.cells], self.front.settings.shard)[0])
-        self.cells = [pair for pair in self.cells if pair[0] in own]
+            for test in tests:
+                if _is_chosen(test.name, release, wanted):
+                    subject = ProjectTest(self.suite, test.name)
+                    self.cells.append(
+                        (dataclasses.replace(self.releases[release], test=subject), test)
+                    )
+        taken = set(shards.take([cell for cell, _ in self.cells], self.front.settings.shard)[0])
+        self.cells = [pair for pair in self.cells if pair[0] in taken]
         config.args[:] = filter(self._is_for_host, config.args)
 
     def _collect(self, release: str) -> Collection:
         context = self.session(release).context
-        stays_open = len(self.requests) <= MAX_OPEN_RELEASES and not self.front.is_worker
+        stays_open = len(self.releases) <= MAX_OPEN_RELEASES and not self.front.is_worker
         with context.holding_gpu():
-            runner = Runner.of(self.suite, self.requests[release], context)
+            runner = Runner.of(self.suite, self.releases[release].environment, context)
             return runner.collect(
                 imports_vllm=stays_open and not self.front.config.option.collectonly
             )
@@ -93,19 +111,19 @@ class EachRelease:
         )
 
     def _is_for_host(self, argument: str) -> bool:
-        """pytest would refuse an argument that leads to no test here."""
+        """Return whether this pytest can collect the argument. It refuses one that leads to no test."""
         name = invocation.without_release(self._node_id(argument))
         if self.unimportable and (self.suite.cwd / argument.partition("::")[0]).is_relative_to(
             self.unimportable
         ):
-            if left := sum(is_within(own, name) for own in self._unmarked):
+            if left := sum(is_within(test, name) for test in self._unmarked):
                 self.front.say(
                     f"{left} tests without the marker are not run: their conftest.py needs a release."
                 )
             return False
-        is_ours = any(is_within(own, name) or is_within(name, own) for own in self._marked)
+        is_ours = any(is_within(test, name) or is_within(name, test) for test in self._marked)
         return (
-            "::" not in name or not is_ours or any(is_within(own, name) for own in self._unmarked)
+            "::" not in name or not is_ours or any(is_within(test, name) for test in self._unmarked)
         )
 
     @pytest.hookimpl(wrapper=True)
@@ -116,7 +134,7 @@ class EachRelease:
         if isinstance(collector, pytest.Session):
             report.result.append(Releases.from_parent(collector, name=EACH_VLLM, plugin=self))
         elif report.passed:
-            report.result[:] = [own for own in report.result if not self._is_replaced(own)]
+            report.result[:] = [node for node in report.result if not self._is_replaced(node)]
         elif any(is_within(name, collector.nodeid) for name in self._marked):
             # It may import what only the releases' environments have. They report their own errors.
             left = sum(is_within(name, collector.nodeid) for name in self._unmarked)
@@ -140,20 +158,6 @@ class EachRelease:
             if item.cell.environment == nextitem.cell.environment:
                 item.following = nextitem.listed.name
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
-        if isinstance(item, ReleaseItem) and call.when == "call" and item.judged:
-            self.front.attach(report, item.position, item.judged)
-            report.sections += map(tuple, item.ended["sections"] if item.ended else ())  # type: ignore[arg-type]
-            if report.skipped and isinstance(report.longrepr, tuple):
-                report.longrepr = (str(item.path), item.listed.line + 1, report.longrepr[2])
-            elif report.passed and item.ended and item.ended["xfail"] is not None:
-                report.wasxfail = item.ended["xfail"]
-        return report
-
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         folder = listing.folder_of(node.workerinput["testrunuid"])
@@ -165,12 +169,12 @@ class EachRelease:
 
 
 def _is_chosen(name: str, release: str, wanted: list[str]) -> bool:
-    """`wanted` are the command line's arguments, as node ids."""
-    named = [own for own in wanted if "::" in own and is_within(name, own.partition("::")[0])]
-    if not named or any(is_within(name, own) for own in wanted if "::" not in own):
+    """Return whether the command line's arguments, given as node ids, select this test."""
+    named = [node for node in wanted if "::" in node and is_within(name, node.partition("::")[0])]
+    if not named or any(is_within(name, node) for node in wanted if "::" not in node):
         return True
-    for own in named:
-        release_id, place = invocation.RELEASE_ID.search(own), invocation.without_release(own)
+    for node in named:
+        release_id, place = invocation.RELEASE_ID.search(node), invocation.without_release(node)
         if ("::" not in name or is_within(name, place)) and (
             not release_id or release_id[1] == release
         ):
@@ -186,44 +190,54 @@ class Releases(pytest.Collector):
     def collect(self) -> Iterator[ReleaseItem]:
         # Only `-m` gets to see markers, since they have had their effect inside the environment.
         asked = set(re.findall(r"\w+", self.config.option.markexpr))
-        for position, (cell, listed) in zip(itertools.count(FIRST_POSITION), self.plugin.cells):
+        for position, (cell, listed) in enumerate(self.plugin.cells, FIRST_POSITION):
             nodeid = invocation.with_release(listed.name, cell.environment.vllm)
             path = self.config.rootpath / listed.name.partition("::")[0]
             item = ReleaseItem.from_parent(
                 self, name=nodeid.partition("::")[2] or nodeid, nodeid=nodeid, path=path
             )
             item.plugin, item.position, item.cell, item.listed = self.plugin, position, cell, listed
+            item.front = self.plugin.front
+            item.add_marker(MARKER_OF[item.front.device])
             item.extra_keyword_matches.update([*listed.markers, path.name])
             for name in asked & {*listed.markers, EACH_VLLM}:
                 item.add_marker(getattr(pytest.mark, name))
             yield item
 
 
-class ReleaseItem(pytest.Item):
+class ReleaseItem(CellItem):
     plugin: EachRelease
-    position: int
-    cell: Cell
     listed: Listed
     following: str | None = None
-    judged: Judged | None = None
+    # What pytest said of the test inside the environment, if it got that far.
     ended: Ended | None = None
 
-    def runtest(self) -> None:
+    def judge(self) -> Judged:
         test = ProjectTest(self.plugin.suite, self.listed.name, self.following)
-        cell = Cell(self.cell.check, self.cell.environment, test=test)
-        self.judged = self.plugin.session(cell.environment.vllm).judge(cell)
-        result, self.ended = self.judged.result, self.judged.outcome.details.pop(REPORT, None)
-        reason = content.inert(content.printable(result.reason))
-        text = content.inert(self.ended["text"]) if self.ended else ""
-        if result.status in ("fail", "error"):
-            lead = [reason] * (result.status == "error" or not text)
-            pytest.fail("\n\n".join(filter(None, [*lead, text])), pytrace=False)
-        if self.ended and self.ended["outcome"] == "skipped":
-            if self.ended["xfail"] is not None:
-                pytest.xfail(self.ended["xfail"])
-            pytest.skip(text)
-        if result.status != "pass":
-            pytest.skip(reason)
+        cell = dataclasses.replace(self.cell, test=test)
+        judged = self.plugin.session(cell.environment.vllm).judge(cell)
+        self.ended = judged.outcome.details.pop(REPORT, None)
+        judged.result.untested_allowed |= self.ended is not None  # A test that ran may skip.
+        return judged
+
+    def runtest(self) -> None:
+        assert self.judged is not None
+        result, ended = self.judged.result, self.ended
+        if ended and ended["outcome"] == "skipped":
+            if ended["xfail"] is not None:
+                pytest.xfail(ended["xfail"])
+            pytest.skip(content.inert(ended["text"]))
+        if ended and ended["text"] and result.exit_status:
+            lead = f"{content.printable(result.reason)}\n\n" if result.status == "error" else ""
+            pytest.fail(content.inert(lead + ended["text"]), pytrace=False)
+        super().runtest()
+
+    def complete(self, report: pytest.TestReport) -> None:
+        super().complete(report)
+        if self.ended:
+            report.sections += [(title, text) for title, text in self.ended["sections"]]
+            if report.passed and self.ended["xfail"] is not None:
+                report.wasxfail = self.ended["xfail"]
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, self.listed.line, self.name

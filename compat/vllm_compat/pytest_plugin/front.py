@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dataclasses
 import functools
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,15 @@ import pytest
 from vllm_compat.core.errors import NoVerdict, UsageError
 from vllm_compat.core.results import Results, Shard
 from vllm_compat.core.settings import Settings
-from vllm_compat.report import github, terminal
+from vllm_compat.matrix.cells import Cell
+from vllm_compat.report import content, github, terminal
 from vllm_compat.run.output import Output
 from vllm_compat.run.session import Judged
+from vllm_compat.runtime.gpus import choose_device, find_gpus
 from . import distributed
 
 NAME = "vllm-compat"
+MARKER_OF = {"cuda": "gpu", "cpu": "cpu"}
 
 
 def settings_of(config: pytest.Config) -> Settings:
@@ -33,12 +37,67 @@ def settings_of(config: pytest.Config) -> Settings:
 
 @contextlib.contextmanager
 def ending_the_run() -> Iterator[None]:
+    """Turn our errors into pytest's, which end the run without a traceback."""
     try:
         yield
     except UsageError as error:
         raise pytest.UsageError(f"{NAME}: {error}") from None
     except NoVerdict as error:
         pytest.exit(f"{NAME}: {error}", returncode=3)
+
+
+def _markers_in(node: ast.AST, is_wanted: bool = True) -> Iterator[tuple[str, bool]]:
+    """Yield each marker of a `-m` expression, and whether it is asked for or asked against."""
+    if isinstance(node, ast.Name):
+        yield node.id, is_wanted
+    for child in ast.iter_child_nodes(node):
+        yield from _markers_in(child, is_wanted != isinstance(node, ast.UnaryOp))
+
+
+class CellItem(pytest.Item):
+    """A cell as a test. It is judged in the set-up, so that a missing verdict is an error."""
+
+    front: Front
+    position: int  # In the results.
+    cell: Cell
+    judged: Judged | None = None
+
+    def judge(self) -> Judged:
+        raise NotImplementedError
+
+    def setup(self) -> None:
+        if self.config.option.setuponly:
+            return
+        self.judged = self.judge()
+        result = self.judged.result
+        if self.get_closest_marker("gpu") and self.front.markers.get("gpu"):
+            result.untested_allowed |= isinstance(find_gpus(), str)  # `-m gpu` without a GPU.
+        if result.status == "untested" and result.exit_status:
+            pytest.fail(self._verdict(), pytrace=False)
+
+    def runtest(self) -> None:
+        assert self.judged is not None
+        result = self.judged.result
+        if result.as_expected:
+            pytest.xfail("; ".join(e["reason"] for e in result.expected if e["found"]))
+        if result.exit_status:
+            pytest.fail(self._verdict(), pytrace=False)
+        if result.status != "pass":
+            pytest.skip(self._verdict())
+
+    def _verdict(self) -> str:
+        assert self.judged is not None
+        result = self.judged.result
+        return f"{result.status}: {content.inert(content.printable(result.reason))}"
+
+    def complete(self, report: pytest.TestReport) -> None:
+        """Add to the report of the call what pytest cannot know."""
+        assert self.judged is not None
+        if report.skipped and isinstance(report.longrepr, tuple):
+            path, line, _ = self.reportinfo()
+            report.longrepr = (str(path), (line or 0) + 1, report.longrepr[2])
+        elif report.passed and (unmet := self.judged.result.unmet_expectations):
+            report.wasxfail = unmet[0]["reason"]
 
 
 class Front:
@@ -48,15 +107,38 @@ class Front:
         self.shard: Shard | None = None
         self.output: Output | None = None
         self.results: Results | None = None
+        self.markers: dict[str, bool] = {}
+        with contextlib.suppress(SyntaxError):  # pytest says what is wrong with the expression.
+            self.markers = dict(_markers_in(ast.parse(config.option.markexpr.strip())))
+
+    @functools.cached_property
+    def device(self) -> str:
+        """The device of `--compat-device`, or else the one that `-m` selects, or else the best."""
+        gpu, cpu = self.markers.get("gpu"), self.markers.get("cpu")
+        wants_gpu, wants_cpu = bool(gpu or cpu is False), bool(cpu or gpu is False)
+        if self.settings.device == "auto" and wants_gpu != wants_cpu:
+            return "cuda" if wants_gpu else "cpu"
+        return choose_device(self.settings.device, self.settings.require_gpu)
 
     def say(self, text: str) -> None:
         capture = self.config.pluginmanager.get_plugin("capturemanager")
         with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
             print(f"\n{text}", end=" ", file=sys.stderr, flush=True)
 
-    def attach(self, report: pytest.TestReport, position: int, judged: Judged) -> None:
-        """Under xdist the verdict travels on the report, and only the controller writes files."""
-        vars(report)["compat"] = distributed.pack(position, judged, self.is_worker)
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if isinstance(item, CellItem) and item.judged:
+            if report.when == "setup":
+                # Under xdist the verdict travels on the report, and only the controller writes files.
+                vars(report)["compat"] = distributed.pack(
+                    item.position, item.judged, self.is_worker
+                )
+            elif report.when == "call":
+                item.complete(report)
+        return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if (payload := getattr(report, "compat", None)) and not self.is_worker:

@@ -29,7 +29,7 @@ def without_release(argument: str) -> str:
 def suite_of(config: pytest.Config, marking: tuple[Path, ...]) -> Suite:
     option = config.option
     # Files only, since a test that one release lacks would end that release's session.
-    arguments = list(dict.fromkeys(own.partition("::")[0] for own in config.args))
+    arguments = list(dict.fromkeys(given.partition("::")[0] for given in config.args))
     arguments += [f"--import-mode={option.importmode}", *["--pyargs"] * option.pyargs]
     arguments += [f"--config-file={config.inipath}"] * bool(config.inipath)
     arguments += ["--noconftest"] * option.noconftest
@@ -38,7 +38,7 @@ def suite_of(config: pytest.Config, marking: tuple[Path, ...]) -> Suite:
         "ignore-glob": option.ignore_glob,
         "override-ini": option.override_ini,
     }
-    arguments += [f"--{flag}={own}" for flag, values in listed.items() for own in values or ()]
+    arguments += [f"--{flag}={value}" for flag, values in listed.items() for value in values or ()]
     for name in option.plugins:
         arguments += ["-p", name] * (not re.match("xdist|vllm_compat|pytest_cov", name))
     options = {name: value for name, value in vars(option).items() if _is_plain(value)}
@@ -56,9 +56,9 @@ def suite_of(config: pytest.Config, marking: tuple[Path, ...]) -> Suite:
 
 
 def _plugins(config: pytest.Config) -> list[str]:
-    """Tests may rest on one, such as pytest-asyncio, that the project does not declare."""
-    found = (own for _, own in config.pluginmanager.list_plugin_distinfo())
-    published = (own.project_name for own in found if not own.read_text("direct_url.json"))
+    """Return the run's published plugins. Tests may rest on one that the project does not declare."""
+    found = (dist for _, dist in config.pluginmanager.list_plugin_distinfo())
+    published = (dist.project_name for dist in found if not dist.read_text("direct_url.json"))
     names = {name.lower().replace("_", "-") for name in published}
     return sorted(
         name for name in names if name.startswith("pytest-") and name not in HOSTS_PLUGINS

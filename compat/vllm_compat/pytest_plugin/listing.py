@@ -24,7 +24,10 @@ class Listed:
 def shared(
     run: str | None, release: str, collect: Callable[[str], Collection]
 ) -> Collection | None:
-    """None if nothing can be collected there. xdist's workers on one machine collect only once."""
+    """Return the release's tests, or None if it cannot list them.
+
+    The xdist workers of one `run` on one machine share a file, and so collect only once.
+    """
 
     def attempt() -> Collection | None:
         try:
@@ -50,23 +53,23 @@ def folder_of(run: str) -> Path:
 def tests_by_release(
     suite: Suite, collections: dict[str, Collection | None]
 ) -> dict[str, list[Listed]]:
-    """Where a release cannot collect a file, it gets the tests that the others found there."""
-    own = {
+    """Return each release's tests. For a file that it cannot collect, it gets those of the others."""
+    listed = {
         release: [Listed(name, line, tuple(marks)) for name, line, marks in found["tests"]]
         if found
         else []
         for release, found in collections.items()
     }
-    known = {test.name: test for tests in own.values() for test in tests}
+    known = {test.name: test for tests in listed.values() for test in tests}
     for release, found in collections.items():
         for place in found["files"] if found else ["."]:
             tests = [test for name, test in known.items() if is_within(name, place)]
-            own[release] += tests or map(Listed, _marked_files(suite, place))
-    return {release: list(dict.fromkeys(tests)) for release, tests in own.items()}
+            listed[release] += tests or map(Listed, _marked_files(suite, place))
+    return {release: list(dict.fromkeys(tests)) for release, tests in listed.items()}
 
 
 def _marked_files(suite: Suite, place: str) -> list[str]:
-    """What stands for the tests of a place that no release could collect."""
+    """Return the files that stand for the tests of a place that no release could collect."""
     names = [Path(os.path.relpath(path, suite.root)).as_posix() for path in suite.marking]
     if suite.marks_directly:
         return [name for name in names if is_within(name, place) or is_within(place, name)]

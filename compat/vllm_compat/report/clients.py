@@ -2,7 +2,9 @@
 
 import itertools
 
-from vllm_compat.core.ranges import as_ranges
+from packaging.version import Version
+
+from vllm_compat.core.ranges import Ranges
 from vllm_compat.core.results import CellResult, Results
 
 
@@ -12,12 +14,12 @@ def answers(results: Results) -> list[str]:
     for cell in results.cells:
         if cell.check == "signature" and cell.has_verdict:
             by_client.setdefault(cell.row, []).append(cell)
-    releases = results.releases
-    return [_answer(client, cells, releases) for client, cells in by_client.items()]
+    ranges = results.ranges
+    return [_answer(client, cells, ranges) for client, cells in by_client.items()]
 
 
-def _answer(client: str, cells: list[CellResult], releases: list[str]) -> str:
-    working = as_ranges([cell.vllm for cell in cells if cell.status == "pass"], releases)
+def _answer(client: str, cells: list[CellResult], ranges: Ranges) -> str:
+    working = ranges.write(cell.vllm for cell in cells if cell.status == "pass")
     text = (
         f"{client} fits vLLM {working}." if working else f"{client} fits none of the releases read."
     )
@@ -26,22 +28,23 @@ def _answer(client: str, cells: list[CellResult], releases: list[str]) -> str:
             cell.vllm for cell in cells if cell.status == "fail" and cell.details.get("is_declared")
         ]
         text += f" It declares vllm{declared}"
-        text += f", and within that it breaks on {as_ranges(broken, releases)}." if broken else "."
-    return text + _requirement(cells, releases)
+        text += f", and within that it breaks on {ranges.write(broken)}." if broken else "."
+    return text + _requirement(cells)
 
 
-def _requirement(cells: list[CellResult], releases: list[str]) -> str:
-    cells = sorted(cells, key=lambda cell: releases.index(cell.vllm))
+def _requirement(cells: list[CellResult]) -> str:
+    """Return the sentence that gives the releases that fit as a requirement."""
+    cells = sorted(cells, key=lambda cell: Version(cell.vllm))
     fitting = [cell.vllm for cell in cells if cell.status == "pass"]
-    if not fitting or "follows" not in cells[0].details:
+    if not fitting or not cells[-1].follows:
         return ""
     read = [cell.vllm for cell in cells]
     span = cells[read.index(fitting[0]) : read.index(fitting[-1]) + 1]
-    has_gaps = any(new.details.get("follows") != old.vllm for old, new in itertools.pairwise(span))
+    has_gaps = any(new.follows != old.vllm for old, new in itertools.pairwise(span))
     excluded: dict[str, None] = {}
     for version in (cell.vllm for cell in span if cell.status != "pass"):
         series = ".".join(version.split(".")[:2])
-        is_whole = not has_gaps and not any(own.startswith(f"{series}.") for own in fitting)
+        is_whole = not has_gaps and not any(fit.startswith(f"{series}.") for fit in fitting)
         excluded[f",!={series}.*" if is_whole else f",!={version}"] = None
     bounds = f">={fitting[0]},<={fitting[-1]}" if fitting[1:] else f"=={fitting[0]}"
     caveat = ", if the releases between those read fit too" * has_gaps

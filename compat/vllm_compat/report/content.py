@@ -3,12 +3,11 @@
 import json
 import posixpath
 import re
-import shlex
-from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
+from typing import Any
 
-from vllm_compat.core.ranges import as_ranges
+from vllm_compat.core.ranges import Ranges
 from vllm_compat.core.results import COVERAGE, SEVERITIES, STATUSES, CellResult, Finding, Results
 from vllm_compat.core.secrets import without_tokens
 
@@ -18,18 +17,25 @@ MAX_ROWS_PER_FINDING = 4
 # The facts that are paths of scripts: the fix, and the reproduction.
 SCRIPTS = ("script", "repro")
 COVERED, NOTES, PINS = "The passes cover", "Notes", "The verdicts hold for"
+NOT_COVERED = "Partial passes did not cover"
+# The gap that makes a pass one of a miniature only.
+FULL_SIZE_LOAD = "full-size-load"
+WAYS_OUT = {
+    "unsupported": 'To accept that, give a matrix an [[expect]] with code = "unsupported".',
+    "untested": "To accept that, add --allow-untested.",
+}
 CLIENTS = ("ms-swift", "llamafactory", "peft")
 
 
 @dataclass
 class Entry:
-    """A finding: a title, a sentence, and labelled facts."""
+    """A block of the report: a title, a sentence, and labelled facts."""
 
-    id: str
+    id: str  # The finding's, or else the cell's.
     title: str
     message: str
     facts: list[tuple[str, str]] = field(default_factory=list)
-    finding: Finding | None = None  # None for what a deployment must change.
+    finding: Finding | None = None  # None for a deployment's changes and an unsupported cell's fix.
 
 
 def printable(text: str) -> str:
@@ -43,25 +49,31 @@ def inert(text: str) -> str:
     return re.sub(r"(?m)^(\s*):(?=:)", r"\1\\x3a", text).replace("##[", r"##\x5b")
 
 
-def label(cell: CellResult, results: Results) -> str:
-    if cell.status == "fail":
+def _label(cell: CellResult, results: Results) -> str:
+    if cell.status == "fail" or cell.as_expected:
         return _status(cell)
     warns = any(results.findings[name].severity == "warning" for name in cell.findings)
-    remarks = ["miniature only"] * is_miniature_only(cell) + ["warning"] * warns
-    return f"{cell.status} ({', '.join(remarks)})" if remarks else cell.status
+    remarks = ", ".join(filter(None, [partial_remark([cell]), "warning" if warns else None]))
+    return f"{cell.status} ({remarks})" if remarks else cell.status
 
 
 def _status(cell: CellResult) -> str:
-    if cell.status == "fail":
-        return "fail (expected)" if cell.as_expected else "FAIL"
-    return cell.status
+    if cell.as_expected:
+        return f"{cell.status} (expected)"
+    return "FAIL" if cell.status == "fail" else cell.status
 
 
-def is_miniature_only(cell: CellResult) -> bool:
-    """Whether a checkpoint passed without its own tensors having been loaded."""
-    is_checkpoint = cell.subject == "miniature" and not (cell.model or "arch:").startswith("arch:")
-    has_passed = cell.check == "load" and cell.status == "pass"
-    return is_checkpoint and has_passed and "full-size-load" not in cell.covered
+def partial_remark(cells: list[CellResult]) -> str | None:
+    """Return the words that mark these cells' passes as partial, or None if they are whole."""
+    gaps = {gap["name"] for cell in cells if cell.status == "pass" for gap in cell.not_covered}
+    if FULL_SIZE_LOAD in gaps:
+        return "miniature only"
+    return "partial" if gaps else None
+
+
+def gap_lines(cell: CellResult) -> list[str]:
+    """Return a line for each thing that applies to the cell and was not checked, with the reason."""
+    return [f"{COVERAGE.get(g['name'], g['name'])}: {g['reason']}" for g in cell.not_covered]
 
 
 def coverage(cell: CellResult) -> str:
@@ -71,27 +83,28 @@ def coverage(cell: CellResult) -> str:
     return ", ".join(parts)
 
 
-def _coverage_lines(results: Results) -> list[str]:
-    """One line for each kind of pass. An architecture has nothing to cover but its miniature."""
-    rows: dict[str, dict[str, list[str]]] = {}
+def _by_row(results: Results, texts_of: Callable[[CellResult], list[str]]) -> list[str]:
+    """Return a line for each text of each passing row, with the releases on which it holds."""
+    releases: dict[tuple[str, str], list[str]] = {}
     for cell in results.cells:
-        if cell.status == "pass" and cell.covered and not (cell.model or "").startswith("arch:"):
-            name = cell.row if cell.check == "load" else f"{cell.row} ({cell.check})"
-            rows.setdefault(coverage(cell), {}).setdefault(name, []).append(cell.vllm)
-    releases = results.releases
-    return [
-        f"{name} on {as_ranges(versions, releases)}: {text}"
-        for text, by_name in rows.items()
-        for name, versions in by_name.items()
-    ]
+        name = cell.row if cell.check == "load" else f"{cell.row} ({cell.check})"
+        for text in texts_of(cell) if cell.status == "pass" else ():
+            releases.setdefault((name, text), []).append(cell.vllm)
+    ranges = results.ranges
+    return [f"{name} on {ranges.write(some)}: {text}" for (name, text), some in releases.items()]
+
+
+def _coverage_lines(cell: CellResult) -> list[str]:
+    # An architecture has nothing to cover but its miniature.
+    return [coverage(cell)] if cell.covered and not (cell.model or "").startswith("arch:") else []
 
 
 def grid(results: Results) -> list[list[str]]:
     """A header, then one row for each check of each combination."""
     rows: dict[tuple[str, str], dict[str, str]] = {}
     for cell in results.cells:
-        rows.setdefault((cell.row, cell.check), {})[cell.vllm] = label(cell, results)
-    return _laid_out(rows, results.releases, MAX_COLUMNS)
+        rows.setdefault((cell.row, cell.check), {})[cell.vllm] = _label(cell, results)
+    return _laid_out(rows, results, MAX_COLUMNS)
 
 
 def overview(results: Results, max_columns: int) -> list[list[str]]:
@@ -101,20 +114,20 @@ def overview(results: Results, max_columns: int) -> list[list[str]]:
         cells.setdefault(cell.row, {}).setdefault(cell.vllm, []).append(cell)
     rows = {}
     for row, by_release in cells.items():
-        checks = dict.fromkeys(cell.check for own in by_release.values() for cell in own)
-        labels = {release: _joint_label(own, len(checks)) for release, own in by_release.items()}
+        checks = dict.fromkeys(cell.check for some in by_release.values() for cell in some)
+        labels = {release: _joint_label(some, len(checks)) for release, some in by_release.items()}
         rows[row, ", ".join(checks)] = labels
-    return _laid_out(rows, results.releases, max_columns)
+    return _laid_out(rows, results, max_columns)
 
 
 def _joint_label(cells: list[CellResult], checks: int) -> str:
-    """Only what passed every check is called `pass`. Otherwise the other checks are named."""
+    """Return `pass` if every check passed, and otherwise the other statuses with their checks."""
     others: dict[str, list[str]] = {}
-    for cell in sorted(cells, key=lambda own: own.status != "fail"):
+    for cell in sorted(cells, key=lambda cell: cell.status != "fail"):
         if cell.status != "pass":
             others.setdefault(_status(cell), []).append(cell.check)
     if not others:
-        return "pass (miniature only)" if any(map(is_miniature_only, cells)) else "pass"
+        return f"pass ({remark})" if (remark := partial_remark(cells)) else "pass"
     return "; ".join(
         word if len(names) == checks else f"{word}: {', '.join(names)}"
         for word, names in others.items()
@@ -122,8 +135,10 @@ def _joint_label(cells: list[CellResult], checks: int) -> str:
 
 
 def _laid_out(
-    rows: dict[tuple[str, str], dict[str, str]], releases: list[str], max_columns: int
+    rows: dict[tuple[str, str], dict[str, str]], results: Results, max_columns: int
 ) -> list[list[str]]:
+    """Return a table with a column for each release, or with ranges where those are too many."""
+    releases, ranges = results.releases, results.ranges
     if len(releases) <= max_columns:
         body = [
             [*key, *(labels.get(release, "-") for release in releases)]
@@ -135,12 +150,13 @@ def _laid_out(
         for index, word in enumerate(
             sorted(set(labels.values()), key=lambda w: not w.startswith("pass"))
         ):
-            ranges = as_ranges([release for release in labels if labels[release] == word], releases)
-            body.append([*(("", "") if index else key), word, ranges])
+            written = ranges.write(release for release in labels if labels[release] == word)
+            body.append([*(("", "") if index else key), word, written])
     return [["", "", "", "vLLM"], *body]
 
 
 def entries(results: Results) -> list[Entry]:
+    """Return the errors, the warnings, and then what single cells must change."""
     cells: dict[str, list[CellResult]] = {}
     for cell in results.cells:
         for name in cell.findings:
@@ -148,55 +164,70 @@ def entries(results: Results) -> list[Entry]:
     # Notes show in the capability table, and in full in results.json.
     shown = [finding for finding in results.findings.values() if finding.severity != "note"]
     ordered = sorted(shown, key=lambda finding: SEVERITIES.index(finding.severity))
-    releases = results.releases
-    found = [_entry(finding, cells.get(finding.id, []), releases) for finding in ordered]
-    moves = ((cell, move_facts(cell)) for cell in results.cells)
-    return found + [
-        Entry(cell.id, f"{cell.row} on vLLM {cell.vllm}", _move_summary(cell), list(facts.items()))
-        for cell, facts in moves
-        if facts
-    ]
+    ranges = results.ranges
+    found = [_entry(finding, cells.get(finding.id, []), ranges) for finding in ordered]
+    for cell in results.cells:
+        title = f"{cell.row} on vLLM {cell.vllm}"
+        if facts := move_facts(cell):
+            found.append(Entry(cell.id, title, _move_summary(cell), list(facts.items())))
+        if fix := cell.details.get("fix"):
+            found.append(Entry(cell.id, f"{cell.status} {title}", cell.reason, _fix_facts(fix)))
+    return found
+
+
+def _fix_facts(fix: dict[str, Any]) -> list[tuple[str, str]]:
+    serve = fix.get("serve") or ""
+    facts = {
+        "fix" if fix.get("verified") else "untried": fix.get("summary"),
+        "install": fix.get("install"),
+        "script": fix.get("script"),  # It may write the folder that the next two name.
+        "python": fix.get("python"),
+        "flags" if serve.startswith("--") else "serve": serve,
+    }
+    return [(name, text) for name, text in facts.items() if text]
 
 
 def move_facts(cell: CellResult) -> dict[str, str]:
     """What a deployment has to change for this release, and what changes by itself."""
-    own = cell.details if cell.check == "serve" else {}
+    details = cell.details if cell.check == "serve" else {}
     defaults = (
         f"{flag}: {json.dumps(old)} -> {json.dumps(new)}"
-        for flag, (old, new) in own.get("defaults", {}).items()
+        for flag, (old, new) in details.get("defaults", {}).items()
     )
     facts = {
-        "command": own.get("serve"),
-        "diff": own.get("diff", "").replace("\r", "").rstrip("\n"),
+        "command": details.get("serve"),
+        "diff": details.get("diff", "").replace("\r", "").rstrip("\n"),
     }
-    facts |= {"patch": own.get("patch"), "defaults": "\n".join(defaults)}
+    facts |= {"patch": details.get("patch"), "defaults": "\n".join(defaults)}
     return {name: text for name, text in facts.items() if text}
 
 
 def _move_summary(cell: CellResult) -> str:
-    own, said = cell.details, []
-    if "serve" in own:
+    details, said = cell.details, []
+    if "serve" in details:
         said.append(
-            f"The rewritten command is {'' if own['verified'] else 'not '}verified by its parser."
+            f"The rewritten command is {'' if details['verified'] else 'not '}verified by its parser."
         )
-    if own.get("defaults"):
+    if details.get("defaults"):
         said.append(
-            f"Of the options left unset, these have other defaults than in {own['baseline']}."
+            f"Of the options left unset, these have other defaults than in {details['baseline']}."
         )
     return " ".join(said)
 
 
-def _entry(finding: Finding, cells: list[CellResult], releases: list[str]) -> Entry:
+def _entry(finding: Finding, cells: list[CellResult], ranges: Ranges) -> Entry:
     rows = list(dict.fromkeys(cell.row for cell in cells))
     hidden = len(rows) - MAX_ROWS_PER_FINDING
     reasons = [e["reason"] for cell in cells for e in cell.expected if e["code"] == finding.code]
     fix = finding.fix or {}
-    # A deployment's rewritten command mends all its findings, and is shown once.
-    serve = "" if finding.code.startswith("serve.") else fix.get("serve") or ""
+    if finding.code.startswith(
+        "serve."
+    ):  # One rewritten command mends them all, and is shown once.
+        fix = {**fix, "serve": None}
     facts = {
         "error": finding.error,
         "at": place(finding),
-        "vLLM": as_ranges(finding.vllm, releases),
+        "vLLM": ranges.write(finding.vllm),
         "in": "; ".join(rows[:MAX_ROWS_PER_FINDING])
         + (f"; and {hidden} more" if hidden > 0 else ""),
         "input": _as_json(finding.details.get("request")),
@@ -205,11 +236,7 @@ def _entry(finding: Finding, cells: list[CellResult], releases: list[str]) -> En
         "diff": finding.details.get("diff"),
         "run": finding.details.get("confirmation"),
         "expected": "; ".join(dict.fromkeys(reasons)),
-        "fix" if fix.get("verified") else "untried": fix.get("summary"),
-        "install": fix.get("install"),
-        "script": fix.get("script"),  # It may write the folder that the next two name.
-        "python": fix.get("python"),
-        "flags" if serve.startswith("--") else "serve": serve,
+        **dict(_fix_facts(fix)),
         "repro": finding.repro,
     }
     title = f"{finding.severity} {finding.code} (layer: {finding.layer})"
@@ -225,33 +252,41 @@ def place(finding: Finding) -> str | None:
     return f"{finding.file}:{finding.line}" if finding.file and finding.line else finding.file
 
 
-def run_command(script: str | Path) -> str:
-    return f"uv run {shlex.quote(str(script))}"
-
-
 def remarks(results: Results) -> dict[str, list[str]]:
-    """Lists of plain lines, by heading."""
+    """Return the lists that end a report, by heading."""
     unjudged: dict[tuple[str, str, str], list[str]] = {}
     for cell in results.cells:
         if not cell.has_verdict:
-            unjudged.setdefault((cell.status, cell.row, cell.reason), []).append(cell.vllm)
-    releases = results.releases
+            unjudged.setdefault((_status(cell), cell.row, cell.reason), []).append(cell.vllm)
+    ranges = results.ranges
     sections = {
         "Incomplete": results.gaps,
         "No verdict": [
-            f"{status}: {row} on {as_ranges(versions, releases)}. {reason}"
+            f"{status}: {row} on {ranges.write(versions)}. {reason}"
             for (status, row, reason), versions in unjudged.items()
         ],
+        "Named, so the run does not pass": gate_lines(results),
         "Expected failures that passed": [
             f"{cell.id} no longer gives {expected['code']} ({expected['reason']})"
             for cell in results.cells
             for expected in cell.unmet_expectations
         ],
-        COVERED: _coverage_lines(results),
+        NOT_COVERED: _by_row(results, gap_lines),
+        COVERED: _by_row(results, _coverage_lines),
         NOTES: _notes(results),
         PINS: pins(results),
     }
     return {heading: lines for heading, lines in sections.items() if lines}
+
+
+def gate_lines(results: Results) -> list[str]:
+    """Return a sentence for each status that stops this run only because its cells were named."""
+    lines = []
+    for status, way_out in WAYS_OUT.items():
+        if ids := [cell.id for cell in results.cells if cell.status == status and cell.exit_status]:
+            subject = f"{ids[0]} and {len(ids) - 1} more are" if ids[1:] else f"{ids[0]} is"
+            lines.append(f"{subject} {status}. {way_out}")
+    return lines
 
 
 def _notes(results: Results) -> list[str]:
@@ -293,14 +328,14 @@ def _pins(environment: dict[str, object]) -> str:
 
 
 def tally(results: Results) -> str:
-    counts = Counter(cell.status for cell in results.cells)
-    expected = sum(cell.as_expected for cell in results.cells)
-    parts = [
-        f"{counts[status]} {status}"
-        + (f" ({expected} expected)" if status == "fail" and expected else "")
-        for status in STATUSES
-        if counts[status]
-    ]
+    """Return the count of each status, such as "3 pass (1 partial), 1 fail (1 expected)"."""
+    parts = []
+    for status in STATUSES:
+        cells = [cell for cell in results.cells if cell.status == status]
+        word = "partial" if status == "pass" else "expected"
+        marked = sum(bool(cell.as_expected or partial_remark([cell])) for cell in cells)
+        if cells:
+            parts.append(f"{len(cells)} {status}" + (f" ({marked} {word})" if marked else ""))
     evidence = sorted(
         {cell.evidence for cell in results.cells if cell.has_verdict and cell.evidence}
     )
@@ -320,12 +355,12 @@ def source_findings(results: Results) -> list[tuple[Finding, str, str]]:
         if has_places(cell)
         for name in cell.findings
     }
-    releases = results.releases
+    ranges = results.ranges
     return [
         (
             finding,
             posixpath.normpath(posixpath.join(roots[finding.id] or "", finding.file)),
-            f"{finding.message} (vLLM {as_ranges(finding.vllm, releases)})",
+            f"{finding.message} (vLLM {ranges.write(finding.vllm)})",
         )
         for finding in results.findings.values()
         if finding.id in roots and finding.file not in (None, "-") and finding.file
@@ -343,6 +378,6 @@ def capabilities(results: Results) -> list[list[str]]:
             by_state.pop("ok", None)
             text = "; ".join(f"{state}: {', '.join(names)}" for state, names in by_state.items())
             lines.setdefault((cell.row, text), []).append(cell.vllm)
-    releases = results.releases
-    body = [[row, as_ranges(versions, releases), text] for (row, text), versions in lines.items()]
+    ranges = results.ranges
+    body = [[row, ranges.write(versions), text] for (row, text), versions in lines.items()]
     return [["template", "vLLM", "conversations that it does not carry"], *body] if body else []

@@ -27,7 +27,7 @@ OPENINGS = {
 
 class ResultsFolder:
     def __init__(self, path: Path) -> None:
-        """Fail now rather than after an hour, and never write over somebody else's file."""
+        """Make the folder. One that cannot be written, or has somebody else's results, is refused now."""
         self.path = path
         self._written: dict[str, str] = {}
         self._copied: dict[str, str] = {}

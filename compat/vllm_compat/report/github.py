@@ -3,10 +3,9 @@
 import os
 from collections.abc import Callable
 
-from vllm_compat.core.ranges import as_ranges
 from vllm_compat.core.results import Results
 from . import markdown
-from .content import inert, printable, source_findings
+from .content import gate_lines, inert, printable, source_findings
 
 COMMANDS = {"error": "error", "warning": "warning", "note": "notice"}
 # GitHub drops a step's whole summary once it passes 1 MiB.
@@ -39,7 +38,7 @@ def commands_for(results: Results) -> str:
     # A cause that the matrix expects wherever it shows is no news.
     unexpected = {name for cell in results.cells if not cell.as_expected for name in cell.findings}
     rows = {name: cell.row for cell in reversed(results.cells) for name in cell.findings}
-    lines, releases = [], results.releases
+    lines, ranges = [], results.ranges
     for finding in results.findings.values():
         path = located.get(finding.id)
         if finding.severity == "note" and path is None:
@@ -50,10 +49,11 @@ def commands_for(results: Results) -> str:
             if path
             else f"{rows.get(finding.id)}: {finding.message} {finding.error or ''}"
         )
-        text = f"{text.strip()} (vLLM {as_ranges(finding.vllm, releases)})"
+        text = f"{text.strip()} (vLLM {ranges.write(finding.vllm)})"
         command = COMMANDS[finding.severity if finding.id in unexpected else "note"]
         lines.append(f"::{command} {place}title={_property(finding.code)}::{_data(text)}")
     lines += [f"::error title=incomplete::{_data(gap)}" for gap in results.gaps]
+    lines += [f"::error title=no verdict::{_data(line)}" for line in gate_lines(results)]
     return "\n".join(lines)
 
 

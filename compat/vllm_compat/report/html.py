@@ -3,12 +3,13 @@
 import base64
 import hashlib
 import json
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from string import Template
 from typing import Any
 
-from vllm_compat.core.ranges import as_ranges
+from vllm_compat.core.ranges import Ranges
 from vllm_compat.core.results import SEVERITIES, CellResult, Finding, Results
 from . import clients, content
 
@@ -25,7 +26,7 @@ def render(results: Results, read: Reader) -> str:
 
 def page(folder: Path, shown: dict[str, Any]) -> str:
     """Join a folder's page.html, page.css and page.js with their data."""
-    style = "".join(own.read_text("utf-8") for own in (PAGE / "base.css", folder / "page.css"))
+    style = "".join(file.read_text("utf-8") for file in (PAGE / "base.css", folder / "page.css"))
     script = (folder / "page.js").read_text("utf-8")
     # Users' text exists only in this data, and the script shows it only as text.
     data = json.dumps(shown, separators=(",", ":")).replace("<", "\\u003c")
@@ -39,49 +40,52 @@ def _hash(text: str) -> str:
 
 
 def _data(results: Results, read: Reader) -> dict[str, Any]:
-    releases = results.releases
+    ranges = results.ranges
     rows: dict[tuple[str, str], list[CellResult]] = {}
     for cell in results.cells:
         rows.setdefault((cell.row, cell.check), []).append(cell)
     first = {name: place for place, name in enumerate(dict.fromkeys(name for name, _ in rows))}
-    rows = dict(
-        sorted(rows.items(), key=lambda row: first[row[0][0]])
-    )  # A model's checks stay together.
+    # A model's checks stay together.
+    rows = dict(sorted(rows.items(), key=lambda row: first[row[0][0]]))
     findings = sorted(results.findings.values(), key=lambda f: SEVERITIES.index(f.severity))
     return {
         "tally": content.tally(results),
         "answers": clients.answers(results),
-        "gaps": results.gaps,
-        "releases": releases,
+        "problems": [*(f"Incomplete: {gap}" for gap in results.gaps), *content.gate_lines(results)],
+        "releases": results.releases,
         "rows": [
             {
                 "name": name,
                 "check": check,
-                "ranges": _ranges(cells, releases),
-                "cells": list(map(_cell, cells)),
+                "ranges": _ranges(cells, ranges),
+                "cells": [_cell(cell, read) for cell in cells],
             }
             for (name, check), cells in rows.items()
         ],
-        "findings": [_finding(finding, releases, read) for finding in findings],
+        "findings": [_finding(finding, ranges, read) for finding in findings],
         "pins": content.pins(results),
     }
 
 
-def _ranges(cells: list[CellResult], releases: list[str]) -> list[str]:
-    by_verb = {
-        verb: as_ranges([cell.vllm for cell in cells if cell.status == status], releases)
-        for verb, status in (("works", "pass"), ("fails", "fail"))
-    }
-    return [f"{verb} {ranges}" for verb, ranges in by_verb.items() if ranges] or ["no verdict"]
+def _ranges(cells: list[CellResult], ranges: Ranges) -> list[str]:
+    releases: dict[str, list[str]] = {"works": [], "works in part": [], "fails": []}
+    for cell in cells:
+        if cell.status == "pass":
+            releases["works in part" if cell.not_covered else "works"].append(cell.vllm)
+        elif cell.status == "fail":
+            releases["fails"].append(cell.vllm)
+    said = [f"{verb} {ranges.write(some)}" for verb, some in releases.items() if some]
+    return said or ["no verdict"]
 
 
-def _cell(cell: CellResult) -> dict[str, Any]:
+def _cell(cell: CellResult, read: Reader) -> dict[str, Any]:
     evidence = {"gpu": "run on a GPU", "cpu": "run on the CPU", "source": "read, not run"}
     facts = {
         "Evidence": evidence.get(cell.evidence) if cell.has_verdict else None,
         "Card": cell.details.get("gpu"),
         "Weights": cell.subject,
         "Covered": content.coverage(cell),
+        "Not covered": "\n".join(content.gap_lines(cell)),
         "transformers": cell.transformers,
         "Options": cell.options and json.dumps(cell.options, ensure_ascii=False),
         "Expected": "; ".join(entry["reason"] for entry in cell.expected if entry["found"]),
@@ -94,23 +98,28 @@ def _cell(cell: CellResult) -> dict[str, Any]:
         "vllm": cell.vllm,
         "status": cell.status,
         "expected": cell.as_expected,
+        "partial": content.partial_remark([cell]),
         "reason": cell.reason,
+        "fix": _fix(cell.details.get("fix"), read),
         "findings": cell.findings,
         "facts": {name: text for name, text in facts.items() if text},
     }
 
 
-def _finding(finding: Finding, releases: list[str], read: Reader) -> dict[str, Any]:
-    def script(path: str | None) -> dict[str, Any] | None:
-        text = read(path) if path else None
-        is_shown = text is not None and len(text) <= MAX_SCRIPT_CHARACTERS
-        return (
-            {"command": content.run_command(path), "text": text if is_shown else None}
-            if path
-            else None
-        )
+def _script(path: str | None, read: Reader) -> dict[str, Any] | None:
+    if not path:
+        return None
+    text = read(path)
+    is_shown = text is not None and len(text) <= MAX_SCRIPT_CHARACTERS
+    return {"command": f"uv run {shlex.quote(path)}", "text": text if is_shown else None}
 
-    request, fix = finding.details.get("request"), finding.fix
+
+def _fix(fix: dict[str, Any] | None, read: Reader) -> dict[str, Any] | None:
+    return {**fix, "script": _script(fix.get("script"), read)} if fix else None
+
+
+def _finding(finding: Finding, ranges: Ranges, read: Reader) -> dict[str, Any]:
+    request = finding.details.get("request")
     frames, reply = finding.details.get("frames", ()), finding.details.get("reply")
     return {
         **{
@@ -118,12 +127,12 @@ def _finding(finding: Finding, releases: list[str], read: Reader) -> dict[str, A
             for name in ("id", "code", "severity", "layer", "message", "error")
         },
         "place": content.place(finding),
-        "releases": as_ranges(finding.vllm, releases),
+        "releases": ranges.write(finding.vllm),
         "input": request and json.dumps(request, ensure_ascii=False, indent=1),
         "written": finding.details.get("written"),
         "reply": reply and json.dumps(reply, ensure_ascii=False, indent=1),
         "diff": finding.details.get("diff"),
         "frames": "\n".join(f"{f['file']}:{f.get('line')} in {f['function']}" for f in frames),
-        "fix": fix and {**fix, "script": script(fix.get("script"))},
-        "repro": script(finding.repro),
+        "fix": _fix(finding.fix, read),
+        "repro": _script(finding.repro, read),
     }

@@ -5,13 +5,13 @@ import math
 from collections import Counter
 from pathlib import Path
 
-from vllm_compat.core.results import CellResult, Finding, Results
+from vllm_compat.core.results import CellResult, Results
 
 Part = tuple[Results, Path]
 
 
 def merge(parts: list[Part]) -> tuple[Results, dict[str, str]]:
-    """The results, and the files to copy by their path under the new folder."""
+    """Return the joined results, and the files to copy by their path under the new folder."""
     merged = Results(triage=next((r.triage for r, _ in reversed(parts) if r.triage), None))
     shards = {(s.plan, s.count, s.index): s for results, _ in parts for s in results.shards}
     merged.shards = [shards[key] for key in sorted(shards)]
@@ -24,7 +24,10 @@ def merge(parts: list[Part]) -> tuple[Results, dict[str, str]]:
         for finding in findings:
             known = merged.findings.get(finding.id)
             if known is None or (finding.fix and not known.fix):
-                copies = {**_files_of(finding, folder), **copies}
+                scripts = [finding.repro, (finding.fix or {}).get("script")]
+                copies = {**_files_beside(scripts, folder), **copies}
+        if fix := cell.details.get("fix"):
+            copies = {**_files_beside([fix.get("script")], folder), **copies}
         merged.add(cell, findings)
     for results, _ in parts:
         merged.environments += [e for e in results.environments if e not in merged.environments]
@@ -35,7 +38,10 @@ def merge(parts: list[Part]) -> tuple[Results, dict[str, str]]:
 
 
 def _chosen(parts: list[Part]) -> list[tuple[CellResult, Part]]:
-    """A later verdict replaces an earlier one from the same kind of device. No verdict never does."""
+    """Return one result for each cell and kind of device, with the part that it comes from.
+
+    The later one counts, unless it has no verdict and the earlier has.
+    """
     kept: dict[tuple[str, str], tuple[CellResult, Part]] = {}
     for part in parts:
         for cell in part[0].cells:
@@ -53,16 +59,19 @@ def _on_gpu(cell: CellResult) -> CellResult:
     return dataclasses.replace(cell, id=f"{cell.id} on a GPU", row=f"{cell.row}, on a GPU")
 
 
-def _files_of(finding: Finding, folder: Path) -> dict[str, str]:
-    """Results may come from anywhere, so only plain files inside their `repro` folder count."""
+def _files_beside(scripts: list[str | None], folder: Path) -> dict[str, str]:
+    """Return the files in these scripts' folders, by their path under `folder`.
+
+    Results may come from anywhere, so only plain files inside their `repro` folder count.
+    """
     root, found = folder.resolve(), {}
-    for script in filter(None, (finding.repro, (finding.fix or {}).get("script"))):
+    for script in filter(None, scripts):
         if "\0" in script:
             continue
-        own = (root / script).parent
-        if ".." in own.parts or not own.is_relative_to(root / "repro"):
+        parent = (root / script).parent
+        if ".." in parent.parts or not parent.is_relative_to(root / "repro"):
             continue
-        for file in own.rglob("*"):
+        for file in parent.rglob("*"):
             if file.is_file() and file.resolve() == file and "__pycache__" not in file.parts:
                 found[file.relative_to(root).as_posix()] = str(file)
     return found

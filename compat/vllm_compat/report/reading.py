@@ -14,6 +14,7 @@ from packaging.version import InvalidVersion, Version
 from vllm_compat.core.errors import UsageError
 from vllm_compat.core.files import parse_json, read_text
 from vllm_compat.core.results import RESULTS_FILE, SCHEMA, CellResult, Finding, Results, Shard
+from .content import FULL_SIZE_LOAD
 
 T = TypeVar("T", CellResult, Finding, Shard)
 MAX_BYTES = 2**30
@@ -21,7 +22,7 @@ ROW_KEYS = ("model", "client", "template", "via", "transformers")
 
 
 def locate(name: str | os.PathLike[str]) -> Path:
-    """The file itself, or the one in that folder."""
+    """Return the path of the results file, given itself or its folder."""
     path = Path(name).expanduser()
     return path / RESULTS_FILE if path.is_dir() else path
 
@@ -62,7 +63,19 @@ def _known(kind: type[T], entry: dict[str, Any]) -> T:
 
 def _cell(entry: dict[str, Any]) -> CellResult:
     row = entry.get("row") or ", ".join(filter(None, map(entry.get, ROW_KEYS)))
-    return _known(CellResult, {**entry, "row": row, "reason": entry.get("reason") or ""})
+    cell = _known(CellResult, {**entry, "row": row, "reason": entry.get("reason") or ""})
+    # Earlier files hold these two facts in other fields.
+    cell.follows = cell.follows or cell.details.get("follows")
+    if "not_covered" not in entry and _passed_as_a_miniature(cell):
+        cell.not_covered = [{"name": FULL_SIZE_LOAD, "reason": "Only a miniature was loaded."}]
+    return cell
+
+
+def _passed_as_a_miniature(cell: CellResult) -> bool:
+    """Whether a checkpoint passed the load check without its own tensors having been loaded."""
+    is_checkpoint = cell.subject == "miniature" and not (cell.model or "arch:").startswith("arch:")
+    has_passed = cell.check == "load" and cell.status == "pass"
+    return is_checkpoint and has_passed and FULL_SIZE_LOAD not in cell.covered
 
 
 def _check_references(results: Results, path: Path) -> None:

@@ -14,7 +14,6 @@ from rich.table import Table
 from rich.text import Text
 from uv import find_uv_bin
 
-from vllm_compat.core.ranges import as_ranges
 from vllm_compat.core.results import RESULTS_FILE, Results
 from . import clients, content
 from .content import Entry, inert, printable
@@ -27,6 +26,8 @@ COLOURS = {"pass": "green", "FAIL": "bold red", "fail": "red", "error": "bold re
 COMMANDS = {"install", "script", "python", "serve", "flags", "repro", "command", "patch", "diff"}
 PROSE = {"fix", "untried"}
 ONLY_WHEN_VERBOSE = {"diff", "expected", "in", "vLLM"}
+# Without -v these lists are cut to `MAX_NOTES` lines. Each has its lines' label, and their name.
+SHORT_LISTS = {content.NOTES: ("note: ", "notes"), content.NOT_COVERED: ("not covered: ", "gaps")}
 MAX_NOTES = 5
 
 
@@ -42,7 +43,7 @@ def show(results: Results, folder: Path, is_verbose: bool) -> None:
 
 
 def render(results: Results, folder: Path, is_verbose: bool = False) -> str:
-    """The same as plain text."""
+    """Return the report as plain text."""
     return _plain(_report(results, folder, is_verbose, PLAIN_WIDTH))
 
 
@@ -75,11 +76,12 @@ def _report(
     uv = "uv" if shutil.which("uv") else shlex.quote(find_uv_bin())
     entries = content.entries(results)
     brief = [e for e in entries if not is_verbose and e.finding and e.finding.severity == "warning"]
+    several = len(results.releases) > 1
     sections: list[Sequence[RenderableType]] = [
         [_whole(answer) for answer in clients.answers(results)],
         *([_table(rows)] for rows in _tables(results, is_verbose, width) if rows),
         *(list(_block(e, folder, uv, is_verbose)) for e in entries if e not in brief),
-        [*(_warning(entry, results) for entry in brief), *_remarks(results, is_verbose)],
+        [*(_warning(entry, several) for entry in brief), *_remarks(results, is_verbose)],
     ]
     for section in filter(None, sections):
         yield from section
@@ -109,7 +111,8 @@ def _table(rows: list[list[str]]) -> Table:
 
 def _coloured(text: str) -> Text:
     first = re.split(r"\W", text)[0]
-    return Text(printable(text), COLOURS.get(first, "yellow" if first.startswith("un") else ""))
+    is_qualified = first.startswith("un") or text.startswith("pass (")
+    return Text(printable(text), "yellow" if is_qualified else COLOURS.get(first, ""))
 
 
 def _block(entry: Entry, folder: Path, uv: str, is_verbose: bool) -> Iterator[RenderableType]:
@@ -148,12 +151,11 @@ def _repeats(name: str, text: str, entry: Entry) -> bool:
     )
 
 
-def _warning(entry: Entry, results: Results) -> Text:
-    assert entry.finding is not None
-    finding, facts = entry.finding, dict(entry.facts)
+def _warning(entry: Entry, names_releases: bool) -> Text:
+    facts = dict(entry.facts)
     where = [facts.get("at") or facts.get("in", "")]
-    if results.releases[1:]:
-        where.append(f"vLLM {as_ranges(finding.vllm, results.releases)}")
+    if names_releases:
+        where.append(f"vLLM {facts.get('vLLM')}")
     return _one_line(Text("warning: ", "yellow"), f"{entry.message} ({', '.join(where)})")
 
 
@@ -161,10 +163,11 @@ def _remarks(results: Results, is_verbose: bool) -> Iterator[RenderableType]:
     for row, releases, lacks in [] if is_verbose else content.capabilities(results)[1:]:
         yield _one_line(Text("note: ", "dim"), f"{lacks} ({row}, vLLM {releases})")
     for heading, lines in content.remarks(results).items():
-        if heading == content.NOTES and not is_verbose:
-            yield from (_one_line(Text("note: ", "dim"), line) for line in lines[:MAX_NOTES])
+        if heading in SHORT_LISTS and not is_verbose:
+            label, noun = SHORT_LISTS[heading]
+            yield from (_one_line(Text(label, "dim"), line) for line in lines[:MAX_NOTES])
             if lines[MAX_NOTES:]:
-                yield Text(f"and {len(lines) - MAX_NOTES} more notes", "dim")
+                yield Text(f"and {len(lines) - MAX_NOTES} more {noun}", "dim")
         elif is_verbose or heading not in (content.COVERED, content.PINS):
             yield Text(f"{heading}:", "bold")
             yield from (_indented("  ", line) for line in lines)

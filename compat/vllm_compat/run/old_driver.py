@@ -25,14 +25,14 @@ def judge_all(
     on_cpu = dataclasses.replace(settings, device="cpu", require_gpu=False)
     reasons: dict[str, str] = {}
 
-    def judge(own: list[Cell], how: Settings, take: Report) -> None:
+    def judge(chosen: list[Cell], how: Settings, take: Report) -> None:
         with contextlib.closing(Session(how, say)) as session:
-            session.judge_all(own, take)
+            session.judge_all(chosen, take)
 
     with reporting(cells) as report:
 
         def report_or_put_off(cell: Cell, judged: Judged) -> None:
-            if not judged.result.has_verdict and OLD_DRIVER.fullmatch(judged.result.reason):
+            if judged.result.details.get("blame") == OLD_DRIVER:
                 reasons[cell.id] = judged.result.reason
             else:
                 report(cell, judged)
@@ -54,7 +54,7 @@ def judge_all(
 
 
 def _rehearsals(put_off: list[Cell], judged: list[Cell], plan_for: PlanFor) -> list[Cell]:
-    """The new cells for these models on these releases. The others may be another shard's."""
+    """Return the rehearsals of the models that were put off. The rest may be another shard's."""
     wanted = {(cell.environment, cell.model.name) for cell in put_off if cell.model}
     known, cards = {cell.id for cell in judged}, gpus.find_gpus()
     assert not isinstance(cards, str)

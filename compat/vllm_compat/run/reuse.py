@@ -46,7 +46,7 @@ class KeptVerdict:
             cache.store("verdicts", self._key, text)
 
     def _places(self) -> list[tuple[str, str]]:
-        """A placeholder for each folder that a verdict may name, and the folder as JSON has it."""
+        """Return a placeholder for each folder that a verdict may name, and the folder as JSON has it."""
         cell = self._cell
         models = [cell.model, cell.model and cell.model.own_adapter]
         models += [template.model if template else None for template in (cell.template, cell.base)]

@@ -28,9 +28,9 @@ def run_units(cells: list[Cell], context: Context, judge_unit: Callable[[Unit], 
     def prepare(release: Request) -> None:
         context.leave_release()
         with contextlib.suppress(Exception):  # Its own cells meet the same trouble, and report it.
-            own = context.for_cell(by_release[release][0][0])
-            own.gpus()
-            own.environment(release)
+            of_release = context.for_cell(by_release[release][0][0])
+            of_release.gpus()
+            of_release.environment(release)
 
     def run(release: Request | None, unit: Unit) -> None:
         if getattr(thread, "release", release) != release:

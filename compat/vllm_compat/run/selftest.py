@@ -60,7 +60,10 @@ def judge_all(
 def _in_turn(
     requests: list[Request], device: str, say: storage.Progress, keep: bool
 ) -> Generator[Request]:
-    """Build the next while this one runs. It goes only then, so that the two share their files."""
+    """Yield each request once it is built, and build the next meanwhile.
+
+    An environment is removed only after the next is there, so that the two share their files.
+    """
     there = set(storage.folders())
 
     def build(request: Request) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 import traceback
@@ -16,15 +17,19 @@ from vllm_compat.core.results import CellResult, Outcome
 from vllm_compat.core.secrets import scrub
 from vllm_compat.core.settings import Settings
 from vllm_compat.matrix.cells import Cell, Needs
+from vllm_compat.matrix.rules import UNSUPPORTED
 from vllm_compat.runtime.environments.environment import Environment
 from vllm_compat.runtime.environments.storage import Progress
 from vllm_compat.runtime.gpus import choose_device
+from vllm_compat.runtime.index import selection
 from . import scheduling
 from .reuse import KeptVerdict
 
 
 @dataclass
 class Judged:
+    """A cell's result, with the findings, files and environment that go into the report beside it."""
+
     result: CellResult
     outcome: Outcome
     environment: dict[str, Any] | None
@@ -46,10 +51,12 @@ class Session:
         self.context.close()
 
     def judge_all(self, cells: list[Cell], report: Callable[[Cell, Judged], None]) -> None:
+        """Judge the cells on several threads, and call `report` as each one finishes."""
+
         def judge_unit(unit: list[Cell]) -> None:
             for name, check in CHECKS.items():
-                if own := [cell for cell in unit if cell.check == name]:
-                    check.prepare(own, self.context)
+                if of_check := [cell for cell in unit if cell.check == name]:
+                    check.prepare(of_check, self.context)
             for cell in unit:
                 judged = self.judge(cell)
                 if self.context.is_stopped:
@@ -74,10 +81,10 @@ class Session:
                     outcome, reused = self._reuse_or_run(cell)
                 if gpu and cell.needs is Needs.ENGINE:
                     outcome.details["gpu"] = str(gpu)
-        except NoUsableGpu as stop:
-            outcome = Outcome("error" if self.settings.require_gpu else stop.status, str(stop))
         except NoVerdict as stop:
             outcome = Outcome.of(stop)
+            if isinstance(stop, NoUsableGpu) and self.settings.require_gpu:
+                outcome.status = "error"
         except Exception as error:  # One cell's trouble must not cost the others their verdicts.
             cause = scrub(f"{type(error).__name__}: {error}")
             outcome = Outcome("error", f"The check could not finish: {cause}")
@@ -129,6 +136,8 @@ class Session:
             transformers = environment.packages.get("transformers")
         codes = {finding.code for finding in outcome.findings}
         failing = {finding.code for finding in outcome.findings if finding.severity == "error"}
+        if outcome.status == UNSUPPORTED:
+            codes, failing = {*codes, UNSUPPORTED}, {UNSUPPORTED}
         return CellResult(
             id=cell.id,
             check=cell.check,
@@ -156,4 +165,15 @@ class Session:
             deployment=cell.deployment.name if cell.deployment else None,
             tool_parser=cell.tool_parser,
             reasoning_parser=cell.reasoning_parser,
+            named=cell.is_named,
+            untested_allowed=self.settings.allow_untested,
+            follows=_release_before(cell),
         )
+
+
+def _release_before(cell: Cell) -> str | None:
+    """Return the release that was published before the cell's, if the index says."""
+    with contextlib.suppress(NoVerdict):
+        if not cell.environment.python:
+            return selection.release_before("vllm", cell.environment.vllm)
+    return None

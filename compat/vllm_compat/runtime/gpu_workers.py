@@ -20,8 +20,8 @@ RELEASE_SECONDS = 30
 RELEASE_SLACK = GIB // 4
 # vLLM's own kernels start here, whatever torch supports.
 OLDEST_CAPABILITY = (7, 0)
-# The reason that `require_fit` gives when only a newer driver would help.
-OLD_DRIVER = re.compile(r"This release needs CUDA \S+, and the driver of the .+ stops at \d+\.")
+# The rule that `require_fit` names when only a newer driver would help.
+OLD_DRIVER = "old-driver"
 
 
 @contextlib.contextmanager
@@ -44,7 +44,8 @@ def require_fit(gpu: Gpu, cuda: str | None, architectures: list[str]) -> None:
         raise NoUsableGpu("This cell needs CUDA, and the environment's torch was built without it.")
     if int(cuda.partition(".")[0]) > gpu.cuda:
         raise NoUsableGpu(
-            f"This release needs CUDA {cuda}, and the driver of the {gpu} stops at {gpu.cuda}."
+            f"This release needs CUDA {cuda}, and the driver of the {gpu} stops at {gpu.cuda}.",
+            OLD_DRIVER,
         )
     if not has_kernels(gpu.capability, architectures):
         raise NoUsableGpu(f"This release has no kernels for the {gpu}.")

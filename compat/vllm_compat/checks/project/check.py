@@ -30,7 +30,7 @@ class TestCheck(Check):
     codes = (Code(CODE, "a test that is marked `each_vllm` fails, crashes or hangs"),)
 
     def cells(self, axes: Axes) -> Iterable[Cell]:
-        """None, since only pytest can list a project's tests."""
+        """Return no cells: only pytest can list a project's tests, so its plugin makes them."""
         return ()
 
     def run(self, cell: Cell, context: Context) -> Outcome:
@@ -90,13 +90,12 @@ RULES = (*blame.MACHINE, blame.stand_in_bug, blame.needs_gpu, asks_for_cuda, und
 
 def _failure(test: ProjectTest, crash: Crash, message: str) -> Outcome:
     root = test.suite.project or test.suite.root
-    own = [
+    frames = [
         f for f in crash.frames if Path(f.file).is_relative_to(root) and "-packages/" not in f.file
     ]
-    file = own[-1].file if own else test.suite.root / test.name.partition("::")[0]
-    place = {"file": os.path.relpath(file, test.suite.cwd), "line": own[-1].line if own else None}
+    file = frames[-1].file if frames else test.suite.root / test.name.partition("::")[0]
+    line = frames[-1].line if frames else None
+    place = {"file": os.path.relpath(file, test.suite.cwd), "line": line}
     finding = Finding.of(CODE, (place, crash.cause), "error", "client", message=message, **place)
     finding.error, finding.details = crash.summary, {"timed_out": True} if crash.seconds else {}
-    outcome = Outcome("pass", "")
-    outcome.add(finding)
-    return outcome
+    return Outcome("fail", message, [finding])

@@ -10,7 +10,6 @@ from vllm_compat.checks.context import Context
 from vllm_compat.core.results import Outcome
 from vllm_compat.matrix.axes import Axes
 from vllm_compat.matrix.cells import Cell, Needs
-from vllm_compat.runtime.index import selection
 from .confirm import confirm_errors
 from .judging import Checker
 
@@ -42,8 +41,6 @@ class SignatureCheck(Check):
         outcome = checker_of(context).run(cell)
         if cell.client and cell.client.folder:
             outcome.details["root"] = root_of(cell.client.folder)
-        if not cell.environment.python:
-            outcome.details["follows"] = selection.release_before("vllm", cell.environment.vllm)
         if not context.settings.confirm or outcome.status != "fail":
             return outcome
         environment = functools.partial(context.environment, cell.environment)

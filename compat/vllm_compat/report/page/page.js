@@ -7,6 +7,7 @@ const CAUSES_A_PAGE = 50;
 const WORDED_COLUMNS = 8;
 const MARKS = {
   pass: ["✓", "pass"],
+  partial: ["(✓)", "partial"],
   warning: ["✓!", "warning"],
   fail: ["✕", "fail"],
   expected: ["(✕)", "expected"],
@@ -37,6 +38,7 @@ const plural = (count, word) => `${count.toLocaleString("en")} ${word}${count ==
 
 function lookOf(cell) {
   if (cell.expected) return "expected";
+  if (cell.partial) return "partial";
   const warns = cell.findings.some((id) => findings.get(id).severity === "warning");
   return cell.status === "pass" && warns ? "warning" : cell.status;
 }
@@ -55,14 +57,14 @@ function cellElement(cell) {
 }
 
 function rowElement(row) {
-  const own = new Map(row.cells.map((cell) => [cell.vllm, cell]));
+  const byRelease = new Map(row.cells.map((cell) => [cell.vllm, cell]));
   return make(
     "tr",
     {},
     make("th", { scope: "row" }, row.name),
     make("td", { className: "faint" }, row.check),
     make("td", { className: "ranges", title: row.ranges.join("\n") }, row.ranges.map((text) => make("div", {}, text))),
-    data.releases.map((release) => cellElement(own.get(release))),
+    data.releases.map((release) => cellElement(byRelease.get(release))),
   );
 }
 
@@ -174,8 +176,17 @@ function factList(facts) {
   return make("dl", {}, entries.flatMap(([name, text]) => [make("dt", {}, name), make("dd", {}, text)]));
 }
 
+function fixParts(fix) {
+  if (!fix) return [];
+  return section(
+    fix.verified ? "Verified fix" : "Untried fix",
+    make("p", {}, fix.summary),
+    [fix.install, fix.python, fix.serve].map((text) => block(text)),
+    scriptParts(fix.script),
+  );
+}
+
 function findingElement(finding) {
-  const fix = finding.fix;
   return make(
     "article",
     { className: "cause" },
@@ -186,13 +197,7 @@ function findingElement(finding) {
     section("The model writes", block(finding.written)),
     section("The client gets", block(finding.reply)),
     section("Prompt, against the base's", diffBlock(finding.diff)),
-    fix &&
-      section(
-        fix.verified ? "Verified fix" : "Untried fix",
-        make("p", {}, fix.summary),
-        [fix.install, fix.python, fix.serve].map((text) => block(text)),
-        scriptParts(fix.script),
-      ),
+    fixParts(finding.fix),
     section("Reproduction, from the results folder", scriptParts(finding.repro)),
   );
 }
@@ -207,10 +212,12 @@ function panelFor(wanted) {
     return [finding.code, findingElement(finding), list];
   }
   if (!cell) return null;
+  const status = cell.partial ? `pass (${cell.partial})` : cell.status;
   return [
     `${cell.row.name}: ${cell.row.check} on vLLM ${cell.vllm}`,
-    make("p", {}, badge(lookOf(cell), `${MARKS[lookOf(cell)][0]} ${cell.status}`), cell.reason),
+    make("p", {}, badge(lookOf(cell), `${MARKS[lookOf(cell)][0]} ${status}`), cell.reason),
     factList(cell.facts),
+    make("div", {}, fixParts(cell.fix)),
     ...cell.findings.map((id) => findingElement(findings.get(id))),
   ];
 }
@@ -228,7 +235,7 @@ function followAddress() {
 
 function start() {
   byId("answer").append(
-    ...data.gaps.map((text) => make("p", { className: "gap" }, `Incomplete: ${text}`)),
+    ...data.problems.map((text) => make("p", { className: "problem" }, text)),
     ...data.answers.map((text) => make("p", {}, make("strong", {}, text))),
     make("p", {}, `${data.tally || "No cells"}.`),
   );
@@ -243,7 +250,7 @@ function start() {
     byId(id).append(...[...new Set(values)].sort().map((value) => make("option", { value }, value)));
   }
   const looks = new Set(all.map(lookOf));
-  const meanings = { warning: "pass with a warning", expected: "expected failure", error: "error in the harness" };
+  const meanings = { partial: "partial pass", warning: "pass with a warning", expected: "expected failure", error: "error in the harness" };
   for (const [look, [mark, word]] of Object.entries(MARKS)) {
     if (looks.has(look)) byId("legend").append(badge(look, mark), `${meanings[look] ?? word}\u2003`);
   }

@@ -1,4 +1,4 @@
-"""The run that every judging command shares."""
+"""Plan, run and print cells: the part that the commands share."""
 
 from __future__ import annotations
 
@@ -42,7 +42,8 @@ def say(text: str) -> None:
 
 
 def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> int:
-    """Plan, run, save and print. The imports are here so that `--help` is quick."""
+    """Plan, run, save and print, and return the exit status."""
+    # Imported here, so that `--help` is quick.
     from vllm_compat.matrix import shards
     from vllm_compat.run import old_driver
     from vllm_compat.run.output import Output
@@ -52,7 +53,7 @@ def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> in
     settings = settings_of(arguments)
     shared = {key: vars(arguments).get(key) for key in SHARED_KEYS}
     with bars.drawing():
-        cells = plan(matrices, {**shared, **axes}, settings)
+        cells = plan(matrices, {**shared, **axes}, settings, is_gate=True)
     if vars(arguments).get("list_shards"):
         print(json.dumps(shards.listing(cells)))
         return 0
@@ -65,19 +66,19 @@ def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> in
         return plan(matrices, {**shared, **axes, "gpus": [spec]}, settings)
 
     if vars(arguments).get("cpu_if_old_driver"):
-        old_driver.judge_all(cells, settings, say, lambda own: reporting(output, own), plan_for)
+        old_driver.judge_all(cells, settings, say, lambda some: reporting(output, some), plan_for)
     else:
         judge_cells(settings, output, cells)
-    results = output.save()
-    show(results, output.folder, arguments.verbose)
-    return results.exit_status
+    return conclude(output.save(), output.folder, arguments.verbose)
 
 
-def show(results: Results, folder: Path, is_verbose: bool) -> None:
+def conclude(results: Results, folder: Path, is_verbose: bool) -> int:
+    """Print the report, and return the exit status."""
     from vllm_compat.report import github, terminal
 
     terminal.show(results, folder, is_verbose)
     github.publish(results)
+    return results.exit_status
 
 
 def judge_cells(settings: Settings, output: Output, cells: list[Cell]) -> list[Judged]:

@@ -1,0 +1,3 @@
+import vllm
+
+vllm.SamplingParams(use_beam_search=True)

@@ -1,0 +1,1 @@
+vllm serve /models/chat --max-model-len 4096
