@@ -7,7 +7,7 @@ from . import options, running
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "client", metavar="C", help="a requirement, wheel, folder, script or git+URL@ref"
+        "clients", metavar="C", help="a requirement, wheel, folder, script or git+URL@ref"
     )
     parser.add_argument(
         "--confirm",
@@ -18,4 +18,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    return running.judge(arguments, [], clients=[arguments.client])
+    return running.judge(arguments)

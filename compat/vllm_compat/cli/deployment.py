@@ -12,10 +12,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "files", nargs="+", metavar="FILE", help="what starts the server, or - for a pasted command"
     )
-    add("--model", metavar="M", help="stands in for a model that is not on this machine")
-    add("--template", metavar="T", help="stands in for a chat template likewise")
-    add("--for-gpu", action="append", metavar="CARD", help="the card on which it is served")
-    add("--check", action="append", choices=list(CHECKS), help="serve judges only the command")
+    add(
+        "--model",
+        dest="models",
+        metavar="M",
+        help="stands in for a model that is not on this machine",
+    )
+    add("--template", dest="templates", metavar="T", help="stands in for a chat template likewise")
+    add(
+        "--for-gpu",
+        dest="gpus",
+        action="append",
+        metavar="CARD",
+        help="the card on which it is served",
+    )
+    add(
+        "--check",
+        dest="checks",
+        action="append",
+        choices=list(CHECKS),
+        help="serve judges only the command",
+    )
     add(
         "--skip-others",
         action="store_true",
@@ -29,14 +46,4 @@ def execute(arguments: argparse.Namespace) -> int:
     from vllm_compat.inputs.deployments.reading import starts_a_server
 
     files = [name for name in arguments.files if not arguments.skip_others or starts_a_server(name)]
-    if not files:
-        return 0
-    return running.judge(
-        arguments,
-        [],
-        deployments=files,
-        models=arguments.model,
-        templates=arguments.template,
-        gpus=arguments.for_gpu,
-        checks=arguments.check,
-    )
+    return running.judge(arguments, deployments=files) if files else 0

@@ -12,37 +12,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     from vllm_compat.runtime.cards import KNOWN
 
     add = parser.add_argument
+
+    def add_axis(flag: str, key: str, metavar: str, meaning: str) -> None:
+        add(flag, dest=key, action="append", default=[], metavar=metavar, help=meaning)
+
     add(
         "matrix",
         nargs="*",
         metavar="MATRIX",
         help="a TOML file, or a shipped one such as quickstart",
     )
-    add("--model", action="append", metavar="M", help="a hub id, a folder or arch:Name")
-    add("--adapter", action="append", metavar="A", help="a LoRA adapter's folder or hub id")
-    add(
-        "--for-gpu",
-        action="append",
-        metavar="CARD",
-        help=f"rehearse for this GPU, without needing it: {', '.join(KNOWN)}, or such as 8.6:24",
-    )
-    add("--template", action="append", metavar="T", help="a template file, or a model that has one")
-    add(
-        "--client",
-        action="append",
-        metavar="C",
-        help="a requirement, wheel, folder, script, git+URL@ref, openai or async-engine",
-    )
-    add("--check", action="append", choices=list(CHECKS))
+    add_axis("--model", "models", "M", "a hub id, a folder or arch:Name")
+    add_axis("--adapter", "adapters", "A", "a LoRA adapter's folder or hub id")
+    cards = f"{', '.join(KNOWN)}, or such as 8.6:24"
+    add_axis("--for-gpu", "gpus", "CARD", f"rehearse for this GPU, without needing it: {cards}")
+    add_axis("--template", "templates", "T", "a template file, or a model that has one")
+    clients = "a requirement, wheel, folder, script, git+URL@ref, openai or async-engine"
+    add_axis("--client", "clients", "C", clients)
+    add("--check", dest="checks", action="append", choices=list(CHECKS))
     add("--real-weights", action="store_true", help="load the real weights instead of a miniature")
-    add("--option", action="append", default=[], metavar="KEY=VALUE", help="an engine option")
-    add("--config", action="append", default=[], metavar="KEY=VALUE", help="a config override")
-    add(
-        "--export",
-        action="append",
-        metavar="E",
-        help="also check a LoRA adapter and its merge, by peft or llamafactory==0.9.0:glm4",
-    )
+    add_axis("--option", "options", "KEY=VALUE", "an engine option")
+    add_axis("--config", "config", "KEY=VALUE", "a config override")
+    exports = "also check a LoRA adapter and its merge, by peft or llamafactory==0.9.0:glm4"
+    add_axis("--export", "exports", "E", exports)
     options.add_fix_arguments(parser)
     add("--shard", metavar="I/N", help="run only this part of the cells; `report` merges the parts")
     add(
@@ -61,23 +53,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    named = arguments.model or arguments.adapter or arguments.template or arguments.client
+    named = arguments.models or arguments.adapters or arguments.templates or arguments.clients
     if not (arguments.matrix or named):
         raise UsageError(
             "Name a matrix, --model, --template or --client, or try `vllm-compat run quickstart`."
         )
     return running.judge(
         arguments,
-        arguments.matrix,
-        models=arguments.model,
-        adapters=arguments.adapter,
-        gpus=arguments.for_gpu,
-        templates=arguments.template,
-        clients=arguments.client,
-        exports=arguments.export,
-        checks=arguments.check,
         weights="real" if arguments.real_weights else None,
-        options=dict(map(_assignment, arguments.option)),
+        options=dict(map(_assignment, arguments.options)),
         config=dict(map(_assignment, arguments.config)),
     )
 

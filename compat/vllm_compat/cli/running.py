@@ -23,17 +23,6 @@ if TYPE_CHECKING:
     from vllm_compat.run.session import Judged
     from vllm_compat.runtime.gpus import Gpu
 
-SHARED_KEYS = (
-    "vllm",
-    "transformers",
-    "messages",
-    "via",
-    "base",
-    "require",
-    "tool_parsers",
-    "reasoning_parsers",
-)
-
 
 def say(text: str) -> None:
     from . import bars
@@ -41,20 +30,23 @@ def say(text: str) -> None:
     bars.say(text)
 
 
-def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> int:
-    """Plan, run, save and print, and return the exit status."""
+def judge(arguments: argparse.Namespace, **axes: Any) -> int:
+    """Plan, run, save and print, and return the exit status.
+
+    An argument that is stored under a key of the matrix replaces that key, and so do `axes`.
+    """
     # Imported here, so that `--help` is quick.
     from vllm_compat.matrix import shards
     from vllm_compat.run import old_driver
     from vllm_compat.run.output import Output
-    from vllm_compat.run.planning import plan
+    from vllm_compat.run.planning import GROUP_KEYS, plan
     from . import bars
 
-    settings = settings_of(arguments)
-    shared = {key: vars(arguments).get(key) for key in SHARED_KEYS}
+    settings, given = settings_of(arguments), vars(arguments)
+    matrices, flags = given.get("matrix", []), {key: given.get(key) for key in GROUP_KEYS} | axes
     with bars.drawing():
-        cells = plan(matrices, {**shared, **axes}, settings, is_gate=True)
-    if vars(arguments).get("list_shards"):
+        cells = plan(matrices, flags, settings, is_gate=True)
+    if given.get("list_shards"):
         print(json.dumps(shards.listing(cells)))
         return 0
     cells, shard = shards.take(cells, settings.shard)
@@ -63,9 +55,9 @@ def judge(arguments: argparse.Namespace, matrices: list[str], **axes: Any) -> in
     def plan_for(card: Gpu) -> list[Cell]:
         major, minor = card.capability
         spec = f"{major}.{minor}:{card.memory / 2**30:.1f}"
-        return plan(matrices, {**shared, **axes, "gpus": [spec]}, settings)
+        return plan(matrices, {**flags, "gpus": [spec]}, settings)
 
-    if vars(arguments).get("cpu_if_old_driver"):
+    if given.get("cpu_if_old_driver"):
         old_driver.judge_all(cells, settings, say, lambda some: reporting(output, some), plan_for)
     else:
         judge_cells(settings, output, cells)

@@ -15,4 +15,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    return running.judge(arguments, [], templates=arguments.templates)
+    return running.judge(arguments)

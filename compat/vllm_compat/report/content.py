@@ -3,7 +3,7 @@
 import json
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,12 +49,20 @@ def inert(text: str) -> str:
     return re.sub(r"(?m)^(\s*):(?=:)", r"\1\\x3a", text).replace("##[", r"##\x5b")
 
 
-def _label(cell: CellResult, results: Results) -> str:
-    if cell.status == "fail" or cell.as_expected:
-        return _status(cell)
-    warns = any(results.findings[name].severity == "warning" for name in cell.findings)
-    remarks = ", ".join(filter(None, [partial_remark([cell]), "warning" if warns else None]))
-    return f"{cell.status} ({remarks})" if remarks else cell.status
+def _label(cells: list[CellResult], checks: int, warnings: Collection[str]) -> str:
+    """Return `pass` if every check passed, and otherwise the other statuses with their checks."""
+    others: dict[str, list[str]] = {}
+    for cell in sorted(cells, key=lambda cell: cell.status != "fail"):
+        if cell.status != "pass":
+            others.setdefault(_status(cell), []).append(cell.check)
+    if others:
+        return "; ".join(
+            word if len(names) == checks else f"{word}: {', '.join(names)}"
+            for word, names in others.items()
+        )
+    warns = any(name in warnings for cell in cells for name in cell.findings)
+    remarks = ", ".join(filter(None, [partial_remark(cells), "warning" if warns else None]))
+    return f"pass ({remarks})" if remarks else "pass"
 
 
 def _status(cell: CellResult) -> str:
@@ -99,45 +107,22 @@ def _coverage_lines(cell: CellResult) -> list[str]:
     return [coverage(cell)] if cell.covered and not (cell.model or "").startswith("arch:") else []
 
 
-def grid(results: Results) -> list[list[str]]:
-    """A header, then one row for each check of each combination."""
-    rows: dict[tuple[str, str], dict[str, str]] = {}
-    for cell in results.cells:
-        rows.setdefault((cell.row, cell.check), {})[cell.vllm] = _label(cell, results)
-    return _laid_out(rows, results, MAX_COLUMNS)
+def grid(results: Results, *, by_check: bool, max_columns: int = MAX_COLUMNS) -> list[list[str]]:
+    """Return a header, then a row for each combination, or `by_check` for each check of each.
 
-
-def overview(results: Results, max_columns: int) -> list[list[str]]:
-    """Like `grid`, with one row for all the checks of a combination."""
-    cells: dict[str, dict[str, list[CellResult]]] = {}
+    Each release has a column. Where those are too many, each label lists its ranges.
+    """
+    groups: dict[tuple[str, str | None], dict[str, list[CellResult]]] = {}
     for cell in results.cells:
-        cells.setdefault(cell.row, {}).setdefault(cell.vllm, []).append(cell)
+        by_release = groups.setdefault((cell.row, cell.check if by_check else None), {})
+        by_release.setdefault(cell.vllm, []).append(cell)
+    warnings = {f.id for f in results.findings.values() if by_check and f.severity == "warning"}
     rows = {}
-    for row, by_release in cells.items():
-        checks = dict.fromkeys(cell.check for some in by_release.values() for cell in some)
-        labels = {release: _joint_label(some, len(checks)) for release, some in by_release.items()}
-        rows[row, ", ".join(checks)] = labels
-    return _laid_out(rows, results, max_columns)
-
-
-def _joint_label(cells: list[CellResult], checks: int) -> str:
-    """Return `pass` if every check passed, and otherwise the other statuses with their checks."""
-    others: dict[str, list[str]] = {}
-    for cell in sorted(cells, key=lambda cell: cell.status != "fail"):
-        if cell.status != "pass":
-            others.setdefault(_status(cell), []).append(cell.check)
-    if not others:
-        return f"pass ({remark})" if (remark := partial_remark(cells)) else "pass"
-    return "; ".join(
-        word if len(names) == checks else f"{word}: {', '.join(names)}"
-        for word, names in others.items()
-    )
-
-
-def _laid_out(
-    rows: dict[tuple[str, str], dict[str, str]], results: Results, max_columns: int
-) -> list[list[str]]:
-    """Return a table with a column for each release, or with ranges where those are too many."""
+    for (row, _), by_release in groups.items():
+        checks = dict.fromkeys(cell.check for cells in by_release.values() for cell in cells)
+        rows[row, ", ".join(checks)] = {
+            release: _label(cells, len(checks), warnings) for release, cells in by_release.items()
+        }
     releases, ranges = results.releases, results.ranges
     if len(releases) <= max_columns:
         body = [

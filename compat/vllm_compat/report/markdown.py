@@ -13,7 +13,7 @@ def render(results: Results, *, links: bool = True, tables: bool = True) -> str:
     blocks = [TITLE, *map(escape, clients.answers(results)), escape(content.tally(results)) + "."]
     blocks += [
         _table(rows)
-        for rows in (content.grid(results), content.capabilities(results))
+        for rows in (content.grid(results, by_check=True), content.capabilities(results))
         if rows and tables
     ]
     for entry in content.entries(results):

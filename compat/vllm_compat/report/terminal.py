@@ -93,10 +93,10 @@ def _report(
 
 def _tables(results: Results, is_verbose: bool, width: int) -> list[list[list[str]]]:
     if is_verbose:
-        return [content.grid(results), content.capabilities(results)]
-    rows = content.overview(results, content.MAX_COLUMNS)
+        return [content.grid(results, by_check=True), content.capabilities(results)]
+    rows = content.grid(results, by_check=False)
     needed = sum(max(map(cell_len, column)) + 2 for column in zip(*rows, strict=True))
-    return [content.overview(results, 2) if needed > width else rows]
+    return [content.grid(results, by_check=False, max_columns=2) if needed > width else rows]
 
 
 def _table(rows: list[list[str]]) -> Table:
