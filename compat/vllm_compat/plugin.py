@@ -1,5 +1,6 @@
 """The pytest entry point. It loads in every test run, so it only declares options and fixtures."""
 
+import argparse
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
@@ -73,12 +74,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
 
 
-def _files_marking(config: pytest.Config) -> tuple[Path, ...]:
+def _files_marking(config: pytest.Config, options: argparse.Namespace) -> tuple[Path, ...]:
     """Return the files that name the marker `each_vllm`, if the run has releases for their tests."""
-    # The first is all there is while the initial conftest.py files load.
-    given = {**vars(config.known_args_namespace), **vars(config.option)}
-    has_matrix = given.get("compat_matrix") or config.getini("compat_matrix")
-    if not (given.get("compat_vllm") or (has_matrix and not given.get("compat_python"))):
+    has_matrix = options.compat_matrix or config.getini("compat_matrix")
+    if not (options.compat_vllm or (has_matrix and not options.compat_python)):
         return ()
     from vllm_compat.inputs.suites import files_marking
 
@@ -91,7 +90,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
         yield
     except Exception as error:
         is_conftest = isinstance(error.__cause__, ImportError) and hasattr(error, "path")
-        if not (is_conftest and _files_marking(early_config)):
+        if not (is_conftest and _files_marking(early_config, early_config.known_args_namespace)):
             raise
         early_config.stash[UNIMPORTABLE] = vars(error)["path"].parent
 
@@ -101,7 +100,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> Generator[None
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", EACH_VLLM)
     matrices = config.getoption("compat_matrix") or list(map(str, config.getini("compat_matrix")))
-    if config.getoption("help") or not ((marking := _files_marking(config)) or matrices):
+    if config.option.help or not ((marking := _files_marking(config, config.option)) or matrices):
         return
     from vllm_compat.pytest_plugin.each_release import EachRelease, releases_to_test
     from vllm_compat.pytest_plugin.front import Front

@@ -151,7 +151,7 @@ def test_marked_tests_take_the_gpu_and_the_releases_of_the_run(
 ):
     text = 'vllm = ["0.5.3", "0.8.4", "0.8.5"]\n[[exclude]]\nvllm = "0.8.4"'
     (tmp_path / "matrix.toml").write_text(text)
-    pytester.makepyfile(test_one=MARKED)
+    pytester.makepyfile(test_one=MARKED, conftest="import vllm")
     ran = pytester.runpytest_subprocess(matrix, "-m", "gpu", "--strict-markers", *arguments)
     ran.assert_outcomes(skipped=len(releases))
     cells = read_results("vllm-compat-results").cells
