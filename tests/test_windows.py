@@ -118,7 +118,10 @@ def test_cells_that_run_vllm_are_untested_and_say_why(command, model):
 
 @pytest.mark.parametrize(
     ("setting", "summary"),
-    [("", "1 passed in"), ("compat_matrix = matrix.toml", "2 passed, 1 skipped in")],
+    [
+        ("", "1 passed in"),
+        ("compat_matrix = matrix.toml\naddopts = --allow-untested", "2 passed, 1 skipped in"),
+    ],
 )
 def test_a_users_own_tests_run(python, model, setting, summary):
     model()
