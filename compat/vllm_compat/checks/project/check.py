@@ -30,7 +30,7 @@ class TestCheck(Check):
     codes = (Code(CODE, "a test that is marked `each_vllm` fails, crashes or hangs"),)
 
     def cells(self, axes: Axes) -> Iterable[Cell]:
-        """None, since only pytest can list a project's tests."""
+        """Return no cells: only pytest can list a project's tests, so its plugin makes them."""
         return ()
 
     def run(self, cell: Cell, context: Context) -> Outcome:
