@@ -6,9 +6,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import tomli_w
 from uv import find_uv_bin
 
-from vllm_compat.core import cache, processes, toml
+from vllm_compat.core import cache, processes
 from vllm_compat.core.secrets import scrub
 from . import uv_settings
 
@@ -23,7 +24,7 @@ def run(
     # Only this user can open the folder, which matters since an index's URL may hold a password.
     with tempfile.TemporaryDirectory(prefix="vllm-compat-") as scratch:
         config = Path(scratch, "uv.toml")
-        config.write_text(toml.lines(uv_settings.from_files()), encoding="utf-8")
+        config.write_text(tomli_w.dumps(uv_settings.from_files()), encoding="utf-8")
         command: list[str | os.PathLike[str]] = [find_uv_bin(), "--config-file", config, *arguments]
         return processes.run(command, stdin=stdin, variables=variables)
 

@@ -43,7 +43,7 @@ def has_name(release: str, misfit: Misfit) -> bool:
 
 
 def group_for(client: str, vllm: str | list[str]) -> Group:
-    return {"vllm": vllm, "clients": client, "checks": "signature"}
+    return {"vllm": vllm, "clients": client, "checks": ["signature"]}
 
 
 def of_probe(case: Case, failure: Failure, probe: Probe, more: list[str]) -> AffectedReleases:

@@ -1,18 +1,18 @@
 """One report under investigation, and the means to try things on its behalf."""
 
-import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from vllm_compat.core.results import CellResult, Finding, Outcome
 from vllm_compat.core.settings import Settings
 from vllm_compat.matrix.cells import Cell
+from vllm_compat.matrix.tables import Origin, Table
 from vllm_compat.run.output import Output
 from vllm_compat.run.planning import plan
 from vllm_compat.run.session import Judged
 from .account import Account, Answer, Group
 from .candidates import Releases
-from .folder import Folder, matrix_text
+from .folder import MATRIX_FILE, Folder
 from .reading.report import Report
 from .reading.tracebacks import Failure
 
@@ -41,18 +41,13 @@ class Case:
         # The parts of the reported set-up that no cell has so far.
         self.left_out = list(self.report.not_rebuilt)
 
-    def plan(self, group: Group) -> list[Cell]:
-        """Plan a group's cells from a file beside the matrix, so that a rerun has the same ones."""
-        path = self.folder.path / f".{uuid.uuid4().hex}.toml"
-        try:
-            path.write_bytes(matrix_text([group], "").encode())
-            return plan([str(path)], {}, self.settings)
-        finally:
-            path.unlink(missing_ok=True)
-
     def attempt(self, group: Group, keep: bool = True) -> list[Judged]:
         """Judge a group's cells. With --no-run, only those that read source."""
-        cells = [cell for cell in self.plan(group) if self.may_run or cell.reads_source]
+        # Its paths are relative to the output folder, as they are in the matrix that is saved there.
+        matrix = Table(group, Origin(self.folder.path / MATRIX_FILE))
+        cells = [
+            cell for cell in plan([matrix], {}, self.settings) if self.may_run or cell.reads_source
+        ]
         if keep and group not in self.groups:
             self.groups.append(group)
         if new := [cell for cell in cells if cell.id not in self.judged]:

@@ -7,7 +7,8 @@ somebody's work, and is never written over.
 import os
 from pathlib import Path
 
-from vllm_compat.core import toml
+import tomli_w
+
 from vllm_compat.core.errors import UsageError
 from vllm_compat.core.files import digest, write_atomically
 from .account import Group
@@ -15,7 +16,7 @@ from .account import Group
 REPLY_FILE = "reply.md"
 MATRIX_FILE = "matrix.toml"
 COMMENTS = {".md": "<!-- {} -->\n", ".toml": "# {}\n"}
-HEADER = "# {}\n# Edit it, then: vllm-compat run matrix.toml\n"
+HEADER = "# {}\n# Edit it, then: vllm-compat run matrix.toml\n\n"
 
 
 class Folder:
@@ -54,5 +55,4 @@ def _sealed(body: str, suffix: str) -> str:
 
 
 def matrix_text(groups: list[Group], remark: str) -> str:
-    tables = (f"\n[[group]]\n{toml.lines(group)}" for group in groups)
-    return HEADER.format(remark) + "".join(tables)
+    return HEADER.format(remark) + tomli_w.dumps({"group": groups})

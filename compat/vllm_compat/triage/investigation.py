@@ -174,6 +174,6 @@ def groups_to_keep(case: Case, result: Answer) -> tuple[list[Group], str]:
     release = case.account.packages.get("vllm", "") if result.is_settled else ""
     start = {
         "vllm": release if release and release in sources.published("vllm") else "latest",
-        "models": f"arch:{next(filter(models.exists, named), 'LlamaForCausalLM')}",
+        "models": [f"arch:{next(filter(models.exists, named), 'LlamaForCausalLM')}"],
     }
     return [start], "The report gave nothing to run. This is a starting point."

@@ -128,7 +128,7 @@ def _run(
     script = case.folder.write_input(
         "command", ".sh", f"vllm serve YOUR_MODEL {shlex.join(words)}\n"
     )
-    group = {"vllm": release, "deployments": script, "checks": "serve"}
+    group = {"vllm": release, "deployments": script, "checks": ["serve"]}
     if read:
         read.groups = [group]
     for judged in case.attempt(group):

@@ -97,7 +97,7 @@ def _could_be_an_export(case: Case, failure: Failure) -> bool:
 def _groups(case: Case, failure: Failure, via: str) -> Iterator[Group]:
     shared: Group | None = None
     for subject in _subjects(case):
-        shared = shared or {"via": via, **_messages(case, via), "checks": "template"}
+        shared = shared or {"via": via, **_messages(case, via), "checks": ["template"]}
         yield {**runs.environment(case, runs.releases(case)[0]), **subject, **shared}
 
 
