@@ -12,6 +12,8 @@ def table():
     right = Verdict("pass", "Covers the arithmetic.", warnings=("Its window is off.",))
     wrong = Verdict("fail", "</script><b>No head.", "load.crash", "Pass task.", "--task x", True)
     owls = {"0.2": right, "0.4": right, "0.5": wrong}
-    made.runs = {v: Run("2026-01-01", "cpu", "5.0", {"Owl": own}) for v, own in owls.items()}
+    made.runs = {
+        v: Run("2026-01-01", "cpu", "5.0", {"Owl": verdict}) for v, verdict in owls.items()
+    }
     made.runs["0.5"].verdicts["Wren"] = Verdict("untested", "It needs a processor.")
     return made

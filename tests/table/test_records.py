@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from vllm_compat.core.results import CellResult, Finding, Results
-from vllm_compat.table import answers, recording, records, runs
-from vllm_compat.table.finding import Match
+from vllm_compat.table import answers, recording, records, verdicts
+from vllm_compat.table.search import Match
 
 
 def test_a_saved_table_is_read_back_whole(table, tmp_path):
@@ -28,16 +28,16 @@ def cell(check, status, row="arch:Owl", **fields):
 
 
 def verdict_of(*cells, findings=(), unfinished=()):
-    results = Results(cells=list(cells), findings={own.id: own for own in findings})
+    results = Results(cells=list(cells), findings={f.id: f for f in findings})
     results.unfinished = list(unfinished)
-    run = runs.of_results(results, "2026-01-01").get("0.2")
+    run = verdicts.of_results(results, "2026-01-01").get("0.2")
     return run and run.verdicts["Owl"]
 
 
 def test_a_pass_says_what_was_skipped():
-    notes = {"notes": ["images were not compared: no processor (KeyError: 3)"]}
-    verdict = verdict_of(cell("load", "pass", covered=["arithmetic"], details=notes))
-    assert verdict.reason == "Covers the arithmetic; images were not compared."
+    gaps = [{"name": "images", "reason": "It has no processor."}]
+    verdict = verdict_of(cell("load", "pass", covered=["arithmetic"], not_covered=gaps))
+    assert verdict.reason == "Covers the arithmetic; does not cover images."
 
 
 def test_an_engine_that_only_starts_has_not_run_right():

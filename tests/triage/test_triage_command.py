@@ -10,8 +10,9 @@ import pytest
 
 from vllm_compat.core.errors import HarnessError, UsageError
 from vllm_compat.triage import intake, reply, scope
-from vllm_compat.triage.account import Account, Answer
+from vllm_compat.triage.answer import Account, Answer
 from vllm_compat.triage.reading.report import read
+from vllm_compat.triage.sentences import sentence
 
 ISSUE = "/repos/owner/name/issues/7"
 
@@ -66,6 +67,14 @@ def test_too_little_is_answered_with_questions(triage, text):
     assert "### Questions" in run.reply
 
 
+def test_the_saved_matrix_takes_a_further_group(triage, reports):
+    run = triage(reports / "out-of-memory.txt")
+    before = len(run.cells_of_matrix)
+    with (run.out / "matrix.toml").open("a") as file:
+        file.write('[[group]]\nvllm = "0.8.5"\nmodels = "arch:GPT2LMHeadModel"\nchecks = "load"\n')
+    assert len(run.cells_of_matrix) == before + 1
+
+
 def test_standard_input(triage, reports, monkeypatch):
     data = (reports / "out-of-memory.txt").read_text().encode("utf-16")
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
@@ -101,7 +110,8 @@ def test_the_reporters_text_stays_text_and_keeps_no_secret(triage):
 
 
 def test_text_in_a_sentence_is_escaped():
-    text = reply.render(Answer("needs-info", "`a` [x](https://example.org) @all <b> `"), Account())
+    cause = sentence("stopped", reason="`a` [x](https://example.org) @all <b> `")
+    text = reply.render(Answer("needs-info", cause), Account(), is_chinese=True)
     assert all(markup not in text for markup in ("[x]", "://", "@all", "<b>", " `"))
 
 

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from vllm_compat.triage import chinese
 from vllm_compat.triage.reading.report import read
 from vllm_compat.triage.routes import template
+from vllm_compat.triage.sentences import CATALOGUES
 
 FRAME = '  File "/env/site-packages/{}", line {}, in {}\n    {}\n'
 RANK = "ValueError: LoRA rank 128 is greater than max_lora_rank 32."
@@ -27,7 +27,7 @@ def test_the_reply_leads_with_the_cause_and_the_change(triage, reports, name, wo
     run = triage(reports / name, "--no-run")
     lead = run.reply.partition("### Details")[0]
     assert (run.triage["verdict"], run.triage["questions"]) == ("explained", [])
-    assert [own for own in words if own not in lead] == []
+    assert [word for word in words if word not in lead] == []
     assert lead.startswith("**原因**" if ".zh." in name else "**Cause.**")
 
 
@@ -148,7 +148,7 @@ def test_a_version_is_read_wherever_it_is_stated(text, versions):
 def test_no_path_and_no_code_in_a_command_is_passed_on():
     words = "--config own --chat-template /a.jinja --worker-cls a.B --max-model-len 8 \\\n --enforce-eager"
     flags = read(f"vllm serve m {words}").flags
-    assert {flag: own for flag, own in flags.items() if own is not None} == {
+    assert {flag: value for flag, value in flags.items() if value is not None} == {
         "--max-model-len": "8",
         "--enforce-eager": "",
     }
@@ -187,14 +187,30 @@ def test_the_command_and_the_card_are_rebuilt(triage, reports):
 
 
 @pytest.mark.parametrize(
-    "name", ["lora-rank-over-limit.txt", "removed-flag.txt", "keyword-too-new.txt"]
+    "name",
+    ["lora-rank-over-limit.txt", "removed-flag.txt", "keyword-too-new.txt", "openrlhf-module.txt"],
 )
 def test_a_chinese_report_is_answered_in_chinese_too(triage, reports, name):
     run = triage("启动失败了。\n" + (reports / name).read_text(), "--no-run")
     sentences = run.reply.partition("---")[0].split("。")[:-1]
     assert len(sentences) > 1
-    assert all(re.search("[\u4e00-\u9fff]", own) and ". " not in own for own in sentences)
+    assert all(re.search("[\u4e00-\u9fff]", part) and ". " not in part for part in sentences)
 
 
-def test_a_sentence_without_a_translation_is_kept():
-    assert chinese.translated("Owls hoot. Drop `--a`.") == "Owls hoot. 请去掉 `--a`。"
+def test_a_flag_that_came_and_went_is_not_said_to_be_in_every_later_release(triage):
+    run = triage("vllm 0.6.3\nvllm: error: unrecognized arguments: --enable-reasoning", "--no-run")
+    assert run.triage["cause"] == "`--enable-reasoning` is only in vLLM 0.7.1 to 0.9.2."
+    assert run.triage["fix"]["summary"] == "Install one of vLLM 0.7.1 to 0.9.2."
+
+
+@pytest.mark.parametrize("name", ["lora-rank-over-limit.txt", "removed-flag.txt"])
+def test_rewording_changes_neither_the_verdict_nor_the_findings_id(
+    triage, reports, monkeypatch, name
+):
+    before = triage(reports / name, "--no-run").triage
+    reworded = {id: f"Well. {text}" for id, text in CATALOGUES["en"].items()}
+    monkeypatch.setitem(CATALOGUES, "en", reworded)
+    after = triage(reports / name, "--no-run").triage
+    assert after["cause"] != before["cause"]
+    assert before["finding"]
+    assert (after["verdict"], after["finding"]) == (before["verdict"], before["finding"])

@@ -8,10 +8,11 @@ from hypothesis import strategies as st
 
 from vllm_compat.core.errors import UsageError
 from vllm_compat.triage import reply, scope
-from vllm_compat.triage.account import Account, Answer
+from vllm_compat.triage.answer import Account, Answer
 from vllm_compat.triage.error_messages import misfit_of
 from vllm_compat.triage.intake import decode
 from vllm_compat.triage.reading.report import read
+from vllm_compat.triage.sentences import Text
 
 REPORTS = [p.read_text(encoding="utf-8") for p in sorted(Path(__file__).parent.glob("reports/*"))]
 NAMES = {
@@ -177,5 +178,5 @@ def test_no_text_crashes_the_reader(text):
             misfit_of(failure.error),
         )
         assert "/home/user" not in reply.render(
-            Answer("needs-info", "", failure=failure), Account()
+            Answer("needs-info", Text(), failure=failure), Account()
         )

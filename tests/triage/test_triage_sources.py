@@ -2,7 +2,7 @@
 
 import pytest
 
-from vllm_compat.triage import families
+from vllm_compat.triage import model_types
 
 
 def test_a_removed_keyword(triage, reports):
@@ -122,4 +122,4 @@ def test_a_path_in_a_report_is_never_opened(triage, reports, tmp_path):
     ],
 )
 def test_families(name, model_type):
-    assert families.type_in(name) == model_type
+    assert model_types.type_in(name) == model_type

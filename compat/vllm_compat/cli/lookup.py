@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from vllm_compat.report.content import inert, printable
-    from vllm_compat.table import answers, finding, records
+    from vllm_compat.table import answers, records, search
 
     def wrapped(text: str, label: str = "") -> str:
         width = max(shutil.get_terminal_size().columns, 40) if sys.stdout.isatty() else sys.maxsize
@@ -23,13 +23,13 @@ def execute(arguments: argparse.Namespace) -> int:
         return wrapper.fill(printable(text))
 
     table, blocks = records.load(), []
-    for match in finding.find(table, arguments.name):
+    for match in search.find(table, arguments.name):
         owner = f" of {match.model}" if match.model else ""
         lines = [printable(f"{match.name}: {match.kind}{owner}")]
         for line in (*answers.presence(table, match), *answers.verdicts(table, match)):
             label = f"  {line.label}".ljust(LABEL_WIDTH)
             lines.append(label + line.text if line.is_pasted else wrapped(line.text, label))
-        lead, command = answers.own_case(table, match)
+        lead, command = answers.check_command(table, match)
         lines += ["", wrapped(answers.evidence(table, match)), wrapped(lead)]
         blocks.append("\n".join([*lines, f"  {printable(command)}"]))
     print(inert("\n\n".join(blocks)))

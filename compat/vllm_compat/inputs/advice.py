@@ -12,6 +12,7 @@ from vllm_compat.core import cache
 from vllm_compat.core.files import digest
 from vllm_compat.runtime.index import selection
 from . import server_options
+from .history import searched
 from .trees import parse_source, release_tree
 
 POINTING = re.compile(
@@ -31,7 +32,7 @@ def _defined_in(source: bytes) -> set[bytes]:
 
 
 def newest_homes(name: str) -> list[str]:
-    """The files of the newest release that define `name` at their top."""
+    """Return the files of the newest release that define `name` at their top."""
     return _newest_definitions().get(name, [])
 
 
@@ -41,7 +42,7 @@ def _newest_definitions() -> dict[str, list[str]]:
     homes: dict[str, list[str]] | None = cache.load("sources", key := f"definitions-{newest}")
     if homes is None:
         tree, homes = release_tree(newest), {}
-        for path in (own for own in tree.names if own.endswith(".py")):
+        for path in (path for path in tree.names if path.endswith(".py")):
             for name in _defined_in(tree.read(path)):
                 homes.setdefault(name.decode(), []).append(path)
         cache.store("sources", key, homes)
@@ -50,18 +51,16 @@ def _newest_definitions() -> dict[str, list[str]]:
 
 @functools.cache
 def advised_for(module: str, name: str) -> list[str]:
-    """The names that are advised by the last release whose `module` mentions `name`.
+    """Return what the last release whose `module` mentions `name` says to use in its place.
 
     They may have gone in their turn, so look each up in the release at hand.
     """
-    releases = selection.select("vllm", [server_options.READABLE])
+    releases = searched("vllm")
     key = f"advice-{digest(module, name, releases[-1], cache.harness_digest())}"
     found: list[str] | None = cache.load("sources", key)
     if found is None:
-        notices = _last_notices(releases, module, name)
-        found = list(
-            dict.fromkeys(own for text in notices for own in names_in(text) if own != name)
-        )
+        advised = (new for text in _last_notices(releases, module, name) for new in names_in(text))
+        found = list(dict.fromkeys(new for new in advised if new != name))
         cache.store("sources", key, found)
     return found
 

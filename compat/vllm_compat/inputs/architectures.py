@@ -10,6 +10,7 @@ from packaging.version import Version
 from vllm_compat.core.errors import HarnessError, UsageError, suggesting
 from vllm_compat.runtime.index import projects, selection
 from vllm_compat.runtime.index.wheels import RemoteWheel
+from .history import names_read_by
 from .trees import SourceTree, installed_tree, parse_source, release_tree
 
 CLASS_TABLES = "transformers/models/auto/modeling_auto.py"
@@ -19,6 +20,7 @@ REGISTRIES = (
     f"{MODELS}/__init__.py",
     "vllm/model_executor/model_loader.py",
 )
+CLASSIFIER = "ForSequenceClassification"
 CONVERTER = re.compile(rb"def as_(seq_cls|classification)_model\b")
 # Draft models run only beside another, and no checkpoint names the fallback's own classes.
 NOT_SERVED = re.compile(r"SPECULATIVE|^Transformers")
@@ -54,19 +56,25 @@ def check_name(architecture: str, specs: Sequence[str] = (), python: str | None 
         raise suggesting(problem, architecture, known)
 
 
+def has(version: str, name: str) -> bool:
+    """Return whether the release registers the architecture, or converts another into it."""
+    if name in names_read_by(registered, version):
+        return True
+    return name.endswith(CLASSIFIER) and name in of_release(version)
+
+
 def of_release(version: str, python: str | None = None) -> list[str]:
-    """What the release registers, and the classifiers into which it can convert those."""
+    """Return the architectures that the release serves, with the classifiers that it converts."""
     tree = installed_tree(python) if python else release_tree(version)
     names = registered(tree, NOT_SERVED)
     adapters = f"{MODELS}/adapters.py"
     if adapters in tree.names and CONVERTER.search(tree.read(adapters)):
-        forms = {re.sub(r"ForCausalLM$", "ForSequenceClassification", name) for name in names}
-        names |= forms & _transformers_classes()
+        names |= {re.sub(r"ForCausalLM$", CLASSIFIER, n) for n in names} & _transformers_classes()
     return sorted(names)
 
 
 def registered(tree: SourceTree, left_out: re.Pattern[str] | None = None) -> set[str]:
-    """The keys of the tables that map a name to its class, or to a module and a class."""
+    """Return the architectures in the release's model registry."""
     tables = (
         (ast.unparse(statement).partition("=")[0], statement.value)
         for path in [p for p in REGISTRIES if p in tree.names]

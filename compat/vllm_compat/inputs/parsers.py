@@ -1,17 +1,14 @@
 """The tool and reasoning parsers that each release has, read without installing it."""
 
 import ast
-import bisect
-import concurrent.futures
 import functools
 import re
 from collections.abc import Iterator
 
-from packaging.version import Version
-
 from vllm_compat.core.errors import HarnessError, nearest, suggesting
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import selection
+from .history import read_each, releases_with
 from .trees import parse_source, release_tree
 
 AUTO, NONE = "auto", "none"
@@ -22,7 +19,6 @@ FOLDERS = {
 # Before there was a registry, the flag listed its choices.
 FLAGS = {"tool": "--tool-call-parser", "reasoning": "--reasoning-parser"}
 FLAG_FILE = "vllm/entrypoints/openai/cli_args.py"
-READERS = 8
 
 
 def find_parser(kind: str, text: str, environments: list[Request]) -> str:
@@ -47,18 +43,15 @@ def find_parser(kind: str, text: str, environments: list[Request]) -> str:
 
 
 def first_release(kind: str, name: str) -> str | None:
-    releases = selection.select("vllm", ["all"])
-    having: str | None = releases[-1]
-    if name not in names_in(kind, releases[-1]):
-        having = next((v for v, names in _by_series(kind).items() if name in names), None)
-    if having is None:
-        return None
-    earlier = [version for version in releases if Version(version) <= Version(having)]
-    return earlier[bisect.bisect_left(earlier, True, key=lambda v: name in names_in(kind, v))]
+    return releases_with(name, functools.partial(has, kind)).first_after(None)
+
+
+def has(kind: str, version: str, name: str) -> bool:
+    return name in names_in(kind, version)
 
 
 def series_having(kind: str, name: str) -> int:
-    """In how many series of releases a parser can be named."""
+    """Return how many series of releases have the parser."""
     return sum(name in names for names in _by_series(kind).values())
 
 
@@ -76,9 +69,7 @@ def names_in(kind: str, version: str) -> frozenset[str]:
 
 @functools.cache
 def _by_series(kind: str) -> dict[str, frozenset[str]]:
-    versions = selection.select("vllm", ["minors"])
-    with concurrent.futures.ThreadPoolExecutor(READERS) as pool:
-        return dict(zip(versions, pool.map(lambda v: names_in(kind, v), versions), strict=True))
+    return read_each(selection.select("vllm", ["minors"]), functools.partial(names_in, kind))
 
 
 def _registered(source: bytes) -> Iterator[str]:

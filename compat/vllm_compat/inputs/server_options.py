@@ -5,14 +5,11 @@ flag is for its own parser to say.
 """
 
 import ast
-import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from packaging.version import Version
-
-from vllm_compat.runtime.index import selection
+from .history import names_read_by, releases_with
 from .trees import SourceTree, parse_source, release_tree
 
 FLAG_FILES = re.compile(
@@ -20,12 +17,15 @@ FLAG_FILES = re.compile(
 )
 NOTICE_FILES = re.compile(rf"{FLAG_FILES.pattern}|vllm/(envs|config(/\w+)?)\.py")
 VARIABLE_FILE = "vllm/envs.py"
-FLAG = re.compile(r"""['"](--[a-z][\w-]*)['"]""")
+# Before the server's flags had a file of their own, they lay beside its routes.
+FIRST_FLAG_FILE = "vllm/entrypoints/openai/api_server.py"
+SERVE_COMMAND = "vllm/entrypoints/cli/serve.py"
+# Its parser may give each switch a second flag that means the opposite.
+PARSER_FILE = "vllm/utils/argparse_utils.py"
+OPPOSITES = {"enable": "disable", "disable": "enable"}
 VARIABLE = re.compile(r"""['"](VLLM_\w+)['"]""")
 ADVICE = re.compile(r"(?i)deprecat|instead|replace|removed|no longer")
 MOVED = "Its value goes to"
-# Before this, the server's flags lay elsewhere, and there was no list of variables.
-READABLE = ">=0.4.2"
 
 
 def as_flag(name: str) -> str:
@@ -36,18 +36,43 @@ def as_name(flag: str) -> str:
     return flag.lstrip("-").replace("-", "_")
 
 
-@functools.cache
 def names_in(version: str) -> frozenset[str]:
-    """Its flags, without their negations, and its variables."""
-    tree, names = release_tree(version), set[str]()
-    for path in filter(FLAG_FILES.fullmatch, tree.names):
-        source = tree.read(path)
-        names.update(map(as_flag, FLAG.findall(source.decode())))
-        if path.endswith("cli_args.py"):  # Each field of these classes becomes a flag.
-            classes = (n for n in parse_source(source).body if isinstance(n, ast.ClassDef))
-            fields = (n for own in classes for n in own.body if isinstance(n, ast.AnnAssign))
-            names.update(as_flag(ast.unparse(field.target)) for field in fields)
-    return frozenset(names | variables_in(tree))
+    """Return the release's flags, without their `--no-` forms, and its variables."""
+    return names_read_by(flags_in, version) | names_read_by(variables_in, version)
+
+
+def flags_in(tree: SourceTree) -> Iterator[str]:
+    """Yield the flags that the server declares, without their `--no-` forms."""
+    has_opposites = PARSER_FILE in tree.names and b'"--disable-"' in tree.read(PARSER_FILE)
+    for flag, is_switch in _declared(tree):
+        yield flag
+        prefix, _, rest = flag.removeprefix("--").partition("-")
+        if has_opposites and prefix in OPPOSITES and is_switch:
+            yield f"--{OPPOSITES[prefix]}-{rest}"
+
+
+def _declared(tree: SourceTree) -> Iterator[tuple[str, bool]]:
+    """Yield each flag, and whether it may be a switch that goes both ways."""
+    paths = [path for path in tree.names if FLAG_FILES.fullmatch(path)]
+    paths += [FIRST_FLAG_FILE] * (not any(path.endswith("cli_args.py") for path in paths))
+    for path in [path for path in (*paths, SERVE_COMMAND) if path in tree.names]:
+        for node in ast.walk(parse_source(tree.read(path))):
+            match node:
+                case ast.Call(func=ast.Attribute(attr="add_argument")):
+                    actions = (ast.unparse(k.value) for k in node.keywords if k.arg == "action")
+                    is_switch = not any("store_" in action for action in actions)
+                    yield from ((flag, is_switch) for flag in _flags_among(node.args))
+                case ast.For() if "add_argument(" in ast.unparse(node):
+                    yield from ((flag, False) for flag in _flags_among(ast.walk(node.iter)))
+                case ast.ClassDef() if path.endswith("cli_args.py"):  # Each field becomes a flag.
+                    for field in (n for n in node.body if isinstance(n, ast.AnnAssign)):
+                        flag = as_flag(ast.unparse(field.target))
+                        yield flag, "bool" in ast.unparse(field.annotation)
+
+
+def _flags_among(nodes: Iterable[ast.AST]) -> list[str]:
+    words = (str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    return [word for word in words if re.fullmatch(r"--?[a-zA-Z][\w-]*", word)]
 
 
 def variables_in(tree: SourceTree) -> set[str]:
@@ -56,22 +81,21 @@ def variables_in(tree: SourceTree) -> set[str]:
 
 
 def has(version: str, name: str) -> bool:
-    return not names_in(version).isdisjoint({name, name.replace("--no-", "--", 1)})
+    """Return whether the release has the flag or variable."""
+    names = names_read_by(flags_in if name.startswith("-") else variables_in, version)
+    return name in names or name.replace("--no-", "--", 1) in names
 
 
 def last_before(version: str, name: str) -> str | None:
-    """The last earlier release that has the flag or variable."""
-    earlier = [v for v in selection.select("vllm", [READABLE]) if Version(v) < Version(version)]
-    return _nearest(earlier[::-1], name)
+    return releases_with(name, has).last_before(version)
 
 
 def first_after(version: str, name: str) -> str | None:
-    later = [v for v in selection.select("vllm", [READABLE]) if Version(v) > Version(version)]
-    return _nearest(later, name)
+    return releases_with(name, has).first_after(version)
 
 
 def unread_variable(version: str, name: str) -> tuple[str | None, str | None]:
-    """A sentence on a variable that this release does not read, and the last release that did.
+    """Return a sentence on a variable that this release does not read, and the last release that did.
 
     There is no sentence for one that no release reads, since that is the user's own.
     """
@@ -85,17 +109,8 @@ def no_longer_read(name: str, last: str) -> str:
     return f"{name} is no longer read; the last release that reads it is {last}."
 
 
-def _nearest(releases: list[str], name: str) -> str | None:
-    """A series is read in full only if one of its ends has the name, which spares most of them."""
-    for _, own in itertools.groupby(releases, key=lambda v: Version(v).release[:2]):
-        series = list(own)
-        if has(series[0], name) or has(series[-1], name):
-            return next(version for version in series if has(version, name))
-    return None
-
-
 def module_reads_bare_model(version: str) -> bool:
-    """Whether any entry point but `vllm serve` uses the model that is named without a flag."""
+    """Return whether any entry point but `vllm serve` uses the model that is named without a flag."""
     tree = release_tree(version)
     paths = (
         p for p in tree.names if re.fullmatch(r"vllm/entrypoints/(?!cli/).*(?<!cli_args)\.py", p)
@@ -104,12 +119,12 @@ def module_reads_bare_model(version: str) -> bool:
 
 
 def notices(version: str, name: str) -> list[str]:
-    """The release's help texts and messages that deprecate the flag or variable."""
+    """Return the release's help texts and messages that deprecate the flag or variable."""
     tree, word = release_tree(version), as_name(name)
     mention = re.compile(rf"(?<![\w-])(--)?{word.replace('_', '[-_]')}(?![\w-])")
     sources = (tree.read(path) for path in sorted(filter(NOTICE_FILES.fullmatch, tree.names)))
     modules = (parse_source(source) for source in sources if mention.search(source.decode()))
-    found = (" ".join(text.split()) for own in modules for text in _about(own, name, mention))
+    found = (" ".join(text.split()) for module in modules for text in _about(module, name, mention))
     return list(dict.fromkeys(text for text in found if ADVICE.search(text)))
 
 
@@ -130,7 +145,7 @@ def _about(module: ast.Module, name: str, mention: re.Pattern[str]) -> Iterator[
                         if mention.fullmatch(ast.unparse(field.target)):
                             yield text_in(after)
             case ast.Assign(targets=[ast.Attribute(value=holder, attr=key)]):
-                config = aliases.get(own := ast.unparse(holder), own).rpartition(".")[2]
+                config = aliases.get(code := ast.unparse(holder), code).rpartition(".")[2]
                 if (
                     config.endswith("_config")
                     and ast.unparse(node.value) == f"self.{as_name(name)}"
@@ -143,5 +158,7 @@ def _about(module: ast.Module, name: str, mention: re.Pattern[str]) -> Iterator[
 
 
 def text_in(node: ast.AST) -> str:
-    own = (n for n in ast.walk(node) if isinstance(n, ast.Constant) and isinstance(n.value, str))
-    return " ".join(str(n.value) for n in sorted(own, key=lambda n: (n.lineno, n.col_offset)))
+    strings = (
+        n for n in ast.walk(node) if isinstance(n, ast.Constant) and isinstance(n.value, str)
+    )
+    return " ".join(str(n.value) for n in sorted(strings, key=lambda n: (n.lineno, n.col_offset)))

@@ -8,6 +8,7 @@ import hashlib
 import re
 import subprocess
 import threading
+import warnings
 import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -97,8 +98,9 @@ def release_tree(version: str) -> SourceTree:
     return IndexTree(pick_wheel(projects.releases("vllm")[Version(version)]))
 
 
-def parse_source(source: bytes) -> ast.Module:
-    with _parsing:
+def parse_source(source: str | bytes) -> ast.Module:
+    with _parsing, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Such as of an invalid escape in somebody's string.
         return ast.parse(source)
 
 

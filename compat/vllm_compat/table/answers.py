@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from packaging.version import Version
 
 from vllm_compat.core.ranges import as_ranges
-from .finding import Match
 from .records import ARCHITECTURE, FLAG, TOOL_PARSER, VARIABLE, Table, Verdict, by_verdict
+from .search import Match
 
 LABELS = {
     "pass": "ran right",
@@ -33,6 +33,7 @@ def having(table: Table, match: Match) -> list[str]:
 
 
 def presence(table: Table, match: Match) -> list[Line]:
+    """Return the lines on which releases have the name."""
     present, releases = having(table, match), table.releases
     is_architecture = match.kind == ARCHITECTURE
     lines = [
@@ -50,9 +51,11 @@ def presence(table: Table, match: Match) -> list[Line]:
 
 
 def verdicts(table: Table, match: Match) -> list[Line]:
-    """A range never spans a release that was not run."""
+    """Return the lines on how an architecture ran. No range spans a release that was not run."""
     found = table.verdicts_on(match.name) if match.kind == ARCHITECTURE else {}
-    groups = sorted(by_verdict(found).items(), key=lambda own: list(LABELS).index(own[0].status))
+    groups = sorted(
+        by_verdict(found).items(), key=lambda group: list(LABELS).index(group[0].status)
+    )
     lines = []
     for verdict, releases in groups:
         lines.append(Line(LABELS[verdict.status], as_ranges(releases, table.releases)))
@@ -70,6 +73,7 @@ def details(verdict: Verdict) -> list[Line]:
 
 
 def evidence(table: Table, match: Match) -> str:
+    """Return the paragraph on when and how the answer was recorded."""
     text = f"Recorded, and not checked now. The releases' sources were read on {table.date}."
     runs = [table.runs[v] for v in table.verdicts_on(match.name) if match.kind == ARCHITECTURE]
     if not runs:
@@ -83,8 +87,8 @@ def evidence(table: Table, match: Match) -> str:
     )
 
 
-def own_case(table: Table, match: Match) -> tuple[str, str]:
-    """How to check the user's own case: a sentence, and a command."""
+def check_command(table: Table, match: Match) -> tuple[str, str]:
+    """Return a sentence, and the command that checks the user's case."""
     with_model = "To check it with your model, whose folder or hub id is in MODEL:"
     if match.kind == ARCHITECTURE and match.model:
         words = ["--model", match.model, *(["--adapter", match.adapter] if match.adapter else [])]

@@ -15,7 +15,7 @@ from vllm_compat.run.output import Output
 from vllm_compat.run.planning import plan
 from vllm_compat.run.session import Session
 from vllm_compat.runtime.index import selection
-from . import presence, runs
+from . import release_names, verdicts
 from .records import KINDS, Table
 
 Say = Callable[[str], None]
@@ -29,7 +29,7 @@ def read_sources(table: Table, say: Say) -> None:
     for release in selection.select("vllm", ["all"]):
         if release not in table.releases:
             say(f"vLLM {release}: reading its source")
-            found = presence.read(release)
+            found = release_names.read(release)
             for kind in KINDS:
                 for name in found[kind]:
                     table.names[kind].setdefault(name, []).append(release)
@@ -38,7 +38,7 @@ def read_sources(table: Table, say: Say) -> None:
 
 
 def not_yet_run(table: Table) -> list[str]:
-    """The last release of each series that is newer than every recorded run."""
+    """Return the last release of each series that is newer than every recorded run."""
     newest = max(table.runs, key=Version, default=None)
     series = selection.select("vllm", ["minors"])
     if newest is None:
@@ -57,8 +57,8 @@ def run(release: str, architectures: list[str], out: Path, is_fresh: bool, say: 
 
 
 def add_results(table: Table, folder: Path) -> None:
-    """A run of some architectures leaves the verdicts of the others as they are."""
-    for release, new in runs.read(folder).items():
+    """Add the verdicts of a results folder, and drop the oldest runs. Other verdicts stay."""
+    for release, new in verdicts.read(folder).items():
         table.runs.setdefault(release, new).verdicts.update(new.verdicts)
         table.runs[release].date = new.date
     others = sorted(table.runs.keys() - {*ALWAYS_KEPT}, key=Version)
@@ -75,14 +75,16 @@ def rerun_sample(
     """
     cells = [
         (release, name)
-        for release, own in table.runs.items()
-        for name, verdict in own.verdicts.items()
+        for release, recorded_run in table.runs.items()
+        for name, verdict in recorded_run.verdicts.items()
         if verdict.status != "untested"
     ]
     drawn = random.Random(seed).sample(cells, min(count, len(cells)))
     for release in table.runs:
-        if names := [name for own, name in drawn if own == release]:
-            found = runs.of_results(run(release, names, out / release, True, say), "").get(release)
+        if names := [name for version, name in drawn if version == release]:
+            found = verdicts.of_results(run(release, names, out / release, True, say), "").get(
+                release
+            )
             for name in names:
                 fresh = found and found.verdicts.get(name)
                 recorded = table.runs[release].verdicts[name]

@@ -61,11 +61,11 @@ def load(path: Path = SHIPPED) -> Table:
     places = {release: place for place, release in enumerate(releases)}
 
     def unpacked(ranges: str) -> list[str]:
-        ends = (own.split("..") for own in ranges.split())
+        ends = (span.split("..") for span in ranges.split())
         return [v for end in ends for v in releases[places[end[0]] : places[end[-1]] + 1]]
 
-    names = {kind: {n: unpacked(own) for n, own in data[kind].items()} for kind in KINDS}
-    table = Table(data["date"], releases, names, {v: Run(**own) for v, own in data["runs"].items()})
+    names = {kind: {n: unpacked(ranges) for n, ranges in data[kind].items()} for kind in KINDS}
+    table = Table(data["date"], releases, names, {v: Run(**run) for v, run in data["runs"].items()})
     for architecture, groups in data["verdicts"].items():
         for group in groups:
             chosen, warnings = group.pop("vllm").split(), tuple(group.pop("warnings", ()))
@@ -75,23 +75,21 @@ def load(path: Path = SHIPPED) -> Table:
 
 
 def save(table: Table, path: Path = SHIPPED) -> None:
-    """One line a name, so that a new release changes few."""
+    """Write the table with one line a name, so that a new release changes few."""
 
     def packed(having: list[str]) -> str:
         groups = itertools.groupby(table.releases, key=set(having).__contains__)
-        spans = (list(own) for is_there, own in groups if is_there)
-        return " ".join(f"{own[0]}..{own[-1]}" if own[1:] else own[0] for own in spans)
+        spans = (list(span) for is_there, span in groups if is_there)
+        return " ".join(f"{span[0]}..{span[-1]}" if span[1:] else span[0] for span in spans)
 
     table.runs = {release: table.runs[release] for release in sorted(table.runs, key=Version)}
     architectures = {name for run in table.runs.values() for name in run.verdicts}
     sections: dict[str, dict[str, Any]] = {
         "runs": {
-            release: {"date": own.date, "evidence": own.evidence, "transformers": own.transformers}
-            for release, own in table.runs.items()
+            release: {"date": run.date, "evidence": run.evidence, "transformers": run.transformers}
+            for release, run in table.runs.items()
         },
-        **{
-            kind: {n: packed(own) for n, own in sorted(table.names[kind].items())} for kind in KINDS
-        },
+        **{kind: {n: packed(v) for n, v in sorted(table.names[kind].items())} for kind in KINDS},
         "verdicts": {name: _grouped(table.verdicts_on(name)) for name in sorted(architectures)},
     }
     parts = [f'"date": "{table.date}"', f'"releases": {json.dumps(table.releases)}']
@@ -110,6 +108,6 @@ def by_verdict(verdicts: dict[str, Verdict]) -> dict[Verdict, list[str]]:
 
 def _grouped(verdicts: dict[str, Verdict]) -> list[dict[str, Any]]:
     return [
-        {"vllm": " ".join(releases), **{k: own for k, own in asdict(verdict).items() if own}}
+        {"vllm": " ".join(releases), **{k: v for k, v in asdict(verdict).items() if v}}
         for verdict, releases in by_verdict(verdicts).items()
     ]

@@ -5,9 +5,9 @@ from typing import Any
 
 from vllm_compat.core.files import write_atomically
 from vllm_compat.report import html
-from . import answers, finding
-from .finding import Match
+from . import answers, search
 from .records import ARCHITECTURE, KINDS, Table
+from .search import Match
 
 PAGE = Path(__file__).with_name("page")
 
@@ -21,7 +21,7 @@ def write(table: Table, folder: Path) -> None:
             v: {"date": r.date, "transformers": r.transformers} for v, r in table.runs.items()
         },
         "unregistered": answers.UNREGISTERED,
-        "entries": [_entry(table, match) for match in finding.every(table)],
+        "entries": [_entry(table, match) for match in search.every(table)],
     }
     write_atomically(folder / "index.html", html.page(PAGE, data))
 
@@ -36,9 +36,12 @@ def _entry(table: Table, match: Match) -> dict[str, Any]:
         "ranges": f"{first.label}: {first.text}",
         "has": "".join("1" if release in present else "0" for release in table.releases),
         "verdicts": {
-            release: [own.status, [[line.label, line.text] for line in answers.details(own)]]
-            for release, own in verdicts.items()
+            release: [
+                verdict.status,
+                [[line.label, line.text] for line in answers.details(verdict)],
+            ]
+            for release, verdict in verdicts.items()
         },
         "evidence": answers.evidence(table, match),
-        "own": answers.own_case(table, match),
+        "check": answers.check_command(table, match),
     }

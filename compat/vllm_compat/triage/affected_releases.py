@@ -16,12 +16,13 @@ from vllm_compat.matrix.cells import Cell
 from vllm_compat.run.session import Judged
 from vllm_compat.runtime.environments.environment import Request
 from . import matching, sources
-from .account import Group
+from .answer import Group
 from .callers import Caller
 from .case import Case
 from .error_messages import Misfit
-from .probes import Probe
+from .minimal_client import MinimalClient
 from .reading.tracebacks import Failure
+from .sentences import Text, release_ranges, sentence
 
 NAMED = ("import", "attribute", "field", "keyword")
 
@@ -33,12 +34,13 @@ class AffectedReleases:
     failing: list[str]
     fitting: list[str]
 
-    def __str__(self) -> str:
-        return as_ranges(self.failing, sources.current("vllm"))
+    @property
+    def text(self) -> Text:
+        return release_ranges("vllm", as_ranges(self.failing, sources.current("vllm")))
 
 
 def has_name(release: str, misfit: Misfit) -> bool:
-    """Whether the release's source really has the name, which a `__getattr__` would only hide."""
+    """Return whether the release's source has the name. A `__getattr__` makes any name fit."""
     return misfit.kind not in NAMED or sources.spells("vllm", release, misfit.name)
 
 
@@ -46,9 +48,11 @@ def group_for(client: str, vllm: str | list[str]) -> Group:
     return {"vllm": vllm, "clients": client, "checks": ["signature"]}
 
 
-def of_probe(case: Case, failure: Failure, probe: Probe, more: list[str]) -> AffectedReleases:
+def of_minimal_client(
+    case: Case, failure: Failure, line: MinimalClient, more: list[str]
+) -> AffectedReleases:
     """Check the one failing line on every release, which is far quicker than the whole client."""
-    client = Client("probe", LocalTree({"probe.py": probe.source.encode()}), None)
+    client = Client("line", LocalTree({"line.py": line.source.encode()}), None)
     releases = sorted({*sources.current("vllm"), *more}, key=Version)
     cells = [Cell("signature", Request(release), client=client) for release in releases]
     checker, affected = Checker(case.settings), AffectedReleases([], [])
@@ -66,6 +70,7 @@ def of_probe(case: Case, failure: Failure, probe: Probe, more: list[str]) -> Aff
 
 
 def of_client(case: Case, caller: Caller, finding: Finding, reported: Judged) -> AffectedReleases:
+    """Check the whole client on every release."""
     cells = case.attempt(group_for(caller.source, READABLE_RELEASES), keep=False)
     return AffectedReleases(
         [judged.result.vllm for judged in cells if finding.id in judged.result.findings],
@@ -74,7 +79,7 @@ def of_client(case: Case, caller: Caller, finding: Finding, reported: Judged) ->
 
 
 def _fits(cell: Judged, finding: Finding, reported: Judged) -> bool:
-    """The line is fine there, and not merely beyond an import that fails."""
+    """Return whether the line is fine in this cell, and not merely behind an import that fails."""
     if cell.result.status not in ("pass", "fail") or finding.id in cell.result.findings:
         return False
     new = [other for other in cell.outcome.findings if other.id not in reported.result.findings]
@@ -92,37 +97,35 @@ def ways_out(
     finding: Finding,
     reported: Judged,
     affected: AffectedReleases,
-) -> Iterator[str]:
+) -> Iterator[Text]:
     """Yield a sentence for each way to avoid the fault, checked against the whole client."""
     release = Version(reported.result.vllm)
-    verb, name = "takes" if misfit.kind == "keyword" else "has", misfit.name or misfit.owner
-    is_named = finding.code != "signature.override" and misfit.kind in (*NAMED, "module")
-    what = f"{verb} `{name}`" if is_named else "fits this call"
-    nearest = {
-        "last": [version for version in affected.fitting if Version(version) < release][-1:],
-        "next": [version for version in affected.fitting if Version(version) > release][:1],
-    }
-    for which, versions in nearest.items():
-        for version in (v for v in versions if not is_named or has_name(v, misfit)):
-            (judged,) = case.attempt(group_for(caller.source, version), keep=False)
-            is_whole = judged.result.status == "pass"
-            but = "" if is_whole else f", though {caller.name} has other faults there"
-            yield f"vLLM {version} is the {which} release that {what}{but}."
+    name, fits = misfit.name or misfit.owner, sentence("fits-call")
+    if is_named := finding.code != "signature.override" and misfit.kind in (*NAMED, "module"):
+        is_keyword = misfit.kind == "keyword"
+        fits = sentence("takes-name", name=name) if is_keyword else sentence("has-name", name=name)
+    earlier = [version for version in affected.fitting if Version(version) < release][-1:]
+    later = [version for version in affected.fitting if Version(version) > release][:1]
+    for version in (v for v in earlier + later if not is_named or has_name(v, misfit)):
+        (judged,) = case.attempt(group_for(caller.source, version), keep=False)
+        is_whole = judged.result.status == "pass"
+        but = "" if is_whole else sentence("other-faults-there", client=caller.name)
+        if version in earlier:
+            yield sentence("last-release-that", version=version, fits=fits, but=but)
+        else:
+            yield sentence("next-release-that", version=version, fits=fits, but=but)
     if newer := _newer_client(case, caller, reported.result.vllm):
-        yield f"{caller.project} {newer} fits vLLM {release}."
-    replacement = finding.details.get("replacement")
-    see = f"; see `{replacement}`" if replacement else ""
-    yield f"To keep both versions, change the line{see}."
+        yield sentence("client-fits", client=caller.project, version=newer, release=release)
+    new = finding.details.get("replacement")
+    yield sentence("change-line-to", replacement=new) if new else sentence("change-line")
 
 
 def _newer_client(case: Case, caller: Caller, release: str) -> str | None:
-    """The client's first release after this vLLM came out, or else its newest."""
+    """Return a later client that passes: the first since this vLLM came out, or the newest."""
     if not (caller.project and caller.version):
         return None
-    published, since = (
-        sources.published(caller.project),
-        sources.published("vllm")[release].uploaded,
-    )
+    published = sources.published(caller.project)
+    since = sources.published("vllm")[release].uploaded
     later = [v for v in sources.current(caller.project) if Version(v) > Version(caller.version)]
     aware = [v for v in later if since and (date := published[v].uploaded) and date > since]
     for version in dict.fromkeys(aware[:1] + later[-1:]):

@@ -27,18 +27,18 @@ class Caller:
     project: str | None = None
     version: str | None = None
     has_frames: bool = False
-    is_probe: bool = False
+    is_minimal: bool = False
     is_runnable: bool = False  # We can install it and drive it.
 
     @property
     def name(self) -> str:
         if self.project:
             return f"{self.project} {self.version}"
-        return "the failing line" if self.is_probe else os.path.basename(self.source.rstrip("/"))
+        return "the failing line" if self.is_minimal else os.path.basename(self.source.rstrip("/"))
 
 
 def projects_in(failure: Failure) -> list[str]:
-    """The packages that the traceback passes through, innermost first."""
+    """Return the packages that the traceback passes through, innermost first."""
     packages = (
         frame.package
         for frame in reversed(failure.frames)
@@ -48,32 +48,33 @@ def projects_in(failure: Failure) -> list[str]:
     return list(dict.fromkeys(map(distribution_of, packages)))
 
 
-def callers(case: Case, failure: Failure, only_live: bool = False) -> Iterator[Caller]:
-    """The user's `--client`, or the likeliest releases of the packages that the report shows."""
+def callers(case: Case, failure: Failure, only_runnable: bool = False) -> Iterator[Caller]:
+    """Yield the user's `--client`, or the likeliest releases of the packages that the report shows."""
     if case.client:
         is_runnable = find_runnable(find_client(case.client, Path())) is not None
-        yield from (
-            [Caller(case.client, is_runnable=is_runnable)] if is_runnable or not only_live else []
-        )
+        if is_runnable or not only_runnable:
+            yield Caller(case.client, is_runnable=is_runnable)
         return
     framed = projects_in(failure)
     for project in (framed or _named(case, failure))[:MAX_PROJECTS]:
         is_runnable = project in drivers() and not drivers()[project].is_route
-        for version in case.releases.of(project).versions if is_runnable or not only_live else ():
+        for version in (
+            case.releases.of(project).versions if is_runnable or not only_runnable else ()
+        ):
             if _is_the_package(project, version, failure, bool(framed)):
                 source = f"{project}=={version}"
                 yield Caller(source, project, version, bool(framed), is_runnable=is_runnable)
 
 
 def _named(case: Case, failure: Failure) -> list[str]:
-    """A client may have sent what the engine failed on, unless somebody else is seen to."""
+    """Return the clients that the report names, unless its own script or a server is the caller."""
     packages = [frame.package for frame in failure.frames if frame.package not in CARRIERS]
-    is_own_script = failure.is_raised_by_reporter or packages[:2] == [None, "vllm"]
-    return [] if is_own_script or case.report.uses_server else case.report.clients
+    is_script = failure.is_raised_by_reporter or packages[:2] == [None, "vllm"]
+    return [] if is_script or case.report.uses_server else case.report.clients
 
 
 def _is_the_package(project: str, version: str, failure: Failure, has_frames: bool) -> bool:
-    """A project on the index may share no more than its name with the one in the traceback."""
+    """Return whether the release has a file of the traceback, and is not just a namesake."""
     if (pick_wheel(sources.published(project)[version]).size or 0) > MAX_WHEEL_BYTES:
         return False
     names = sources.tree(project, version).names

@@ -10,8 +10,8 @@ from vllm_compat.matrix.tables import Origin, Table
 from vllm_compat.run.output import Output
 from vllm_compat.run.planning import plan
 from vllm_compat.run.session import Judged
-from .account import Account, Answer, Group
-from .candidates import Releases
+from .answer import Account, Answer, Group
+from .candidate_releases import Releases
 from .folder import MATRIX_FILE, Folder
 from .reading.report import Report
 from .reading.tracebacks import Failure
@@ -41,6 +41,9 @@ class Case:
         # The parts of the reported set-up that no cell has so far.
         self.left_out = list(self.report.not_rebuilt)
 
+    def mark_rebuilt(self, part: str) -> None:
+        self.left_out = [other for other in self.left_out if other != part]
+
     def attempt(self, group: Group, keep: bool = True) -> list[Judged]:
         """Judge a group's cells. With --no-run, only those that read source."""
         # Its paths are relative to the output folder, as they are in the matrix that is saved there.
@@ -54,28 +57,23 @@ class Case:
             self.judged.update({j.result.id: j for j in self.judge(new)})
         return [self.judged[cell.id] for cell in cells if cell.id in self.judged]
 
-    def explained(self, answer: Answer, code: str, status: str = "fail") -> Answer:
-        """Give an answer from the sources its finding and its cell, if the release is known."""
+    def explained(self, answer: Answer, code: str, cause: object, status: str = "fail") -> Answer:
+        """Give an answer from the sources its finding and its cell, if the release is known.
+
+        The finding's id is made of `cause`, which is data from the report or the sources.
+        """
+        assert answer.failure
+        assert answer.layer
         if release := self.releases.known("vllm"):
-            error, severity = (
-                answer.failure and answer.failure.error,
-                "error" if status == "fail" else "note",
-            )
-            answer.finding = Finding.of(
-                code,
-                answer.cause,
-                severity,
-                answer.layer or "vllm",
-                message=answer.cause,
-                error=str(error),
-            )
-            self.record(
-                answer.finding, code.partition(".")[0], release, "the reported set-up", status
-            )
+            severity = "error" if status == "fail" else "note"
+            texts = {"message": answer.cause.en, "error": str(answer.failure.error)}
+            answer.finding = Finding.of(code, cause, severity, answer.layer, **texts)
+            self.record(answer.finding, release, "the reported set-up", status)
         return answer
 
-    def record(self, finding: Finding, check: str, vllm: str, row: str, status: str) -> None:
-        """A cell for what the report and the sources show together, which no check could run."""
+    def record(self, finding: Finding, vllm: str, row: str, status: str) -> None:
+        """Add a cell for a finding that no check made, since it rests on the report as well."""
+        check = finding.code.partition(".")[0]
         result = CellResult(
             f"{check}[{row}, vllm {vllm}]", check, status, finding.message, vllm, "source", row=row
         )

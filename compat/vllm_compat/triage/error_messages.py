@@ -1,4 +1,4 @@
-"""An error's words: Python's own for a name or a call that does not fit, and the gist of any."""
+"""Read Python's error messages about a name or a call that does not fit."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ CALLS = ("keyword", "twice", "missing", "count")
 
 @dataclass(frozen=True)
 class Misfit:
+    """A name that is missing, or a call with the wrong arguments. `FORMS` has the kinds."""
+
     kind: str
     owner: str  # The module, class or function; empty where the error does not say.
     name: str
@@ -56,8 +58,9 @@ class Misfit:
 
 
 def misfit_of(error: Error | None) -> Misfit | None:
-    for kind, types, pattern in FORMS if error else ():
-        assert error is not None
+    if error is None:
+        return None
+    for kind, types, pattern in FORMS:
         found = re.match(pattern, error.message, re.ASCII)
         if found and error.short_type in types.split():
             parts = found.groupdict()
@@ -68,5 +71,5 @@ def misfit_of(error: Error | None) -> Misfit | None:
 
 
 def gist(message: str) -> str:
-    """Its first sentence, to quote."""
+    """Return the message's first sentence, to quote."""
     return message.split(". ")[0].rstrip(".").replace("`", "'")[:MAX_QUOTE]

@@ -13,9 +13,9 @@ MODEL_TABLE = "llamafactory/extras/constants.py"
 
 
 def template_name(case: Case, version: str) -> str | None:
-    """The one that the report names, or else the one that this release gives the model's family."""
+    """Return the template that the report names, or else this release's for the model's family."""
     named = case.report.template
-    defined = sources.text(PROJECT, version, TEMPLATE_TABLE) or ""
+    defined = sources.text(PROJECT, version, TEMPLATE_TABLE)
     if named and f'name="{named}"' in defined:
         return named
     templates = _by_model(version)
@@ -29,7 +29,7 @@ def template_name(case: Case, version: str) -> str | None:
 
 
 def _by_model(version: str) -> dict[str, str]:
-    module = sources.syntax(sources.text(PROJECT, version, MODEL_TABLE) or "")
+    module = sources.syntax(sources.text(PROJECT, version, MODEL_TABLE))
     calls = [node for node in (ast.walk(module) if module else ()) if isinstance(node, ast.Call)]
     templates = {}
     for given in ({keyword.arg: keyword.value for keyword in call.keywords} for call in calls):
@@ -41,7 +41,7 @@ def _by_model(version: str) -> dict[str, str]:
 
 
 def _nearest(model: str, templates: dict[str, str]) -> tuple[str, str] | None:
-    """The listed model with the longest name, or else family, that the reporter's name has."""
+    """Return the listed model that is most like the reporter's, and its template."""
     theirs, words = squeezed(model), set(re.findall("[a-z0-9]+", model.lower()))
 
     def likeness(name: str) -> tuple[int, int]:

@@ -11,7 +11,7 @@ import tomli_w
 
 from vllm_compat.core.errors import UsageError
 from vllm_compat.core.files import digest, write_atomically
-from .account import Group
+from .answer import Group
 
 REPLY_FILE = "reply.md"
 MATRIX_FILE = "matrix.toml"
@@ -23,24 +23,24 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
         for name in (REPLY_FILE, MATRIX_FILE):
-            self._claim(path / name)
+            self._refuse_if_edited(path / name)
 
-    def _claim(self, path: Path) -> None:
+    def _refuse_if_edited(self, path: Path) -> None:
         if not os.path.lexists(path):
             return
         text = path.read_text("utf-8", "replace") if os.path.isfile(path) else ""
         body = "".join(text.splitlines(keepends=True)[:-1])
-        if text != _sealed(body, path.suffix):
+        if text != _with_digest(body, path.suffix):
             raise UsageError(
                 f"{str(path)!r} was edited, or not written by vllm-compat; choose another --out."
             )
 
     def write(self, name: str, text: str) -> None:
-        self._claim(self.path / name)
-        write_atomically(self.path / name, _sealed(text, Path(name).suffix))
+        self._refuse_if_edited(self.path / name)
+        write_atomically(self.path / name, _with_digest(text, Path(name).suffix))
 
     def write_input(self, stem: str, suffix: str, text: str) -> str:
-        """A file for the matrix to name, under a name that no other content has."""
+        """Write a file for the matrix to name, and return its name, which depends on its content."""
         name, data = f"{stem}-{digest(text)[:8]}{suffix}", text.encode()
         while os.path.lexists(path := self.path / name):
             if os.path.isfile(path) and path.read_bytes() == data:
@@ -50,7 +50,7 @@ class Folder:
         return name
 
 
-def _sealed(body: str, suffix: str) -> str:
+def _with_digest(body: str, suffix: str) -> str:
     return body + COMMENTS[suffix].format(f"vllm-compat triage {digest(body)[:8]}")
 
 

@@ -20,7 +20,7 @@ ANSWER_FACTOR = 2
 
 
 def issue_text(address: str, limit: int) -> str:
-    """The title, the body and the comments, the author's first. It stops soon after `limit`."""
+    """Return the title, the body and the comments, the author's first, up to about `limit`."""
     api, issue = _find(address, limit * ANSWER_FACTOR)
     comments: list[Any] = []
     following: str | None = f"{api}/comments?per_page=100" if issue.get("comments", 1) else None
@@ -53,7 +53,7 @@ def _find(address: str, limit: int) -> tuple[str, dict[str, Any]]:
     if not (host and path):
         raise UsageError("An issue's address has the form https://github.com/OWNER/NAME/issues/1.")
     if host.lower() in ("github.com", "www.github.com", "api.github.com"):
-        roots = [_own_api()]
+        roots = [_trusted_api()]
     else:  # GitHub Enterprise has its API under the site, or on a host of its own.
         roots = [f"{parts.scheme}://{host}/api/v3", f"{parts.scheme}://{host}"]
     for root in roots:
@@ -66,7 +66,7 @@ def _find(address: str, limit: int) -> tuple[str, dict[str, Any]]:
     )
 
 
-def _own_api() -> str:
+def _trusted_api() -> str:
     return (os.environ.get("GITHUB_API_URL") or PUBLIC_API).rstrip("/")
 
 
@@ -75,17 +75,19 @@ def _origin(url: str) -> tuple[str, str]:
 
 
 def _get(url: str, limit: int, redirects: int = MAX_REDIRECTS) -> tuple[Any, str | None]:
-    """The JSON, or None where there is none, and the address of the next page."""
+    """Return the JSON, or None where there is none, and the address of the next page."""
     headers, host = {"Accept": "application/vnd.github+json"}, urlsplit(url).netloc
     token = os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN")
-    if token and _origin(url) == _origin(_own_api()):
+    if token and _origin(url) == _origin(_trusted_api()):
         headers["Authorization"] = f"Bearer {token}"
     try:
         with requests.get(
             url, headers=headers, timeout=TIMEOUT, stream=True, allow_redirects=False
         ) as response:
             if response.is_redirect and redirects:  # The repository was renamed.
-                return _get(_beside(url, response.headers["Location"]), limit, redirects - 1)
+                return _get(
+                    _on_same_origin(url, response.headers["Location"]), limit, redirects - 1
+                )
             if response.status_code in (404, 410):
                 return None, None
             if response.status_code != 200:
@@ -93,12 +95,12 @@ def _get(url: str, limit: int, redirects: int = MAX_REDIRECTS) -> tuple[Any, str
                 advice = "; set a valid GITHUB_TOKEN, or wait" if is_refusal else ""
                 raise HarnessError(f"{host} answered HTTP {response.status_code}{advice}.")
             following = response.links.get("next", {}).get("url")
-            return _json(response, limit), following and _beside(url, following)
+            return _json(response, limit), following and _on_same_origin(url, following)
     except requests.RequestException as error:
         raise HarnessError(f"Cannot read the issue from {host} ({type(error).__name__}).") from None
 
 
-def _beside(url: str, link: str) -> str:
+def _on_same_origin(url: str, link: str) -> str:
     target = urljoin(url, link)
     if _origin(target) != _origin(url):
         raise HarnessError(f"{urlsplit(url).netloc} points to another host, which is not followed.")

@@ -4,62 +4,55 @@ from collections.abc import Callable, Sequence
 
 from vllm_compat.core.errors import NoVerdict, UsageError
 from . import models, scope, sources
-from .account import Answer, Group, advice
+from .answer import Answer, Fix, Group
 from .callers import projects_in
 from .case import Case
 from .error_messages import misfit_of
 from .reading.report import Report
 from .reading.tracebacks import Failure
 from .routes import (
+    config_key,
     engine,
     flags,
-    keys,
-    library,
     message,
-    own_call,
+    missing_name,
     runs,
     signature,
     template,
     unknown_model,
     weights,
+    within_client,
 )
+from .sentences import Text, sentence
 
 Route = Callable[[Case, Failure], Answer | None]
 READING = (
     flags.answer,
     signature.answer,
-    own_call.answer,
-    library.answer,
+    within_client.answer,
+    missing_name.answer,
     unknown_model.answer,
     weights.answer,
-    keys.answer,
+    config_key.answer,
     message.answer,
 )
 RUNNING = (template.answer, engine.answer)
 # Where a log has many errors, the later ones follow from the first.
 MAX_FAILURES = 3
-ASK_VERSIONS = "Which versions are installed? Please paste the output of `pip list`."
-ASK_TRACEBACK = (
-    "What is the whole traceback, from its first line to the error, on the server's side?"
-)
-ASK_SETUP = "Which model is it, and which command or script starts it?"
-ASK_SCRIPT = "Which short script, on a public model, shows the error?"
-ASK_INPUT = "Which request or input shows the error?"
 
 
 def investigate(case: Case) -> Answer:
     report = case.report
-    case.account.is_chinese = report.is_chinese
     case.account.packages.update({name: found[0] for name, found in report.versions.items()})
     if stated := ", ".join(f"{name} {found[0]}" for name, found in report.versions.items()):
         case.account.note("read", f"Versions: {stated}.")
     try:
         result = _answer(case)
     except (NoVerdict, UsageError) as stop:
-        result = Answer("needs-info", f"The report could not be followed up here. {stop}")
+        result = Answer("needs-info", sentence("stopped", reason=stop))
         case.trouble = stop
     if result.verdict in ("needs-info", "not-reproduced"):
-        result.cause = " ".join([*dict.fromkeys(case.account.known), result.cause])
+        result.cause = sum(dict.fromkeys(case.account.known), Text()) + result.cause
         _ask_what_is_missing(case, result)
     return result
 
@@ -82,12 +75,10 @@ def _answer(case: Case) -> Answer:
         return settled
     refusal = _follow([template.refusal], case, failures)
     if not _has_versions(case, failures):
-        return refusal or Answer(
-            "needs-info", "The report names no version, and none follows from it."
-        )
+        return refusal or Answer("needs-info", sentence("no-version"))
     if not failures:
         return _without_error(case)
-    unknown = Answer("needs-info", "The report does not have enough to rebuild its set-up.")
+    unknown = Answer("needs-info", sentence("too-little"))
     result = _follow(RUNNING, case, failures) or unknown
     if refusal and not result.is_settled:
         case.account.questions.clear()
@@ -96,7 +87,7 @@ def _answer(case: Case) -> Answer:
 
 
 def _follow(routes: Sequence[Route], case: Case, failures: list[Failure]) -> Answer | None:
-    """The first answer that settles it, or else the first of any kind."""
+    """Return the first answer that settles a failure, or else the first of any kind."""
     unsettled = None
     for failure in failures:
         result = next(filter(None, (route(case, failure) for route in routes)), None)
@@ -111,10 +102,10 @@ def _out_of_scope(report: Report) -> Answer | None:
     told = scope.MEMORY if report.speaks_of_memory and not report.failures else None
     trouble, failure = next((entry for entry in troubles if entry[0]), (told, None))
     if trouble:
-        fix = advice(scope.MEMORY_ADVICE) if trouble == scope.MEMORY else None
+        fix = Fix(sentence("use-less-memory")) if trouble == scope.MEMORY else None
         return Answer("out-of-scope", trouble, failure=failure, fix=fix)
     if report.failures and all(scope.is_unrelated(one, report) for one in report.failures):
-        return Answer("out-of-scope", scope.UNRELATED, failure=report.failures[0])
+        return Answer("out-of-scope", sentence("unrelated"), failure=report.failures[0])
     return None
 
 
@@ -126,46 +117,36 @@ def _has_versions(case: Case, failures: list[Failure]) -> bool:
 
 
 def _without_error(case: Case) -> Answer:
-    """Wrong results have no traceback. What the checks find is offered, but is no match."""
+    """Run the checks for a report without an error, and list what they find."""
     report = case.report
-    if (
-        "vllm" in report.versions
-        and (report.architectures or report.models)
-        and runs.releases(case)
-    ):
+    has_model = report.architectures or report.models
+    if "vllm" in report.versions and has_model and (releases := runs.releases(case)):
         if not (model := models.choose(case, None)).is_stand_in:
-            group = engine.group_for(case, runs.releases(case)[0], model, None)
+            group = engine.group_for(case, releases[0], model, None)
             return runs.unmatched(case, None, case.attempt(group), True, model.is_on_hub)
-    return Answer("needs-info", "The report has no error to compare a run with.")
+    return Answer("needs-info", sentence("no-error"))
 
 
 def _ask_what_is_missing(case: Case, result: Answer) -> None:
     report, ask = case.report, case.account.ask
     result.failure = failure = result.failure or next(iter(report.failures), None)
     if not (report.versions.get("vllm") or case.account.packages.get("vllm")):
-        ask(ASK_VERSIONS)
+        ask(sentence("ask-versions"))
     if failure is None:
-        ask(
-            "What happens, and what did you expect? If there is a traceback, please paste it whole."
-        )
+        ask(sentence("ask-what-happens"))
     elif failure.error is None or not (
         failure.within("vllm") or failure.starts_at_top or case.account.questions
     ):
-        ask(ASK_TRACEBACK)
-    if not (
-        report.architectures
-        or report.models
-        or report.model_types
-        or result.verdict == "not-reproduced"
-    ):
-        ask(ASK_SETUP)
+        ask(sentence("ask-traceback"))
+    has_model = report.architectures or report.models or report.model_types
+    if not has_model and result.verdict != "not-reproduced":
+        ask(sentence("ask-model"))
     if not case.account.questions:
-        has_public_model = any(models.on_hub(case))
-        ask(ASK_INPUT if has_public_model else ASK_SCRIPT)
+        ask(sentence("ask-input") if any(models.on_hub(case)) else sentence("ask-script"))
 
 
 def groups_to_keep(case: Case, result: Answer) -> tuple[list[Group], str]:
-    """The matrix, and a line about it."""
+    """Return the groups of the matrix to save, and a comment for its first line."""
     if result.groups:
         return result.groups, "The smallest matrix that shows the reported failure."
     if case.groups:
@@ -173,7 +154,7 @@ def groups_to_keep(case: Case, result: Answer) -> tuple[list[Group], str]:
     named = case.report.architectures if result.is_settled else []
     release = case.account.packages.get("vllm", "") if result.is_settled else ""
     start = {
-        "vllm": release if release and release in sources.published("vllm") else "latest",
+        "vllm": release if release in sources.published("vllm") else "latest",
         "models": [f"arch:{next(filter(models.exists, named), 'LlamaForCausalLM')}"],
     }
     return [start], "The report gave nothing to run. This is a starting point."

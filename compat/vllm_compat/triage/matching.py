@@ -1,4 +1,4 @@
-"""Is a finding the failure that the report shows?"""
+"""Decide whether a finding is the failure that the report shows."""
 
 import re
 from collections.abc import Iterable
@@ -28,7 +28,7 @@ TELLING_WORDS = 4
 
 
 def library_frames(frames: Iterable[Frame]) -> list[Frame]:
-    """The libraries' frames. A comprehension stands for its function where that has no frame."""
+    """Return the libraries' frames. A comprehension stands for its function where that has no frame."""
     kept: list[Frame] = []
     for frame in frames:
         if frame.package is None or frame.package in CARRIERS:
@@ -63,10 +63,8 @@ def is_same_crash(failure: Failure, finding: Finding) -> bool:
         )
     if not (ours and _is_same_place(theirs[-1], ours[-1])):
         return False
-    if (
-        not failure.error.message
-        and abs((theirs[-1].line or 0) - (ours[-1].line or 0)) > LINE_SLACK
-    ):
+    is_near = abs((theirs[-1].line or 0) - (ours[-1].line or 0)) <= LINE_SLACK
+    if not (failure.error.message or is_near):
         return False  # One function may have several bare assertions.
     # Another client may have led to the same place, but not another part of the same library.
     callers = [frame for frame in theirs[-2:-1] if frame.package == theirs[-1].package]
@@ -85,11 +83,12 @@ def _occur_in_order(wanted: list[Frame], frames: list[Frame]) -> bool:
 
 
 def is_telling(error: Error) -> bool:
+    """Return whether the message is long enough to identify an error by itself."""
     return len(error.message.split()) >= TELLING_WORDS
 
 
 def is_same_error(theirs: Error, ours: Error) -> bool:
-    """Whether two errors are one. The report's may be cut short, or run on into the prose after it."""
+    """Return whether two errors are one. The report's may be cut short, or run on into prose."""
     if theirs.short_type != ours.short_type:
         return False
     short, long = sorted((_words(theirs.message), _words(ours.message)), key=len)
@@ -100,21 +99,18 @@ def is_same_error(theirs: Error, ours: Error) -> bool:
     if misfits[0] and misfits[1]:
         return misfits[0].agrees_with(misfits[1])
     is_enough = len(short) * 2 >= len(_words(ours.message)) or len(short) > TELLING_WORDS * 2
-    return is_enough and short[:-1] == long[: len(short) - 1] and _begins(short, long)
-
-
-def _begins(short: list[str], long: list[str]) -> bool:
-    return long[len(short) - 1].startswith(short[-1])
+    last = len(short) - 1
+    return is_enough and short[:last] == long[:last] and long[last].startswith(short[last])
 
 
 def _words(message: str) -> list[str]:
-    """Without the sizes, addresses and paths in which a miniature differs from the model."""
+    """Return the words, without the sizes, addresses and paths in which a miniature differs."""
     text = re.sub(r"[^\s'\"(]*/[^\s'\")]*|\barch:\w+", "PATH", redact(plain(message)))
     return re.findall(r"\w+", re.sub(r"\b0x[0-9a-f]+|\b\d+\b", "N", text))
 
 
 def _lack_same_attribute(theirs: Error, ours: Error) -> bool:
-    """A miniature's tokenizer or config may be of another class than the model's."""
+    """Return whether both miss one attribute. A miniature's object may be of another class."""
     one, other = misfit_of(theirs), misfit_of(ours)
     if not (one and other) or one.is_about_builtin or other.is_about_builtin:
         return False
@@ -122,7 +118,7 @@ def _lack_same_attribute(theirs: Error, ours: Error) -> bool:
 
 
 def is_same_misfit(failure: Failure, finding: Finding) -> bool:
-    """Whether a finding from source, which has a place but no frames, is the reported failure."""
+    """Return whether a finding from source, which has no frames, is the reported failure."""
     theirs = misfit_of(failure.error)
     if not (theirs and failure.error and finding.error and finding.severity == "error"):
         return False
@@ -134,7 +130,7 @@ def is_same_misfit(failure: Failure, finding: Finding) -> bool:
 
 
 def distance(failure: Failure, finding: Finding) -> int | None:
-    """How many lines lie between the finding and a frame in its file, if there is one."""
+    """Return how many lines lie between the finding and a frame in its file, if there is one."""
     file = f"/{finding.file}"
     lines = [frame.line or 0 for frame in failure.frames if file.endswith(f"/{frame.file}")]
     return min((abs(line - (finding.line or 0)) for line in lines), default=None)

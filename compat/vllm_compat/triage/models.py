@@ -1,4 +1,4 @@
-"""The model to try: the reporter's if the hub has it, or else the nearest miniature."""
+"""Choose the model to try: the reporter's if the hub has it, or else the nearest miniature."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from vllm_compat.core.errors import NoVerdict, UsageError
 from vllm_compat.inputs import architectures
 from vllm_compat.inputs.model_lookup import find_adapter, find_model
 from vllm_compat.inputs.models import Model
-from . import families, setups
+from . import engine_options, model_types
 from .case import Case
 from .reading.tracebacks import Failure
 
@@ -40,12 +40,13 @@ class Choice:
 
 def choose(case: Case, failure: Failure | None) -> Choice:
     report, note = case.report, case.account.note
-    own, axes = setups.engine_options(case), setups.card(case)
-    options: dict[str, Any] = {"options": own} if own else {}
+    rebuilt, axes = engine_options.rebuild(case)
+    options: dict[str, Any] = {"options": rebuilt} if rebuilt else {}
     kind = _kind(case, failure)
     if model := next((m for m in on_hub(case) if _can_stand_for(m, case, kind)), None):
         note("read", f"The model is {model.source}; its config was used, with random weights.")
-        setups.rebuilt(case, "quantization", model.is_quantized)
+        if model.is_quantized:
+            case.mark_rebuilt("quantization")
         return Choice({"id": model.source, **options}, axes={**axes, **_adapters(case)})
     name, is_stand_in = next(filter(exists, report.architectures), None), False
     is_named = name is not None
@@ -55,7 +56,7 @@ def choose(case: Case, failure: Failure | None) -> Choice:
         name = found[0]
         note("inferred", f"The architecture is {name}, from {found[1]}.")
     else:
-        name, is_stand_in = families.architecture(STAND_INS[kind], kind), True
+        name, is_stand_in = model_types.architecture(STAND_INS[kind], kind), True
         note("assumed", f"The report does not say what the model is, so {name} stood in for it.")
     note("assumed", "A miniature with transformers' default config behaves as the model does.")
     entry: dict[str, Any] = {"id": f"arch:{name}", **options}
@@ -73,7 +74,7 @@ def _adapters(case: Case) -> dict[str, Any]:
     for name in filter(partial(_is_hub_id, case), case.report.adapters):
         with contextlib.suppress(UsageError, NoVerdict):
             find_adapter(name, case.folder.path)
-            setups.rebuilt(case, "LoRA adapters")
+            case.mark_rebuilt("LoRA adapters")
             return {"adapters": name}
     return {}
 
@@ -93,7 +94,7 @@ def on_hub(case: Case) -> Iterator[Model]:
 
 
 def _can_stand_for(model: Model, case: Case, kind: str) -> bool:
-    """A fine-tuned model's base is often the only one that the hub has."""
+    """Return whether a hub model, often just the base of the reporter's, is of the right kind."""
     named = case.report.architectures
     is_same = (
         model.architecture in named if named else kind == "generate" or model.kind != "generate"
@@ -126,7 +127,7 @@ def _by_family(case: Case, failure: Failure | None, kind: str) -> tuple[str, str
         *((name, "the model's name") for name in case.report.models),
     ]
     for hint, origin in hints:
-        model_type = families.type_in(hint)
-        if model_type and (name := families.architecture(model_type, kind)):
+        model_type = model_types.type_in(hint)
+        if model_type and (name := model_types.architecture(model_type, kind)):
             return name, origin
     return None

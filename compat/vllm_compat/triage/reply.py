@@ -1,17 +1,15 @@
 """The draft answer, as Markdown. Nothing in it that came from the report is markup."""
 
-import itertools
 import json
 import re
 import shlex
-from collections.abc import Iterable
 
 from vllm_compat.report.content import printable
 from vllm_compat.report.markdown import escape
-from . import chinese
-from .account import Account, Answer
+from .answer import Account, Answer, Fix
 from .folder import MATRIX_FILE
 from .reading.privacy import redact
+from .sentences import Text, sentence
 
 MEANINGS = {
     "reproduced": "we ran it and got the same failure",
@@ -26,11 +24,12 @@ MAX_QUESTIONS = 4
 LANGUAGES = {"install": "sh", "python": "python", "serve": "sh"}
 
 
-def render(answer: Answer, account: Account) -> str:
-    blocks = [*_in_chinese(answer, account), f"**Cause.** {_prose(answer.cause)}"]
-    blocks += _fix(answer)
-    if account.questions:
-        blocks += ["### Questions", _numbered(account.questions)]
+def render(answer: Answer, account: Account, is_chinese: bool = False) -> str:
+    questions = account.questions[:MAX_QUESTIONS]
+    blocks = _in_chinese(answer, questions) if is_chinese else []
+    blocks += [f"**{sentence('heading-cause').en}.** {_prose(answer.cause.en)}", *_fix(answer)]
+    if questions:
+        blocks += [f"### {sentence('heading-questions').en}", _numbered([q.en for q in questions])]
     blocks += ["### Details", f"**Verdict: {answer.verdict}** ({MEANINGS[answer.verdict]})."]
     facts = {"Layer": answer.layer, "Affected": answer.affected, "Evidence": answer.evidence}
     blocks.append(
@@ -45,32 +44,29 @@ def render(answer: Answer, account: Account) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n\n"
 
 
-def _in_chinese(answer: Answer, account: Account) -> list[str]:
-    """The cause, the change and the questions. The details follow in English."""
-    if not account.is_chinese:
-        return []
-    parts = {"cause": answer.cause}
-    if fix := answer.fix:
-        parts["verified" if fix["verified"] else "untried"] = fix["summary"]
-    blocks = [
-        f"**{chinese.HEADINGS[key]}**：{_prose(chinese.translated(text))}"
-        for key, text in parts.items()
-    ]
-    if account.questions:
+def _in_chinese(answer: Answer, questions: list[Text]) -> list[str]:
+    """Return the cause, the fix and the questions. The whole reply follows in English."""
+    blocks = [f"**{sentence('heading-cause').zh}**：{_prose(answer.cause.zh)}"]
+    if answer.fix:
+        blocks.append(f"**{_heading(answer.fix).zh}**：{_prose(answer.fix.summary.zh)}")
+    if questions:
         blocks += [
-            f"**{chinese.HEADINGS['questions']}**：",
-            _numbered(map(chinese.translated, account.questions)),
+            f"**{sentence('heading-questions').zh}**：",
+            _numbered([q.zh for q in questions]),
         ]
     return [*blocks, "---"]
 
 
-def _numbered(questions: Iterable[str]) -> str:
-    numbered = enumerate(itertools.islice(questions, MAX_QUESTIONS), 1)
-    return "\n".join(f"{number}. {_prose(text)}" for number, text in numbered)
+def _heading(fix: Fix) -> Text:
+    return sentence("heading-verified") if fix.details["verified"] else sentence("heading-untried")
+
+
+def _numbered(questions: list[str]) -> str:
+    return "\n".join(f"{number}. {_prose(text)}" for number, text in enumerate(questions, 1))
 
 
 def _prose(text: str) -> str:
-    """Plain words between backticks stay code, in which nothing is markup either."""
+    """Escape the text, but for plain words between backticks, which stay code."""
     parts = re.split(r"""(`[\w .,;:=!<>%/+*(){}\[\]"'-]{1,200}`)""", redact(text))
     is_paired = not any("`" in part for part in parts[::2])
     return "".join(p if index % 2 and is_paired else escape(p) for index, p in enumerate(parts))
@@ -96,10 +92,10 @@ def _failure(answer: Answer) -> list[str]:
 
 
 def _fix(answer: Answer) -> list[str]:
-    if not (fix := answer.fix):
+    if not answer.fix:
         return ["No fix was found."] if answer.is_settled else []
-    blocks = ["### Verified fix" if fix["verified"] else "### What to try (not run)"]
-    blocks.append(_prose(fix["summary"]))
+    fix = answer.fix.details
+    blocks = [f"### {_heading(answer.fix).en}", _prose(answer.fix.summary.en)]
     blocks += [
         _block(ONLY_FLAGS.sub("vllm serve YOUR_MODEL ", fix[key]).split("\n"), kind)
         for key, kind in LANGUAGES.items()

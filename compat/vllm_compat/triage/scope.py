@@ -7,20 +7,9 @@ from .error_messages import misfit_of
 from .matching import CARRIERS
 from .reading.report import Report
 from .reading.tracebacks import Failure
+from .sentences import Text, sentence
 
-MEMORY = (
-    "The machine ran out of memory. That depends on the hardware and on the sizes asked for, "
-    "not on whether the versions fit together."
-)
-MEMORY_ADVICE = (
-    "A smaller or quantized model, a lower `--max-model-len` or `--max-num-seqs`, or more GPUs "
-    "with `--tensor-parallel-size` need less memory on each card."
-)
-MACHINE = (
-    "The error comes from the machine (its GPU, driver, network or files), which a check of "
-    "versions cannot judge."
-)
-UNRELATED = "The traceback does not pass through vLLM, a chat template, or code that calls vLLM."
+MEMORY, MACHINE = sentence("out-of-memory"), sentence("machine-fault")
 LACKS_MEMORY = re.compile(
     r"(?i)out of memory|\b(?:free|available|enough|insufficient|allocate)\b[\w ]{0,20}\bmemory"
     r"|\b(?:increas|decreas|lower)[^.]{0,60}gpu_memory_utilization"
@@ -37,7 +26,8 @@ MACHINE_TYPES = re.compile(
 )
 
 
-def machine_trouble(failure: Failure) -> str | None:
+def machine_trouble(failure: Failure) -> Text | None:
+    """Return the cause, if it is a lack of memory or another fault of the machine."""
     if (error := failure.error) is None or misfit_of(error):
         return None
     stated = WARNED_OF.sub("", error.message)
@@ -56,20 +46,15 @@ def machine_trouble(failure: Failure) -> str | None:
 
 
 def is_unrelated(failure: Failure, report: Report) -> bool:
-    if failure.error is None or failure.within("vllm", "jinja2") or misfit_in_vllm(failure):
+    """Return whether the traceback has nothing to do with vLLM or a chat template."""
+    if failure.error is None or failure.within("vllm", "jinja2"):
         return False
     texts = [str(failure.error), *(f"{f.file} {f.function} {f.code}" for f in failure.frames)]
     if any(re.search("vllm|chat_template", text, re.IGNORECASE) for text in texts):
         return False
     packages = [f.package for f in failure.frames if f.package not in (None, *CARRIERS)]
     if not report.names_vllm:
-        return bool(packages or (report.versions and failure.frames)) and not misfit_of(
-            failure.error
-        )
+        is_placed = packages or (report.versions and failure.frames)
+        return bool(is_placed) and not misfit_of(failure.error)
     # Part of a traceback does not show who called, and a server's error has its cause elsewhere.
     return failure.starts_at_top and bool(packages) and packages[-1] not in ("openai", "aiohttp")
-
-
-def misfit_in_vllm(failure: Failure) -> bool:
-    misfit = misfit_of(failure.error)
-    return bool(misfit and misfit.is_in_vllm)

@@ -1,4 +1,4 @@
-"""What to write in an option's place, by what the releases say of it."""
+"""Find the option that takes the place of a refused or deprecated one."""
 
 import dataclasses
 import json
@@ -38,8 +38,11 @@ class Leads:
 
 
 def for_flag(parser: Parser, old: Option, leads: Leads, others: list[Option]) -> Successor:
-    """`others` are the command's remaining options."""
-    present, notices = {own.name for own in others if "." not in own.flag}, leads.notices
+    """Return the first replacement for `old` that the parser takes.
+
+    `others` are the command's remaining options, which a replacement must not repeat.
+    """
+    present, notices = {other.name for other in others if "." not in other.flag}, leads.notices
     for new in _candidates(parser, old, leads):
         if "." in new.flag or new.name not in present:
             whole = as_json([new]) if "." in new.flag else new
@@ -71,7 +74,7 @@ def _candidates(parser: Parser, old: Option, leads: Leads) -> Iterator[Option]:
         if facts := parser.flags.get(new.name):
             key = new.flag.partition(".")[2]
             # A key may have lost its old prefix on the way into its config.
-            keys = [own for own in facts["keys"] if f"_{key}".endswith(f"_{own}")]
+            keys = [known for known in facts["keys"] if f"_{key}".endswith(f"_{known}")]
             if keys:
                 new = dataclasses.replace(new, flag=f"{new.name}.{max(keys, key=len)}")
             if not facts["is_deprecated"] and (keys or not (key and facts["keys"])):
@@ -83,7 +86,7 @@ def _renamed(old: Option, flag: str) -> Option:
 
 
 def _respelled(old: Option) -> Iterator[Option]:
-    """The same value in another syntax."""
+    """Yield the option with the same value in another syntax."""
     if "." in old.flag:
         yield old
     if (value := old.value) is None:
@@ -102,11 +105,11 @@ def _respelled(old: Option) -> Iterator[Option]:
 
 def pairs_as_json(text: str) -> str:
     pairs = (pair.split("=") for pair in text.split(","))
-    return json.dumps({key: literal(own) for key, own in pairs})
+    return json.dumps({key: literal(value) for key, value in pairs})
 
 
 def _corrected(old: Option, error: str) -> Iterator[Option]:
-    """A misspelt value becomes the nearest of the choices that the refusal lists."""
+    """Yield the option with the nearest of the choices that the refusal lists."""
     listed = re.search(r"(?i)cho+se from(.*)", error)
     choices = set(re.findall(r"[\w.-]*\w", listed[1])) - {old.value} if listed else ()
     if old.value and (near := nearest(old.value, sorted(choices), cutoff=0.8)):
@@ -114,8 +117,8 @@ def _corrected(old: Option, error: str) -> Iterator[Option]:
 
 
 def _advised(notices: list[str]) -> Iterator[tuple[str, re.Match[str]]]:
-    """Each flag that a notice says to use."""
-    for advice in (own for text in notices for own in ADVISING.findall(text)):
+    """Yield each flag that a notice says to use."""
+    for advice in (found for text in notices for found in ADVISING.findall(text)):
         if found := NAMED.search(advice):
             head, dot, key = (found["flag"] or found["name"]).partition(".")
             yield as_flag(head) + dot + key, found
@@ -135,7 +138,7 @@ def _from_notices(old: Option, notices: list[str]) -> Iterator[Option]:
 
 
 def _moved_into_config(parser: Parser, old: Option) -> Iterator[Option]:
-    """`--speculative-model` is the key `model` of `--speculative-config`."""
+    """Yield the flag as a config's key: `--speculative-model` as `--speculative-config.model`."""
     name = as_name(old.name)
     homes = [
         (flag, key)

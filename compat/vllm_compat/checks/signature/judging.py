@@ -159,7 +159,7 @@ def _finding(fault: Fault, project: Project, client: Client, release: Release) -
     # Releases share a finding only if its hint holds for each.
     cause: tuple[object, ...] = client.source, fault.file, fault.line, fault.name
     if not is_variable and (found := replacement(fault, release)):
-        details["replacement"], sentence = found
+        details["hint"], details["replacement"], sentence = found
         message, cause = f"{message} {sentence}", (*cause, sentence)
     if notebook := project.notebooks.get(fault.file):
         message += f" It is in cell {notebook.cell_at(fault.line)}."
@@ -170,6 +170,11 @@ def _finding(fault: Fault, project: Project, client: Client, release: Release) -
             or not fault.lines[0] <= fault.written_at[1] <= fault.lines[1]
         ):
             message += f" See {details['written_at']}."
+    if fault.probe["kind"] == "call":
+        addresses = *fault.probe.get("through", ()), fault.probe["target"]
+        details["called"] = [name for _, name in addresses]
+    if fault.probe["kind"] == "import" and "name" in fault.probe:
+        details["imported"] = fault.probe["name"]
     if is_within_client(fault):
         details["within_client"] = True
     if ignored:

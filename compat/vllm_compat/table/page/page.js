@@ -77,10 +77,10 @@ function onRelease(entry, release) {
 
 function drawPanel() {
   const asked = new URLSearchParams(location.hash.slice(1));
-  const entry = data.entries.find((own) => own.name === asked.get("name") && own.kind === asked.get("kind"));
+  const entry = data.entries.find((other) => other.name === asked.get("name") && other.kind === asked.get("kind"));
   if (!entry) return panel.close();
-  const release = data.releases.find((own) => own === asked.get("vllm"));
-  const links = data.releases.map((own) => cell(entry, own, false));
+  const release = data.releases.find((version) => version === asked.get("vllm"));
+  const links = data.releases.map((version) => cell(entry, version, false));
   links[data.releases.indexOf(release)]?.setAttribute("aria-current", "true");
   const close = element("button", { type: "button", onclick: () => panel.close() }, "Close");
   panel.replaceChildren(
@@ -88,8 +88,8 @@ function drawPanel() {
     element("p", {}, `${entry.kind}, ${entry.ranges}`),
     ...(release ? onRelease(entry, release) : []),
     element("p", { className: "faint" }, entry.evidence),
-    element("p", {}, entry.own[0]),
-    element("pre", {}, entry.own[1].replace(/\S+$/, (own) => release ?? own)),
+    element("p", {}, entry.check[0]),
+    element("pre", {}, entry.check[1].replace(/\S+$/, (last) => release ?? last)),
     element("h4", {}, "Every release"),
     element("div", { className: "releases" }, ...links.reverse()),
   );

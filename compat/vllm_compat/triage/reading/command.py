@@ -22,7 +22,7 @@ CARD = re.compile(
 
 
 def find_flags(text: str) -> dict[str, str | None]:
-    """Those of the first server command. A value that may not be passed on is None."""
+    """Return the first server command's flags. A value that may not be passed on is None."""
     starts = itertools.islice(START.finditer(text), MAX_COMMANDS)
     commands = filter(None, (COMMAND.match(text, start.end()) for start in starts))
     return next(filter(None, (flags_in(command[0]) for command in commands)), {})
@@ -30,9 +30,8 @@ def find_flags(text: str) -> dict[str, str | None]:
 
 def flags_in(words: str) -> dict[str, str | None]:
     flags: dict[str, str | None] = {}
-    for flag, value in (
-        own.groups("") for own in itertools.islice(FLAG.finditer(words), MAX_FLAGS)
-    ):
+    for found in itertools.islice(FLAG.finditer(words), MAX_FLAGS):
+        flag, value = found.groups("")
         value = value.strip("'")
         is_harmless = not value or (HARMLESS.fullmatch(value) and not NAMING_CODE.search(flag))
         flags[flag.replace("_", "-")] = value if is_harmless else None
@@ -41,7 +40,7 @@ def flags_in(words: str) -> dict[str, str | None]:
 
 def find_adapters(text: str) -> list[str]:
     found = re.finditer(r"""lora[_-]modules[ =]{1,3}['"]?[\w.-]{1,80}=([\w./-]{1,200})""", text)
-    return [own[1] for own in itertools.islice(found, 2)]
+    return [module[1] for module in itertools.islice(found, 2)]
 
 
 def find_card(text: str) -> str | None:
@@ -50,6 +49,6 @@ def find_card(text: str) -> str | None:
 
 
 def find_writer(text: str) -> str | None:
-    """The transformers that saved the checkpoint, as its config says."""
+    """Return the transformers that saved the checkpoint, as its config says."""
     found = re.search(r"""transformers_version['"]?: ?['"](\d{1,2}\.\d{1,3}\.\d{1,3})""", text)
     return found and found[1]

@@ -48,7 +48,7 @@ def _locate(path: str) -> tuple[str, str | None]:
 
 
 def _start_of_package(folders: list[str]) -> int | None:
-    """In a checkout. Clients have folders called vllm, and so have people's homes."""
+    """Return where the package starts in a checkout. Clients and homes have vllm folders too."""
     known = [
         index
         for index, folder in enumerate(folders)
@@ -62,5 +62,5 @@ def _start_of_package(folders: list[str]) -> int | None:
 
 
 def same_function(one: str, other: str) -> bool:
-    """Whether two names are one, although Markdown eats the underscores of `__init__`."""
+    """Return whether two names are one, although Markdown eats the underscores of `__init__`."""
     return not one or not other or one.strip("_*") == other.strip("_*")

@@ -59,7 +59,7 @@ def _distinct(values: Iterable[str]) -> list[str]:
 
 
 def setting(text: str, name: str) -> list[str]:
-    """The values of `--name x`, `name: x` and `name=x`."""
+    """Return the values of `--name x`, `name: x` and `name=x`."""
     key = name.replace("_", "[_-]")
     pattern = rf"""(?:--{key}[ =]{{1,3}}|(?<![\w-]){key}['"]? {{0,3}}[=:] {{0,3}}){VALUE}"""
     return _distinct(found["value"].rstrip(".:") for found in re.finditer(pattern, text, FLAGS))
@@ -72,7 +72,7 @@ def find_architectures(text: str) -> list[str]:
 
 
 def find_models(text: str) -> list[str]:
-    """Hub ids, paths and bare names, those that a command names first."""
+    """Return hub ids, paths and bare names, those that a command names first."""
     given = _distinct(found["value"].rstrip(".:") for found in MODEL.finditer(text))
     named = (found[0] for found in SIZED_NAME.finditer(text))
     return _distinct(name for name in itertools.chain(given, named) if len(name) > 2)
@@ -94,7 +94,7 @@ def find_labels(text: str) -> int | None:
 
 
 def find_template(text: str) -> str | None:
-    """The name by which a training tool knows a template."""
+    """Return the name by which a training tool knows a template."""
     named = re.findall(r"模板 ?[:=是为] ?(\w{1,40})", text, re.ASCII)
     values = (*setting(text, "template"), *named[:MAX_FOUND])
     return next((value for value in values if re.fullmatch(r"[a-z][a-z0-9_]{1,40}", value)), None)

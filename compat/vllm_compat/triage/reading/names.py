@@ -47,7 +47,7 @@ def distribution_of(package: str) -> str:
 
 
 def pattern_for(spellings: list[str]) -> str:
-    """Matches these squeezed names with a separator between any two letters, longest first."""
+    """Return a pattern for these squeezed names with any separators between their letters."""
     ordered = sorted(spellings, key=len, reverse=True)
     names = "|".join("[-_ ]?".join(name) for name in ordered)
     return rf"(?<![A-Za-z0-9_-])(?P<name>{names})(?![A-Za-z_])"

@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from . import command, launch, messages, told
+from . import command, conversations, launch, plain_errors
+from .plain_errors import HTTP, LOG, QUOTE, USAGE
 from .text import plain
 from .tracebacks import Failure, find_failures
 from .versions import find_clients, find_versions
@@ -16,6 +17,7 @@ OUT_OF_MEMORY = re.compile(
 CHINESE, LEAST_CHINESE = re.compile("[\u4e00-\u9fff]"), 3
 # Issue forms have their headings and boxes in two languages.
 FORM_LINE = re.compile(r"(?m)^(?:#{1,4}|- \[.\]) [^\n]{0,200} / [^\n]{0,200}")
+HTTP_ERROR = re.compile(r"openai\.|\w*(BadRequest|APIStatus|HTTP)")
 SERVER = re.compile(r"vllm serve|vllm\.entrypoints\.openai|vllm-openai")
 
 
@@ -49,21 +51,10 @@ class Report:
 
 def read(pasted: str) -> Report:
     text = plain(pasted)
-    said, raised = told.find_told(pasted), find_failures(text)
+    stated, raised = plain_errors.find(pasted), find_failures(text)
     # A client's exception only carries the server's answer.
-    carriers = [
-        f
-        for f in raised
-        if said[told.HTTP]
-        and f.error
-        and re.match(r"openai\.|\w*(BadRequest|APIStatus|HTTP)", f.error.type)
-    ]
-    failures = [
-        *said[told.USAGE],
-        *(f for f in raised if f not in carriers),
-        *said[told.HTTP],
-        *carriers,
-    ]
+    carriers = [f for f in raised if stated[HTTP] and f.error and HTTP_ERROR.match(f.error.type)]
+    failures = [*stated[USAGE], *(f for f in raised if f not in carriers), *stated[HTTP], *carriers]
     innermost_first = (frame for failure in failures for frame in reversed(failure.frames))
     packages = dict.fromkeys(
         f.package for f in innermost_first if f.package not in (None, "python")
@@ -71,7 +62,7 @@ def read(pasted: str) -> Report:
     return Report(
         versions=find_versions(text, [str(package) for package in packages][:MAX_PACKAGES]),
         failures=failures,
-        quoted=[] if failures else [*said[told.LOG], *said[told.QUOTE]],
+        quoted=[] if failures else [*stated[LOG], *stated[QUOTE]],
         flags=command.find_flags(text),
         adapters=command.find_adapters(text),
         card=command.find_card(text),
@@ -86,8 +77,8 @@ def read(pasted: str) -> Report:
         options=launch.find_options(text),
         not_rebuilt=launch.find_not_rebuilt(text),
         template=launch.find_template(text),
-        conversations=messages.find_conversations(text),
-        capabilities=messages.find_capabilities(text),
+        conversations=conversations.find_conversations(text),
+        capabilities=conversations.find_capabilities(text),
         names_vllm="vllm" in text.lower(),
         uses_server=bool(SERVER.search(text)),
         speaks_of_scores=bool(launch.SCORES.search(text)),

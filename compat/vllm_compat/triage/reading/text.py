@@ -26,7 +26,7 @@ MARGIN = re.compile(r"(?m)^(?: {0,12}[>|](?: |$)){1,5}")
 
 
 def undecorated(text: str) -> str:
-    """With its loggers' prefixes still in place."""
+    """Return the text without markup and colours, but with its loggers' prefixes."""
     text = (
         html.unescape(text).replace("\r\n", "\n").replace(HARMLESS, "").translate(PLAIN_CHARACTERS)
     )

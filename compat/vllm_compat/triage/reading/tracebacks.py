@@ -73,13 +73,18 @@ class Failure:
     error: Error | None = None  # None where the traceback is cut off.
     lacks_inner_frames: bool = False
     starts_at_top: bool = False
-    form: str = "exception"  # Or one of those in `told`.
+    form: str = "exception"  # Or one of those in `plain_errors`.
     # Where there are no frames, the line of code that stands above the error.
     code: str = dataclasses.field(default="", compare=False)
 
     @property
+    def raiser(self) -> Frame | None:
+        """The frame that raised the error, if the report has it."""
+        return self.frames[-1] if self.frames and not self.lacks_inner_frames else None
+
+    @property
     def is_raised_by_reporter(self) -> bool:
-        return bool(self.frames) and self.frames[-1].package is None and not self.lacks_inner_frames
+        return self.raiser is not None and self.raiser.package is None
 
     def within(self, *packages: str) -> list[Frame]:
         return [frame for frame in self.frames if frame.package in packages]
@@ -121,7 +126,7 @@ def find_failures(text: str) -> list[Failure]:
 
 
 def _root(chain: list[_Traceback]) -> Failure:
-    """The worker's rule: an error raised in a handler, with words of its own, is the root."""
+    """Return the chain's root: as in the worker, the last handler's error that has a message."""
     start = 0
     for index, traceback in enumerate(chain):
         if traceback.link == "context" and traceback.error and traceback.error.message:
@@ -204,7 +209,7 @@ def _code(gap: str, prefix: str, is_standard: bool) -> str:
 
 
 def _error(token: re.Match[str]) -> tuple[Error, bool]:
-    """The error, and whether it came out of a wrapper that hides its frames."""
+    """Return the error, and whether it came out of a wrapper that hides its frames."""
     rest = token.string[token.end() : token.end() + MAX_GAP] if token["colon"] else ""
     if token["type"].endswith("ValidationError"):
         if cause := PYDANTIC_CAUSE.search(rest):

@@ -49,7 +49,7 @@ LISTED, STATED, UNSURE, DOUBTED = range(4)
 
 
 def find_versions(text: str, packages: Iterable[str]) -> dict[str, list[str]]:
-    """For each project, the versions that the failure may have come with, likeliest first.
+    """Return for each project the versions that may be the failure's, likeliest first.
 
     `packages` are import names from the tracebacks, to look for beside the projects that we know.
     """
@@ -62,18 +62,13 @@ def find_versions(text: str, packages: Iterable[str]) -> dict[str, list[str]]:
         rf"(?<![\w.]){VERSION} ?(?:版本的?|的|(?:version )?of ) ?{name}",
     )
     mentions = [(LISTED, 0, "vllm", found["version"]) for found in _some(ENGINE_BANNER, text)]
-    mentions += [(STATED, own.start(), "vllm", own["version"]) for own in _some(IMAGE_TAG, text)]
+    mentions += [(STATED, tag.start(), "vllm", tag["version"]) for tag in _some(IMAGE_TAG, text)]
     if "vllm" in text.lower():
         has_client = bool(find_clients(text))
-        unnamed = (
-            own for own in _some(UNNAMED, text) if "vllm" in own[0].lower() or not has_client
-        )
-        listed = (
-            own
-            for own in unnamed
-            if "Name:" not in text[max(own.start() - NEARBY, 0) : own.start()]
-        )
-        mentions += [(UNSURE, own.start(), "vllm", own["version"]) for own in listed]
+        for found in _some(UNNAMED, text):
+            is_of_other = "Name:" in text[max(found.start() - NEARBY, 0) : found.start()]
+            if ("vllm" in found[0].lower() or not has_client) and not is_of_other:
+                mentions.append((UNSURE, found.start(), "vllm", found["version"]))
     for found in (found for p in patterns for found in _some(re.compile(p, flags), text)):
         project = spellings[names.squeezed(found["name"])]
         mentions += [(rank, found.start(), project, version) for rank, version in _weigh(found)]
@@ -122,7 +117,7 @@ def _normal(spelling: str) -> str | None:
 
 
 def find_clients(text: str) -> list[str]:
-    """The known clients that the text names, with or without a version, most often first."""
+    """Return the known clients that the text names, with or without a version, most often first."""
     spellings = {key: name for key, name in names.KNOWN.items() if name not in names.LIBRARIES}
     pattern = re.compile(names.pattern_for(list(spellings)), re.IGNORECASE | re.ASCII)
     counts = Counter(spellings[names.squeezed(found["name"])] for found in _some(pattern, text))

@@ -4,16 +4,17 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from vllm_compat.core.results import SEVERITIES, Finding
+from vllm_compat.core.results import SEVERITIES
 from vllm_compat.inputs.parsers import FLAGS
 from vllm_compat.inputs.server_options import as_flag
 from vllm_compat.run.session import Judged
 from .. import matching, models
-from ..account import Answer, Group
+from ..answer import Answer, Fix, Group
 from ..callers import Caller, callers
 from ..case import Case
 from ..error_messages import gist
 from ..reading.tracebacks import Error, Failure
+from ..sentences import sentence
 from . import runs
 
 CHECKS = ["load", "pooling"]
@@ -21,7 +22,7 @@ MAX_LEFT_OUT = 6
 
 
 def answer(case: Case, failure: Failure) -> Answer | None:
-    clients = list(itertools.islice(callers(case, failure, only_live=True), 1))
+    clients = list(itertools.islice(callers(case, failure, only_runnable=True), 1))
     is_in_engine = failure.within("vllm", "transformers") or _is_bare(failure)
     if not (is_in_engine or clients) or not runs.releases(case):
         return None
@@ -33,11 +34,11 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         cells = case.attempt(group)
         if result := _reproduced(case, failure, group, cells):
             if result.finding is None:
-                result.fix = _without_one_option(case, group)
+                result.fix = _translated(_without_one_option(case, group), group)
             return result
         tried += cells
     if not (model.is_on_hub or case.report.has_config):
-        case.account.ask("What is in the model's config.json?")
+        case.account.ask(sentence("ask-config"))
     return runs.unmatched(case, failure, tried, model.is_faithful, model.is_on_hub)
 
 
@@ -63,7 +64,7 @@ def _is_bare(failure: Failure) -> bool:
 
 
 def _has_something_to_match(failure: Failure) -> bool:
-    """Gigabytes are not installed on a guess that nothing could confirm."""
+    """Return whether a run could confirm the failure, and so is worth installing a release for."""
     if failure.error is None:
         return len(matching.library_frames(failure.frames)) > 1
     return bool(failure.within("vllm", "transformers")) or matching.is_telling(failure.error)
@@ -71,8 +72,8 @@ def _has_something_to_match(failure: Failure) -> bool:
 
 def group_for(case: Case, release: str, model: models.Choice, client: str | None) -> Group:
     clients = {"clients": client} if client else {}
-    own = {"models": [model.entry], **clients, **model.axes}
-    return {**runs.environment(case, release), **own, "checks": CHECKS}
+    axes = {"models": [model.entry], **clients, **model.axes}
+    return {**runs.environment(case, release), **axes, "checks": CHECKS}
 
 
 def _groups(
@@ -102,36 +103,39 @@ def _reproduced(case: Case, failure: Failure, group: Group, cells: list[Judged])
     judged, finding = min(
         matches, key=lambda m: (SEVERITIES.index(m[1].severity), m[0].result.client is not None)
     )
-    result = runs.reproduced(case, failure, group, judged, finding)
-    result.fix = result.fix or _fix_of_model(cells)
+    result = runs.of_finding(case, failure, group, judged, finding)
+    result.fix = result.fix or Fix.of_check(_fix_of_model(cells))
     if (finding.code, finding.severity) == ("pooling.crash", "warning"):
         # The check only warns, since the request is one that vLLM should have turned down.
         result.layer = "client"
-        result.cause += " It is the caller that must stop sending it."
+        result.cause += sentence("caller-must-stop")
     return result
 
 
 def _fix_of_model(cells: list[Judged]) -> dict[str, Any] | None:
-    """How to get right results from this model, where the crash came from asking it wrongly."""
+    """Return how to get right results from this model, where the crash came from a wrong request."""
     findings = (f for judged in cells for f in judged.outcome.findings)
     return next((f.fix for f in findings if f.fix and f.code == "pooling.wrong-result"), None)
 
 
 def _refused(case: Case, failure: Failure, group: Group, cells: list[Judged]) -> Answer | None:
-    """A clear refusal has no finding, but its cell has the error."""
-    error = failure.error
-    for judged in cells if error and matching.is_telling(error) else ():
-        assert error is not None
-        cell = judged.result
-        if cell.status == "unsupported" and matching.is_same_error(
-            error, Error.from_line(cell.reason)
-        ):
-            message = f"vLLM {cell.vllm} refuses this: {gist(error.message)}."
-            finding = Finding("", "load.crash", "note", "vllm", message, cell.reason)
-            result = runs.reproduced(case, failure, group, judged, finding)
-            result.finding = None
-            return result
+    """Return the answer if a cell is `unsupported`, which has no finding, with the reported error."""
+    if not (failure.error and matching.is_telling(failure.error)):
+        return None
+    for judged in (judged for judged in cells if judged.result.status == "unsupported"):
+        if matching.is_same_error(failure.error, Error.from_line(judged.result.reason)):
+            who = f"vLLM {judged.result.vllm}"
+            cause = sentence("refuses", who=who, message=gist(failure.error.message))
+            result = Answer("reproduced", cause, "vllm", failure)
+            return runs.with_evidence(case, group, judged, result)
     return None
+
+
+def _translated(fix: dict[str, Any] | None, group: Group) -> Fix | None:
+    names = group["models"][0].get("options", ())
+    summaries = (sentence("leave-out", flag=as_flag(name)) for name in names)
+    known = (Fix(summary, fix) for summary in summaries if fix and summary.en == fix["summary"])
+    return next(known, Fix.of_check(fix))
 
 
 def _without_one_option(case: Case, group: Group) -> dict[str, Any] | None:

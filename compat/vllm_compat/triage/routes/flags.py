@@ -2,18 +2,21 @@
 
 import re
 import shlex
+from dataclasses import dataclass
 
 from vllm_compat.checks.serve.successors import PAIRS, pairs_as_json
 from vllm_compat.core.errors import nearest
 from vllm_compat.core.ranges import as_ranges
-from vllm_compat.inputs import advice as notices
-from vllm_compat.inputs import server_options
-from .. import history, sources
-from ..account import Answer, advice
+from vllm_compat.inputs import advice, server_options
+from vllm_compat.inputs.history import releases_with
+from .. import source_search, upgrades
+from ..answer import Answer, Fix
 from ..case import Case
 from ..reading.command import flags_in
-from ..reading.told import USAGE
+from ..reading.plain_errors import USAGE
 from ..reading.tracebacks import Failure
+from ..sentences import Text, sentence
+from . import runs
 
 CHOICE = re.compile(
     r"argument (?P<flag>--[\w-]+)\S*: invalid choice: "
@@ -23,127 +26,143 @@ ARGUMENT = re.compile(r"argument (?:-\w+/)?(--[\w-]+)")
 # argparse names the function that was to convert the value.
 NOT_JSON = re.compile(rf"({PAIRS.pattern})'? .{{0,60}}\b(?:loads|[Jj][Ss][Oo][Nn])\b")
 MAX_FLAGS = 4
-# The cause, the change to make, and the affected releases.
-Told = tuple[str, str, str | None]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What the sources show of one refused flag."""
+
+    cause: Text
+    change: Text
+    affected: str | None = None
+    is_upgrade: bool = False
 
 
 def answer(case: Case, failure: Failure) -> Answer | None:
     if failure.form != USAGE or failure.error is None or not case.report.names_vllm:
         return None
-    release, message = case.releases.known("vllm"), failure.error.message
+    flags, found = _explain(case, failure.error.message)
+    result = None
+    if found:
+        cause, change = (
+            sum((e.cause for e in found), Text()),
+            sum((e.change for e in found), Text()),
+        )
+        result = Answer("explained", cause, "client", failure, Fix(change))
+        result.evidence, result.affected = (
+            "The flags of every release were read.",
+            found[0].affected,
+        )
+        case.explained(result, "serve.flag", flags)
+    if release := case.releases.runnable("vllm"):
+        # A command without the flag is no fix where the advice is to upgrade.
+        wants_command = not any(explanation.is_upgrade for explanation in found)
+        return _run(case, failure, release, flags, result, wants_command)
+    return result
+
+
+def _explain(case: Case, message: str) -> tuple[dict[str, str | None], list[Explanation]]:
+    """Return the flags that argparse's message refuses, and what the sources show of them."""
+    release, found = case.releases.known("vllm"), list[Explanation | None]()
     if message.startswith("unrecognized"):
         flags = dict(list(flags_in(message).items())[:MAX_FLAGS])
-        told = [own for flag in flags if (own := _of_flag(case, flag.partition(".")[0], release))]
+        found = [_of_flag(case, flag.partition(".")[0], release) for flag in flags]
     elif choice := CHOICE.match(message):
         flags = flags_in(shlex.join([choice["flag"], choice["value"]]))
-        told = [own for own in [_of_choice(choice, release)] if own]
+        found = [_of_choice(choice, release)]
     else:
         named = ARGUMENT.findall(message)[:1]
-        flags, told = {flag: case.report.flags.get(flag) for flag in named}, []
+        flags = {flag: case.report.flags.get(flag) for flag in named}
         if named and (pairs := NOT_JSON.search(message)):
             flags = {named[0]: pairs[1]}
-            cause = f"This vLLM takes `{named[0]}` only as JSON."
-            told = [(cause, f"Write `{named[0]} '{pairs_as_json(pairs[1])}'`.", None)]
-    result = _explained(case, failure, told)
-    runnable = case.releases.runnable("vllm")
-    return (runnable and _run(case, failure, runnable, flags, result)) or result
+            change = sentence("write", words=f"{named[0]} '{pairs_as_json(pairs[1])}'")
+            found = [Explanation(sentence("flag-takes-json", flag=named[0]), change)]
+    return flags, list(filter(None, found))
 
 
-def _of_flag(case: Case, flag: str, release: str | None) -> Told | None:
-    current = sources.current("vllm")
-    has_it = sources.each(current, lambda version: server_options.has(version, flag))
-    having = history.History("vllm", {version: True for version in current if has_it[version]})
+def _of_flag(case: Case, flag: str, release: str | None) -> Explanation | None:
+    having = releases_with(flag, server_options.has)
     if release in having.found:
-        case.account.known.append(f"vLLM {release} has `{flag}` in its source.")
-        case.account.ask("What does `vllm --version` print where it fails?")
+        case.account.known.append(sentence("flag-is-there", release=release, flag=flag))
+        case.account.ask(sentence("ask-vllm-version"))
         return None
-    lacking = f"vLLM {as_ranges((v for v in current if not has_it[v]), current)}"
+    newest = having.releases[-1]
     if not having.found:
-        near = nearest(flag, server_options.names_in(release or current[-1]), cutoff=0.8)
-        change = f"Write `{near}`." if near else f"Drop `{flag}`."
-        return f"No vLLM release has the flag `{flag}`.", change, None
-    is_current = current[-1] in having.found
-    if first := having.first_after(release) if release or is_current else None:
-        cause = f"The flag `{flag}` is newer than this vLLM: it is there from {first} on."
-        return cause, f"Upgrade to vLLM {first} or later, or drop `{flag}`.", lacking
-    last = having.last_before(release)
-    assert last is not None
-    gone = current[current.index(last) + 1]
-    cause = f"The flag `{flag}` is last in vLLM {last}, and gone from {gone}."
-    return cause, _in_place_of(case, flag, last, release or gone), lacking
+        near = nearest(flag, server_options.names_in(release or newest), cutoff=0.8)
+        change = sentence("write", words=near) if near else sentence("drop", flag=flag)
+        return Explanation(sentence("flag-never-was", flag=flag), change)
+    lacking = f"vLLM {as_ranges({*having.releases} - {*having.found}, having.releases)}"
+    if (release or newest in having.found) and (first := having.first_after(release)):
+        cause = sentence("flag-is-newer", flag=flag, first=first)
+        change = sentence("upgrade-or-drop", first=first, name=flag)
+        if not having.stays_from(first):
+            cause, change = upgrades.for_passing_name(flag, having)
+        return Explanation(cause, change, lacking, is_upgrade=True)
+    last = str(having.last_before(release))
+    gone = having.releases[having.releases.index(last) + 1]
+    cause = sentence("flag-is-gone", flag=flag, last=last, gone=gone)
+    return Explanation(cause, _in_place_of(case, flag, last, release or gone), lacking)
 
 
-def _in_place_of(case: Case, flag: str, last: str, release: str) -> str:
-    advised = (own for text in server_options.notices(last, flag) for own in notices.names_in(text))
-    named = (server_options.as_flag(own.partition(".")[0]) for own in advised)
-    successor = next(
-        (own for own in named if own != flag and server_options.has(release, own)), None
-    )
-    if successor in case.report.flags:
-        return f"Drop `{flag}`; `{successor}` is enough."
-    if successor:
-        return f"Drop `{flag}`, and use `{successor}`, as its deprecation notice says."
-    return f"Drop `{flag}`, or stay on vLLM {last}."
+def _in_place_of(case: Case, flag: str, last: str, release: str) -> Text:
+    """Return what to do without the flag, by the notices of the last release that had it."""
+    names = (name for text in server_options.notices(last, flag) for name in advice.names_in(text))
+    for successor in (server_options.as_flag(name.partition(".")[0]) for name in names):
+        if successor != flag and server_options.has(release, successor):
+            if successor in case.report.flags:
+                return sentence("drop-as-covered", flag=flag, successor=successor)
+            return sentence("drop-for-successor", flag=flag, successor=successor)
+    return sentence("drop-or-stay", flag=flag, last=last)
 
 
-def _of_choice(choice: re.Match[str], release: str | None) -> Told | None:
+def _of_choice(choice: re.Match[str], release: str | None) -> Explanation | None:
     flag, value = choice["flag"], choice["value"]
-    listed = re.findall(r"[\w.-]*\w", choice["rest"].partition("from")[2])
+    choices = re.findall(r"[\w.-]*\w", choice["rest"].partition("from")[2])
     is_word = re.fullmatch(r"[\w.-]+", value)
     # Quotes show a stray space.
-    cause = f"This vLLM has no value `{value if is_word else repr(value)}` for `{flag}`."
-    choose = (cause, f"Choose one of {', '.join(listed[:12])}.", None) if listed else None
-    if value.isdigit() or not is_word:  # Only a name can be dated from the sources.
-        return choose
-    having = history.of_name("vllm", value, release, listed)
-    is_open = release not in having.found and (
-        release or sources.current("vllm")[-1] in having.found
-    )
-    if is_open and (first := having.first_after(release)):
-        cause += f" `{value}` is newer than that release: vLLM has it from {first} on."
-        return cause, f"Upgrade to vLLM {first} or later.", f"vLLM before {first}"
-    if near := nearest(value, listed, cutoff=0.8):
-        return cause, f"Write `{near}`.", None
-    return choose
-
-
-def _explained(case: Case, failure: Failure, told: list[Told]) -> Answer | None:
-    if not told:
-        return None
-    cause = " ".join(own[0] for own in told)
-    result = Answer("explained", cause, "client", failure, affected=told[0][2])
-    result.evidence = "The flags of every release were read."
-    result.fix = advice(" ".join(own[1] for own in told))
-    return case.explained(result, "serve.flag")
+    cause = sentence("no-such-choice", value=value if is_word else repr(value), flag=flag)
+    if is_word and not value.isdigit():  # Only a name can be dated from the sources.
+        having = source_search.trace_name("vllm", value, release, choices)
+        is_lacking = release not in having.found if release else having.releases[-1] in having.found
+        if is_lacking and (first := having.first_after(release)):
+            newer, change = upgrades.for_newer_name(value, having, first)
+            return Explanation(cause + newer, change, f"vLLM before {first}", is_upgrade=True)
+        if near := nearest(value, choices, cutoff=0.8):
+            return Explanation(cause, sentence("write", words=near))
+    change = sentence("choose", choices=", ".join(choices[:12]))
+    return Explanation(cause, change) if choices else None
 
 
 def _run(
-    case: Case, failure: Failure, release: str, flags: dict[str, str | None], read: Answer | None
+    case: Case,
+    failure: Failure,
+    release: str,
+    refused: dict[str, str | None],
+    explained: Answer | None,
+    wants_command: bool,
 ) -> Answer | None:
-    """Only flags and plain values are put to the parser, since it opens and imports what others name."""
-    given = {**flags, **case.report.flags}
-    words = [
-        word for flag, value in given.items() if value is not None for word in (flag, value) if word
-    ]
-    script = case.folder.write_input(
-        "command", ".sh", f"vllm serve YOUR_MODEL {shlex.join(words)}\n"
-    )
+    """Put the command to the release's parser. Return `explained` unless that refuses the flag too.
+
+    Only flags and plain values are passed, since the parser opens and imports what others name.
+    """
+    given = {**refused, **case.report.flags}
+    words = [word for pair in given.items() if pair[1] is not None for word in pair if word]
+    command = f"vllm serve YOUR_MODEL {shlex.join(words)}\n"
+    script = case.folder.write_input("command", ".sh", command)
     group = {"vllm": release, "deployments": script, "checks": ["serve"]}
-    if read:
-        read.groups = [group]
-    for judged in case.attempt(group):
-        for finding in (
-            f for f in judged.outcome.findings if f.name in flags and f.severity == "error"
-        ):
-            result = read or Answer("", finding.message, "client", failure)
-            result.verdict, result.finding, result.groups = "reproduced", finding, [group]
-            result.evidence = f"The parser of vLLM {release} refused the flag."
-            # Dropping the flag is no fix where the advice is to upgrade.
-            if finding.fix and not (result.fix and result.fix["summary"].startswith("Upgrade")):
-                result.fix = {**finding.fix, "summary": (result.fix or finding.fix)["summary"]}
-                if None in given.values():
-                    result.remarks.append(
-                        "Flags with a path or a key are left out of that command."
-                    )
-            return result
-    return None
+    if explained:
+        explained.groups = [group]
+    findings = (finding for judged in case.attempt(group) for finding in judged.outcome.findings)
+    finding = next((f for f in findings if f.name in refused and f.severity == "error"), None)
+    if finding is None:
+        return explained
+    result = explained or Answer("reproduced", runs.cause_of(finding), "client", failure)
+    result.verdict, result.finding, result.groups = "reproduced", finding, [group]
+    result.evidence = f"The parser of vLLM {release} refused the flag."
+    if finding.fix and wants_command:
+        result.fix = (
+            Fix(result.fix.summary, finding.fix) if result.fix else Fix.of_check(finding.fix)
+        )
+        if None in given.values():
+            result.remarks.append("Flags with a path or a key are left out of that command.")
+    return result

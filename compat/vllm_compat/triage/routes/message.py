@@ -1,17 +1,19 @@
 """A message that vLLM or transformers gives on purpose: where it stands, and under which condition."""
 
 import re
+from collections.abc import Iterator
 
 from packaging.version import Version
 
-from .. import history, origins, remedies
-from ..account import Answer, advice
+from vllm_compat.inputs.history import History
+from .. import message_origins, remedies, source_search
+from ..answer import Answer, Fix
 from ..case import Case
 from ..error_messages import gist, misfit_of
-from ..history import History
-from ..origins import Origin
-from ..reading.told import LOG, QUOTE, USAGE
+from ..message_origins import Origin
+from ..reading.plain_errors import LOG, QUOTE, USAGE
 from ..reading.tracebacks import Failure
+from ..sentences import Text, release_ranges, sentence, title
 from . import engine
 
 UNSUPPORTED = re.compile(r"(?i)\b(?:not (?:yet |currently )?|un)support")
@@ -19,93 +21,91 @@ PROJECTS = ("vllm", "transformers")
 
 
 def answer(case: Case, failure: Failure) -> Answer | None:
-    """None where the source shows no change to make. What it does show is kept in the account."""
+    """Return None where the source shows no change to make, and keep what it shows in the account."""
     error = failure.error
     if error is None or failure.form == USAGE or misfit_of(error) or failure.is_raised_by_reporter:
         return None
     # Both projects may have had these words, so the one whose release is stated goes first.
-    projects = sorted(_projects(failure), key=lambda own: not case.releases.known(own))
+    projects = sorted(_projects(failure), key=lambda project: not case.releases.known(project))
     found = filter(None, (_find(case, project, failure) for project in projects))
     if not error.message or not (origin := next(found, None)):
         return None
-    project, having = origin.project, origins.history_of(origin, error.message)
+    project, having = origin.project, message_origins.history_of(origin, error.message)
     origin, reported = _dated(case, origin, having)
-    cause, releases = (
-        _cause(origin, having, reported, error.message),
-        [reported] if reported else list(having.found),
-    )
+    cause = _cause(origin, having, reported, error.message)
+    releases = [reported] if reported else list(having.found)
     ways = remedies.for_origin(origin, releases, case.releases.known("vllm"))
     # A release that says what it does not support has named the cause, even without a way out.
     conditions, words = " ".join(origin.statement.conditions), " ".join(origin.statement.pieces)
     is_plain = conditions and (UNSUPPORTED.search(words) or "capability" in conditions)
     if not (ways or is_plain):
-        case.account.known += (
-            [cause, *_changes(origin, having)] if origin.statement.conditions else []
-        )
+        if conditions:
+            case.account.known += [cause, *_later_changes(origin, having)]
         case.traced.append(failure)
         return None
-    cause = " ".join([cause, *filter(None, (own.cause for own in ways))])
-    result = Answer("explained", cause, project, failure, affected=str(having))
-    result.evidence = (
-        f"The message stands at {origin.place} in {history.title(project)} {origin.release}."
-    )
-    result.remarks = _changes(origin, having)
-    result.fix = advice(" ".join(own.summary for own in ways)) if ways else None
-    return engine.confirmed(case, failure, case.explained(result, "load.crash", "unsupported"))
+    cause = sum((way.cause for way in ways), cause)
+    fix = Fix(sum((way.summary for way in ways), Text())) if ways else None
+    result = Answer("explained", cause, project, failure, fix)
+    result.affected = f"{title(project)} {having.ranges}"
+    result.evidence = f"The message stands at {origin.place} in {title(project)} {origin.release}."
+    result.remarks = [change.en for change in _later_changes(origin, having)]
+    case.explained(result, "load.crash", (origin.statement.pieces, origin.values), "unsupported")
+    return engine.confirmed(case, failure, result)
 
 
 def _projects(failure: Failure) -> list[str]:
-    raiser = (
-        failure.frames[-1].package if failure.frames and not failure.lacks_inner_frames else None
-    )
-    return [own for own in PROJECTS if raiser in (own, None, "python")]
+    """Return the projects that may have raised it."""
+    return [
+        project
+        for project in PROJECTS
+        if not failure.raiser or failure.raiser.package in (project, "python")
+    ]
 
 
 def _find(case: Case, project: str, failure: Failure) -> Origin | None:
-    known, samples = case.releases.known(project), history.samples(project)
+    known, samples = case.releases.known(project), source_search.samples(project)
     likely = [known] if known else list(case.releases.of(project).versions[:1])
     if failure.form in (LOG, QUOTE):  # It may be anybody's words, so it is not worth a long search.
-        found = origins.find(project, likely or samples[:1], failure)
-        return found if found and found.words >= origins.LEAST_WHEN_CUT else None
+        found = message_origins.find(project, likely or samples[:1], failure)
+        return found if found and found.words >= message_origins.LEAST_WHEN_CUT else None
     # The other project is likelier to have it than another release than the stated one.
     if known and not failure.within(project):
-        return origins.find(project, likely, failure)
-    return origins.find(project, likely, failure) or origins.find(project, samples, failure)
+        return message_origins.find(project, likely, failure)
+    return message_origins.find(project, likely, failure) or message_origins.find(
+        project, samples, failure
+    )
 
 
 def _dated(case: Case, origin: Origin, having: History[Origin]) -> tuple[Origin, str | None]:
-    """The origin to go by, and the reported release if it is one that has the message."""
+    """Return the origin to go by, and the reported release if it is one that has the message."""
     reported = case.releases.known(origin.project)
     if reported in having.found:
         return origin, reported
+    releases = release_ranges(origin.project, having.ranges)
     if reported:
-        case.account.ask(
-            f"This message is one of {having}, and not of {reported}. Is the version from the "
-            "environment that failed?"
-        )
+        doubt = sentence("message-of-others", releases=releases, version=reported)
+        case.account.ask(doubt + sentence("ask-same-environment"))
     case.releases.narrow(origin.project, list(having.found))
-    case.account.note("inferred", f"The message is one of {having}.")
-    return max([*reversed(having.found.values()), origin], key=lambda own: own.words), None
+    case.account.note("inferred", f"The message is one of {releases.en}.")
+    return max([*reversed(having.found.values()), origin], key=lambda other: other.words), None
 
 
-def _cause(origin: Origin, having: History[Origin], reported: str | None, message: str) -> str:
-    who, own = (
-        f"{history.title(origin.project)} {reported}" if reported else str(having),
-        origin.statement,
-    )
-    when = f" It does so when `{own.conditions[-1]}`." if own.conditions else ""
-    return f"{who} {'warns' if own.is_warning else 'refuses this'}: {gist(message)}.{when}"
+def _cause(origin: Origin, having: History[Origin], reported: str | None, message: str) -> Text:
+    who, statement = release_ranges(origin.project, reported or having.ranges), origin.statement
+    if statement.is_warning:
+        cause = sentence("warns", who=who, message=gist(message))
+    else:
+        cause = sentence("refuses", who=who, message=gist(message))
+    return sum((sentence("condition", condition=c) for c in statement.conditions[-1:]), cause)
 
 
-def _changes(origin: Origin, having: History[Origin]) -> list[str]:
-    title, condition, said = history.title(origin.project), origin.statement.conditions[-1:], []
-    later = (own for v, own in having.found.items() if Version(v) > Version(origin.release))
-    if other := next(
-        (own for own in later if own.statement.conditions[-1:] not in (condition, [])), None
-    ):
-        said.append(
-            f"From {title} {other.release} on, the condition is `{other.statement.conditions[-1]}`."
-        )
+def _later_changes(origin: Origin, having: History[Origin]) -> Iterator[Text]:
+    """Yield from which later release on the message has another condition, or is gone."""
+    project, condition = title(origin.project), origin.statement.conditions[-1:]
+    for release, later in having.found.items():
+        new = later.statement.conditions[-1:]
+        if Version(release) > Version(origin.release) and new and new != condition:
+            yield sentence("condition-changes", project=project, first=release, condition=new[0])
+            break
     if gone := having.gone_after(origin.release):
-        said.append(f"From {title} {gone} on, no message has these words.")
-    return said
+        yield sentence("message-is-gone", project=project, first=gone)

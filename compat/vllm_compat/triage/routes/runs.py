@@ -4,10 +4,11 @@ from packaging.version import Version
 
 from vllm_compat.core.results import Finding
 from vllm_compat.run.session import Judged
-from ..account import Answer, Group
+from ..answer import Answer, Fix, Group
 from ..case import Case
 from ..matching import is_same_crash, is_same_error
 from ..reading.tracebacks import Error, Failure
+from ..sentences import Text, listed, sentence
 
 # Each release is gigabytes.
 MAX_RELEASES = 2
@@ -36,17 +37,29 @@ def same_crashes(failure: Failure, cells: list[Judged]) -> list[tuple[Judged, Fi
     ]
 
 
-def reproduced(
+def cause_of(finding: Finding) -> Text:
+    """Return the finding's message, which is English, as an answer's cause."""
+    return Text(finding.message, sentence("same-failure", message=finding.message).zh)
+
+
+def of_finding(
     case: Case, failure: Failure, group: Group, judged: Judged, finding: Finding
 ) -> Answer:
+    fix = Fix.of_check(finding.fix)
+    result = Answer("reproduced", cause_of(finding), finding.layer, failure, fix, finding)
+    return with_evidence(case, group, judged, result)
+
+
+def with_evidence(case: Case, group: Group, judged: Judged, result: Answer) -> Answer:
+    """Add to the answer the cell in which its failure was reproduced."""
     cell = judged.result
     case.releases.settle("vllm", cell.vllm)
     device = "a GPU" if cell.evidence == "gpu" else "the CPU"
-    alike = "the frames that the report has" if failure.error is None else "the same error"
-    result = Answer("reproduced", finding.message, finding.layer, failure, finding)
+    has_error = result.failure and result.failure.error
+    alike = "the same error" if has_error else "the frames that the report has"
     result.evidence = f"Running {cell.row} on vLLM {cell.vllm}, on {device}, gave {alike}."
     result.affected = f"vLLM {cell.vllm} with transformers {cell.transformers}; others were not run"
-    result.fix, result.groups = finding.fix, [group]
+    result.groups = [group]
     return result
 
 
@@ -56,7 +69,7 @@ def _has_its_error(failure: Failure, cells: list[Judged]) -> bool:
 
 
 def _other_torch(case: Case, cells: list[Judged]) -> list[str]:
-    """A matrix does not pin torch, since each release is compiled against one."""
+    """Return a remark if the report's torch differs. Each release is compiled against its own."""
     stated = case.report.versions.get("torch", [])[:1]
     used = [j.environment["packages"].get("torch") for j in cells if j.environment][:1]
     return [
@@ -78,35 +91,30 @@ def unmatched(
     Without `is_theirs`, the model is one that we made up, and its own faults are nobody's concern.
     """
     if not case.may_run:
-        cause = "The sources alone do not show the cause. Running the matrix may."
-        return Answer("needs-info", cause, failure=failure)
+        return Answer("needs-info", sentence("not-run"), failure=failure)
     stopped = [j.result for j in cells if j.result.status in ("untested", "error", "unsupported")]
     is_guess = case.releases.of("vllm").basis == "dates"
     versions = ", ".join(dict.fromkeys(judged.result.vllm for judged in cells))
+    verdict = "needs-info"
     if failure is None:
-        result = Answer("needs-info", "The report has no error to compare a run with.")
+        cause = sentence("no-error")
     elif _has_its_error(failure, cells):
-        cause = f"The same error occurred on vLLM {versions}, but not through the same frames."
-        result = Answer("needs-info", cause)
+        cause = sentence("other-frames", versions=versions)
     elif stopped or not cells:
-        result = Answer("needs-info", "The set-up could not be rebuilt here in full.")
+        cause = sentence("not-rebuilt")
     elif is_faithful and not (is_guess or case.left_out):
-        result = Answer("not-reproduced", f"The error did not occur here on vLLM {versions}.")
+        verdict, cause = "not-reproduced", sentence("did-not-occur", versions=versions)
     else:
-        cause = f"The error did not occur on vLLM {versions}, but part of the set-up was a guess."
-        result = Answer("needs-info", cause)
-    result.failure, result.remarks = failure, _other_torch(case, cells)
+        cause = sentence("did-not-occur-on-a-guess", versions=versions)
+    result = Answer(verdict, cause, failure=failure, remarks=_other_torch(case, cells))
     cells, stopped = (cells, stopped) if is_theirs else ([], [])
     result.remarks += dict.fromkeys(f"{cell.row}: {cell.reason}" for cell in stopped)
     errors = {f.id: f for j in cells for f in j.outcome.findings if f.severity == "error"}
     for finding in list(errors.values())[:MAX_OTHER_FINDINGS]:
         error = f" ({finding.error})" if finding.code.endswith("crash") else ""
-        fix = (
-            f" Verified fix: {finding.fix['summary']}"
-            if finding.fix and finding.fix["verified"]
-            else ""
-        )
+        found = finding.fix or {}
+        fix = f" Verified fix: {found['summary']}" if found.get("verified") else ""
         result.remarks.append(f"This set-up does have a fault. {finding.message}{error}{fix}")
     if case.left_out:
-        case.account.ask(f"Does it also fail without {' and '.join(case.left_out)}?")
+        case.account.ask(sentence("ask-without", parts=listed(case.left_out)))
     return result

@@ -1,4 +1,4 @@
-"""A name or call that does not fit the release: the signature check, on the client or a probe."""
+"""A name or call that does not fit the release: the signature check, on the client or on its failing line."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,16 +9,17 @@ from vllm_compat.core.results import Finding
 from vllm_compat.run.session import Judged
 from vllm_compat.runtime.environments import building
 from vllm_compat.runtime.environments.environment import Request
-from .. import affected_releases, matching, probes, sources
-from ..account import Answer, advice
+from .. import affected_releases, matching, minimal_client, sources
 from ..affected_releases import AffectedReleases, group_for
+from ..answer import Answer, Fix
 from ..callers import Caller, callers
 from ..case import Case
-from ..error_messages import misfit_of
+from ..error_messages import Misfit, misfit_of
 from ..reading.tracebacks import Failure
+from ..sentences import Text, sentence
 from . import engine
 
-# Where the release is not known, and no probe shows where to look.
+# Where the release is not known, and no failing line shows where to look.
 SAMPLE_STEP = 8
 
 
@@ -36,35 +37,36 @@ def answer(case: Case, failure: Failure) -> Answer | None:
     if misfit.kind in ("import", "module") and not misfit.is_in_vllm:
         return None
     reported, current = _reported_releases(case), sources.current("vllm")
-    probe = probes.for_failure(failure, (reported or current[-1:])[0])
-    probed = (
-        affected_releases.of_probe(case, failure, probe, reported)
-        if probe
-        else AffectedReleases([], [])
-    )
-    releases = reported or probed.failing[-1:] + probed.failing[:1] or current[::-SAMPLE_STEP]
+    line = minimal_client.for_failure(failure, (reported or current[-1:])[0])
+    of_line = AffectedReleases([], [])
+    if line:
+        of_line = affected_releases.of_minimal_client(case, failure, line, reported)
+    releases = reported or of_line.failing[-1:] + of_line.failing[:1] or current[::-SAMPLE_STEP]
     for caller in callers(case, failure):
         for match in _matches(case, failure, caller, releases):
-            return _explained(case, failure, match, probed)
+            return _explained(case, failure, match, of_line)
     # Another library may have a class of the same name, so vLLM's must once have fitted.
     fitted = (
-        affected_releases.has_name(v, misfit) for v in probed.fitting[:1] + probed.fitting[-1:]
+        affected_releases.has_name(v, misfit) for v in of_line.fitting[:1] + of_line.fitting[-1:]
     )
-    if probe is None or not (probe.is_exact or any(fitted)):
+    if line is None or not (line.is_exact or any(fitted)):
         return None
-    if not set(releases) & set(probed.failing):
-        is_sure = (probe.is_exact or probed.failing) and affected_releases.has_name(
+    if not set(releases) & set(of_line.failing):
+        is_sure = (line.is_exact or of_line.failing) and affected_releases.has_name(
             releases[0], misfit
         )
-        return _not_in_this_release(case, failure, probed) if is_sure else None
-    caller = Caller(case.folder.write_input("reported", ".py", probe.source), is_probe=True)
+        return _not_in_this_release(case, failure, of_line) if is_sure else None
+    caller = Caller(case.folder.write_input("reported", ".py", line.source), is_minimal=True)
     case.account.note("inferred", f"The failing use of vLLM is restated in {caller.source}.")
     found = next(_matches(case, failure, caller, releases), None)
-    return _explained(case, failure, found, probed) if found else None
+    return _explained(case, failure, found, of_line) if found else None
 
 
 def _reported_releases(case: Case) -> list[str]:
-    """Dates are no guide here: this kind of fault comes from releases of different times."""
+    """Return the releases that the report states or shows, and none that were guessed by date.
+
+    This kind of fault comes from packages of different times.
+    """
     if "vllm" not in case.report.versions and not any(
         f.within("vllm") for f in case.report.failures
     ):
@@ -85,40 +87,40 @@ def _matches(case: Case, failure: Failure, caller: Caller, releases: list[str]) 
                 yield Match(caller, judged, alike[0])
 
 
-def _not_in_this_release(case: Case, failure: Failure, probed: AffectedReleases) -> Answer | None:
+def _not_in_this_release(case: Case, failure: Failure, of_line: AffectedReleases) -> Answer | None:
     reported = _reported_releases(case)
-    if not reported or not set(reported) <= set(probed.fitting):
+    if not reported or not set(reported) <= set(of_line.fitting):
         return None
-    cause = f"The source of vLLM {', '.join(reported)} has what the error says is missing."
-    cause += f" The error would arise on {probed}." if probed.failing else ""
-    case.account.ask(
-        'What does `python -c "import vllm; print(vllm.__version__, vllm.__file__)"` print where '
-        "it fails? Another copy, or a file or folder called vllm, may be imported instead."
-    )
+    cause = sentence("source-has-it", versions=", ".join(reported))
+    if of_line.failing:
+        cause += sentence("would-arise-on", releases=of_line.text)
+    case.account.ask(sentence("ask-vllm-file"))
     return Answer("not-reproduced", cause, failure=failure)
 
 
-def _explained(case: Case, failure: Failure, match: Match, probed: AffectedReleases) -> Answer:
+def _explained(case: Case, failure: Failure, match: Match, of_line: AffectedReleases) -> Answer:
     caller, judged, finding = match.caller, match.judged, match.finding
     release, misfit = judged.result.vllm, misfit_of(failure.error)
     assert misfit is not None
-    place = (
-        "" if caller.is_probe else f" The line is {finding.file}:{finding.line} in {caller.name}."
-    )
-    result = Answer("explained", finding.message + place, finding.layer, failure, finding)
+    cause = Text(finding.message, _restated(finding, misfit).zh)
+    if not caller.is_minimal:
+        cause += sentence(
+            "failing-line", place=f"{finding.file}:{finding.line}", client=caller.name
+        )
+    result = Answer("explained", cause, finding.layer, failure, finding=finding)
     result.groups = [group_for(caller.source, release)]
     result.evidence = f"The sources of {caller.name} and vLLM {release} were read."
     if finding.details.get("within_client"):
-        result.cause += " Both sides are the client's own code, so changing vLLM will not mend it."
+        result.cause += sentence("both-sides-in-client")
         result.affected = f"{caller.name}, with any vLLM"
-        result.fix = advice("Make the method take what its caller passes.")
+        result.fix = Fix(sentence("mend-method"))
     else:
-        is_probed = release in probed.failing
-        reach = probed if is_probed else affected_releases.of_client(case, caller, finding, judged)
-        result.affected = f"vLLM {reach}"
-        result.fix = advice(
-            " ".join(affected_releases.ways_out(case, caller, misfit, finding, judged, reach))
+        line_fails = release in of_line.failing
+        reach = (
+            of_line if line_fails else affected_releases.of_client(case, caller, finding, judged)
         )
+        ways = affected_releases.ways_out(case, caller, misfit, finding, judged, reach)
+        result.affected, result.fix = reach.text.en, Fix(sum(ways, Text()))
     if caller.project and caller.version:
         case.releases.settle(caller.project, caller.version)
     if not _reported_releases(case):
@@ -130,8 +132,35 @@ def _explained(case: Case, failure: Failure, match: Match, probed: AffectedRelea
     return result
 
 
+def _restated(finding: Finding, misfit: Misfit) -> Text:
+    """Say from the finding's data what its message says, since a check writes only English."""
+    details, name = finding.details, misfit.name
+    *callers, callee = details.get("called", [misfit.owner])
+    if misfit.kind == "keyword" and callers:
+        text = sentence("no-argument-passed-on", callee=callee, name=name, caller=callers[0])
+    elif misfit.kind == "keyword":
+        text = sentence("no-argument", callee=callee, name=name)
+    elif misfit.kind == "module" and (imported := details.get("imported")):
+        text = sentence("no-module-to-import-from", module=misfit.owner, name=imported)
+    elif misfit.kind == "module":
+        text = sentence("no-module", module=misfit.owner)
+    elif misfit.kind == "import":
+        text = sentence("nothing-to-import", module=misfit.owner, name=name)
+    elif misfit.kind in ("attribute", "field"):
+        text = sentence("no-attribute", owner=misfit.owner, name=name)
+    else:
+        return Text(finding.message, finding.message)
+    hints = {
+        "moved": sentence("hint-moved", replacement=details.get("replacement")),
+        "advised": sentence("hint-advised", replacement=details.get("replacement")),
+        "similar": sentence("hint-similar", replacement=details.get("replacement")),
+    }
+    text += hints.get(details.get("hint", ""), Text())
+    return text + sentence("see", place=details["written_at"]) if "written_at" in details else text
+
+
 def _run(case: Case, failure: Failure, match: Match, result: Answer) -> None:
-    """The client itself where we can drive it, and otherwise the finding's reproduction."""
+    """Run the client if we can drive it, or else the finding's reproduction, and update `result`."""
     finding, release = match.finding, match.judged.result.vllm
     try:
         if match.caller.is_runnable and (
@@ -152,10 +181,7 @@ def _run(case: Case, failure: Failure, match: Match, result: Answer) -> None:
             f"The failing use was tried on its own in vLLM {release}, and gave this error."
         )
     elif holds is False:
-        result.verdict, result.cause = (
-            "not-reproduced",
-            f"That line works in the real vLLM {release}.",
-        )
+        result.verdict, result.cause = "not-reproduced", sentence("line-works", release=release)
         result.layer = result.affected = result.fix = result.finding = None
     else:
         result.remarks.append(f"Its reproduction was {finding.details['confirmation']}.")

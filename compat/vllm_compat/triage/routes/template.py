@@ -20,17 +20,16 @@ from vllm_compat.inputs.conversations import read_conversations
 from vllm_compat.inputs.templates import find_template
 from vllm_compat.run.session import Judged
 from .. import exporters, matching, models, sources
-from ..account import Answer, Group, advice
+from ..answer import Answer, Fix, Group
 from ..case import Case
-from ..reading.told import HTTP
+from ..reading.plain_errors import HTTP
 from ..reading.tracebacks import Failure
+from ..sentences import sentence
 from . import runs
 
 # The renderers' registry only loads the tokenizer, as the engine starts.
 RENDERS = re.compile(r"chat_template|chat_utils|<template>|vllm/renderers/(?!registry)")
 ABOUT_TURNS = re.compile(r"(?i)\broles?\b|\b(?:system|user|assistant) (?:message|turn)")
-RESHAPE = "Change the messages as it says, or serve with a `--chat-template` that takes them."
-RESTORE = "Copy `chat_template` from the base model's tokenizer_config.json into the exported one."
 
 
 def answer(case: Case, failure: Failure) -> Answer | None:
@@ -40,27 +39,22 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         return None
     via = "vllm" if failure.within("vllm") else "transformers"
     tried: list[Judged] = []
-    groups = 0
+    has_template = False
     for group in _groups(case, failure, via):
-        groups += 1
-        cells = case.attempt(group)
+        cells, has_template = case.attempt(group), True
         if result := _reproduced(case, failure, group, cells):
             return result
         tried += cells
     if not case.report.conversations:
-        case.account.ask("Which messages and tools does the failing request have, as JSON?")
-    case.account.ask(
-        "Where does the model's chat template come from: which model on the hub, or which tool, "
-        "version and template name exported it?"
-    )
-    if not groups:
-        cause = "It fails while the chat template is rendered, and we do not have that template."
-        return Answer("needs-info", cause, failure=failure)
+        case.account.ask(sentence("ask-messages"))
+    case.account.ask(sentence("ask-template"))
+    if not has_template:
+        return Answer("needs-info", sentence("template-missing"), failure=failure)
     return runs.unmatched(case, failure, tried, is_faithful=bool(case.report.conversations))
 
 
 def refusal(case: Case, failure: Failure) -> Answer | None:
-    """A template's own `raise_exception` reaches the user as a plain TemplateError, or as a 400."""
+    """Explain a template's `raise_exception`, which shows as a plain TemplateError or as a 400."""
     if (error := failure.error) is None or failure in case.traced or not error.message:
         return None
     is_answer = (
@@ -68,10 +62,8 @@ def refusal(case: Case, failure: Failure) -> Answer | None:
     )
     if not (error.short_type == "TemplateError" or is_answer):
         return None
-    cause = (
-        f"The model's chat template refuses this conversation: {error.message[:200].rstrip('.')}."
-    )
-    result = Answer("explained", cause, "template", failure, fix=advice(RESHAPE))
+    cause = sentence("template-refuses", message=error.message[:200].rstrip("."))
+    result = Answer("explained", cause, "template", failure, Fix(sentence("change-messages")))
     result.evidence = (
         "Neither vLLM nor transformers has this message in the releases that were read."
     )
@@ -89,7 +81,7 @@ def _was_exported(case: Case) -> bool:
 
 
 def _could_be_an_export(case: Case, failure: Failure) -> bool:
-    """The traceback does not say where it failed, but the words do."""
+    """Return whether the report's words point to an export, where its traceback says nothing."""
     is_vague = not matching.library_frames(failure.frames)
     return is_vague and _was_exported(case) and bool(case.report.capabilities)
 
@@ -122,7 +114,7 @@ def _subjects(case: Case) -> Iterator[Group]:
 
 
 def _messages(case: Case, via: str) -> Group:
-    """The check tries every shape anyway. These come first, and count as needed."""
+    """Return the `messages` axis. The check tries every shape, but these first and as needed."""
     given = case.report.conversations if _are_whole(case.report.conversations) else []
     if given:
         case.account.note("read", "The messages are those in the report.")
@@ -160,9 +152,14 @@ def _reproduced(case: Case, failure: Failure, group: Group, cells: list[Judged])
     if not matches:
         return None
     judged, finding = min(matches, key=lambda match: SEVERITIES.index(match[1].severity))
-    result = runs.reproduced(case, failure, group, judged, finding)
-    # The rest says that the conversation is the user's, which ours may not be.
-    result.cause = finding.message.partition(", and ")[0].rstrip(".") + "."
+    result = runs.of_finding(case, failure, group, judged, finding)
+    # The finding's message says that the conversation is the user's, which ours may not be.
+    where = sentence("at-template-line", line=finding.line) if finding.line else ""
+    if finding.layer in ("client", "vllm"):
+        where = sentence("before-template")
+    result.cause = sentence("rendering-crashes", where=where)
+    if finding.code == "template.refused":
+        result.cause = sentence("conversation-refused", where=where)
     for other in sorted({str(f.error) for _, f in matches if not failure.error} - {finding.error}):
         result.remarks.append(f"With other messages, the same frames end in {other}")
     # An export that keeps the base's template is not to blame for it.
@@ -173,28 +170,21 @@ def _reproduced(case: Case, failure: Failure, group: Group, cells: list[Judged])
 
 
 def _blame_export(case: Case, group: Group, finding: Finding, result: Answer) -> None:
-    requirement, _, name = group["templates"].partition(":")
-    version = requirement.partition("==")[2]
-    case.releases.settle(exporters.PROJECT, version)
-    result.cause = (
-        f"The fault is in the exported template, and not in vLLM: {exporters.PROJECT} {version} "
-        f"writes its own {name} template into the model. {result.cause}"
-    )
-    result.affected = f"models that {exporters.PROJECT} {version} exported with the {name} template"
-    result.fix = result.fix or _later_export(case, group, finding) or advice(RESTORE)
-
-
-def _later_export(case: Case, group: Group, finding: Finding) -> dict[str, Any] | None:
-    requirement, _, name = group["templates"].partition(":")
-    used = Version(requirement.partition("==")[2])
-    later = [version for version in sources.current(exporters.PROJECT) if Version(version) > used]
+    """Put the fault down to the exporter, and look for a later release whose template works."""
+    project = exporters.PROJECT
+    used, _, name = group["templates"].removeprefix(f"{project}==").partition(":")
+    case.releases.settle(project, used)
+    blame = sentence("exported-template", project=project, version=used, name=name)
+    result.cause = blame + result.cause
+    result.affected = f"models that {project} {used} exported with the {name} template"
+    if result.fix:
+        return
+    result.fix = Fix(sentence("restore-template"))
+    later = [version for version in sources.current(project) if Version(version) > Version(used)]
     for version in later[: case.settings.try_releases]:
-        other = {**group, "templates": f"{exporters.PROJECT}=={version}:{name}"}
-        (judged,) = case.attempt(other, keep=False)
-        crashes = [f for f in judged.outcome.findings if f.code == finding.code]
-        if judged.result.status in ("pass", "fail") and not crashes:
-            summary = (
-                f"Export again with {exporters.PROJECT} {version}; rendering then does not crash."
-            )
-            return {"summary": summary, "verified": True}
-    return None
+        (judged,) = case.attempt({**group, "templates": f"{project}=={version}:{name}"}, keep=False)
+        crashes = any(other.code == finding.code for other in judged.outcome.findings)
+        if judged.result.has_verdict and not crashes:
+            summary = sentence("export-again", project=project, version=version)
+            result.fix = Fix(summary, {"verified": True})
+            return

@@ -2,10 +2,11 @@
 
 import re
 
-from .. import history, sources
-from ..account import Answer, advice
+from .. import source_search, sources
+from ..answer import Answer, Fix
 from ..case import Case
 from ..reading.tracebacks import Failure
+from ..sentences import sentence
 
 MODEL_FILE = re.compile(r"vllm/(?:model_executor/)?models/(?!utils|interfaces|adapters)[\w/]+\.py")
 TENSOR = re.compile(r"""(?:^|named )['"]([\w.]{3,200})['"]""")
@@ -32,27 +33,26 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         new = (start for start in rules if start not in known and _fits(start, tensor[1]))
         return next(((start, rules) for start in new), None)
 
-    mapping = history.trace("vllm", [path], look)
+    mapping = source_search.trace("vllm", [path], look)
     if not (first := mapping.first_after(release)):
         return None
     start, rules = mapping.found[first]
     target, comment = rules[start]
-    cause = f"The checkpoint has tensors under `{start}`, a name that vLLM {release} does not map."
-    cause += f" vLLM's source says of it: {comment}." if comment else ""
-    change = f"Upgrade to vLLM {first} or later, which maps these names."
-    if old := next((own for own, (to, _) in known.items() if to == target), None):
-        change += f" Or save the checkpoint again under the old names, with `{old}` for `{start}`."
-    result = Answer("explained", cause, "checkpoint", failure, fix=advice(change))
-    result.evidence, result.affected = (
-        f"The name mappings in {path} were read in every release.",
-        f"vLLM before {first}",
-    )
-    return case.explained(result, "load.crash")
+    cause = sentence("unmapped-tensors", prefix=start, release=release)
+    if comment:
+        cause += sentence("source-comment", comment=comment)
+    change = sentence("upgrade-for-mapping", first=first)
+    if old := next((prefix for prefix, (to, _) in known.items() if to == target), None):
+        change += sentence("save-under-old-names", old=old, prefix=start)
+    result = Answer("explained", cause, "checkpoint", failure, Fix(change))
+    result.evidence = f"The name mappings in {path} were read in every release."
+    result.affected = f"vLLM before {first}"
+    return case.explained(result, "load.crash", (path, start))
 
 
 def _rules(release: str, path: str) -> Rules:
     rules: Rules = {}
-    for body in MAPPER.findall(sources.text("vllm", release, path) or ""):
+    for body in MAPPER.findall(sources.text("vllm", release, path)):
         comment = ""
         for above, start, target in RULE.findall(body):
             comment = " ".join(above.replace("#", " ").split()).rstrip(".") or comment
@@ -61,7 +61,7 @@ def _rules(release: str, path: str) -> Rules:
 
 
 def _fits(start: str, tensor: str) -> bool:
-    """The error may lack the name's first parts, which the outer modules have taken off."""
+    """Return whether the tensor begins so, apart from what the outer modules have taken off."""
     parts = start.rstrip(".").split(".")
     endings = {".".join(parts[at:]) + "." for at in range(len(parts))} - {"model."}
     return any(f"{tensor}.".startswith(ending) for ending in endings)

@@ -18,9 +18,13 @@ LIKENESS = 0.75
 Hint = tuple[str, str]
 
 
-def replacement(fault: Fault, release: Release) -> Hint | None:
-    """The replacement, and a sentence about it."""
-    return _moved(fault, release) or _advised(fault, release) or _similar(fault)
+def replacement(fault: Fault, release: Release) -> tuple[str, str, str] | None:
+    """Return how the replacement was found, the replacement, and a sentence about it."""
+    if hint := _moved(fault, release):
+        return "moved", *hint
+    if hint := _advised(fault, release):
+        return "advised", *hint
+    return ("similar", *hint) if (hint := _similar(fault)) else None
 
 
 def _moved(fault: Fault, release: Release) -> Hint | None:

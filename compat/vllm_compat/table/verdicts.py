@@ -11,7 +11,6 @@ from vllm_compat.report.reading import locate, read_results
 from .records import Run, Verdict
 
 MAX_TEXT = 280
-SKIPPED = re.compile(r"(.*? not (?:compared|scored|configured at its own length))\b")
 # transformers also puts a folder's path after the hub's address.
 LOCAL_PATH = re.compile(r"(?:(?<![\w:/.])|(?<=\w/))/(?:[\w.@+-]+/)+")
 # These differ from release to release, and would keep equal verdicts apart.
@@ -36,7 +35,7 @@ def of_results(results: Results, day: str) -> dict[str, Run]:
 
 
 def _by_architecture(results: Results) -> Iterator[list[CellResult]]:
-    """An architecture's load cell on a release, and then any pooling cell."""
+    """Yield each architecture's load cell on a release, and then any pooling cell."""
     plain = [c for c in results.cells if c.row == c.model and c.row.startswith(ARCH_PREFIX)]
     pooling = {(cell.row, cell.vllm): cell for cell in plain if cell.check == "pooling"}
     for cell in plain:
@@ -47,18 +46,18 @@ def _by_architecture(results: Results) -> Iterator[list[CellResult]]:
 
 
 def _verdict(cells: list[CellResult], results: Results) -> Verdict | None:
-    """None where the machine, and not the release, may have decided."""
-    cell = next((own for own in cells if own.status != "pass"), cells[-1])
-    names = dict.fromkeys(name for own in cells for name in own.findings)
+    """Return the cells' verdict, or None where the machine may have decided it."""
+    cell = next((cell for cell in cells if cell.status != "pass"), cells[-1])
+    names = dict.fromkeys(name for cell in cells for name in cell.findings)
     findings = [results.findings[name] for name in names]
-    if cell.status == "error" or any(own.details.get("timed_out") for own in findings):
+    if cell.status == "error" or any(f.details.get("timed_out") for f in findings):
         return None
     if cell.status == "pass":
-        warnings = tuple(_short(own.message) for own in findings if own.severity == "warning")
+        warnings = tuple(_short(f.message) for f in findings if f.severity == "warning")
         return Verdict("pass", _coverage(cells), warnings=warnings)
     if cell.status != "fail":
         return Verdict(cell.status, _short(cell.reason))
-    error = next(own for own in findings if own.severity == "error")
+    error = next(f for f in findings if f.severity == "error")
     fix, is_crash = error.fix or {}, error.code.endswith(".crash")
     # A finding is shared between releases, and the cell has this release's own figures.
     reason = f"{error.message} {error.error}" if is_crash else cell.reason
@@ -71,11 +70,15 @@ def _verdict(cells: list[CellResult], results: Results) -> Verdict | None:
 
 def _coverage(cells: list[CellResult]) -> str:
     covered = dict.fromkeys(name for cell in cells for name in cell.covered if name != "config")
-    notes = (note for cell in cells for note in cell.details.get("notes", ()))
-    skipped = dict.fromkeys(found[1] for found in map(SKIPPED.match, notes) if found)
+    gaps = dict.fromkeys(gap["name"] for cell in cells for gap in cell.not_covered)
     is_borrowed = cells[0].details.get("implementation") == "transformers"
-    parts = ["covers " + ", ".join(COVERAGE.get(name, name) for name in covered)] * bool(covered)
-    parts += [*skipped, *["runs through the transformers backend"] * is_borrowed]
+    parts = [
+        f"{verb} {', '.join(COVERAGE.get(name, name) for name in names)}"
+        for verb, names in (("covers", covered), ("does not cover", gaps))
+        if names
+    ]
+    if is_borrowed:
+        parts.append("runs through the transformers backend")
     text = "; ".join(parts) or "agrees with transformers"
     return f"{text[0].upper()}{text[1:]}."
 

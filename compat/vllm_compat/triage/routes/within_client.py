@@ -10,27 +10,25 @@ from vllm_compat.checks.signature.domain.parameters import Arguments, mismatches
 from vllm_compat.checks.signature.domain.values import UNKNOWN
 from vllm_compat.core.ranges import as_ranges
 from vllm_compat.core.results import Finding
+from vllm_compat.inputs.history import read_each
 from .. import sources
-from ..account import Answer, advice
+from ..answer import Answer, Fix
 from ..case import Case
 from ..error_messages import CALLS, Misfit, misfit_of
 from ..reading.frames import Frame
 from ..reading.names import distribution_of
 from ..reading.tracebacks import Error, Failure
+from ..sentences import sentence
 
 MISMATCHED, FITS, OPEN, ABSENT = "mismatched", "fits", "open", "absent"
 
 
 def answer(case: Case, failure: Failure) -> Answer | None:
-    misfit, frame = misfit_of(failure.error), failure.frames[-1] if failure.frames else None
+    misfit, frame = misfit_of(failure.error), failure.raiser
     if not (misfit and misfit.kind in CALLS and frame and frame.package):
         return None
     project, (cls, _, method) = distribution_of(frame.package), misfit.owner.partition(".")
-    if (
-        project not in case.report.clients
-        or not method.isidentifier()
-        or failure.lacks_inner_frames
-    ):
+    if project not in case.report.clients or not method.isidentifier():
         return None
     nearest = case.releases.of(project).versions
     homes = sources.files_defining(project, nearest[0], cls) if nearest else []
@@ -39,28 +37,25 @@ def answer(case: Case, failure: Failure) -> Answer | None:
     if len(homes) != 1 or sources.files_defining("vllm", release, cls):
         return None
     current = sources.current(project)
-    states = sources.each(current, lambda v: _state(project, v, homes[0], frame, misfit))
+    states = read_each(current, lambda v: _state(project, v, homes[0], frame, misfit))
     if states.get(nearest[0]) == ABSENT:
         return None  # It may be inherited from another package.
     by_state = {s: [v for v in current if states[v] == s] for s in (MISMATCHED, FITS, OPEN)}
-    message = (
-        f"{misfit.owner} cannot take the call that {frame.function or 'its caller'} makes to it. "
-        f"Both are {project}'s own code, so the mismatch is inside the client, and changing vLLM "
-        "will not mend it."
-    )
+    caller = frame.function or sentence("its-caller")
+    cause = sentence("call-within-client", method=misfit.owner, caller=caller, project=project)
     finding = Finding.of(
         "signature.override",
         (project, misfit.owner, frame.file),
         "error",
         "client",
-        message=message,
+        message=cause.en,
         error=str(failure.error),
         name=method,
         file=frame.file,
         line=frame.line,
     )
-    case.record(finding, "signature", release, f"the reporter's copy of {project}", "fail")
-    result = Answer("explained", message, "client", failure, finding)
+    case.record(finding, release, f"the reporter's copy of {project}", "fail")
+    result = Answer("explained", cause, "client", failure, finding=finding)
     result.evidence = (
         f"The method and its caller were read in {len(current)} releases of {project}."
     )
@@ -84,16 +79,14 @@ def _describe_releases(
         )
     else:
         result.affected = f"no published release of {project}"
-        result.cause += (
-            f" No published release of {project} has it, so it comes from an unreleased commit or "
-            "a local change."
-        )
-    later = [version for version in by_state[FITS] if Version(version) >= Version(nearest)]
-    install = f"Install {project}=={later[0]}, where the two agree, or make" if later else "Make"
-    result.fix = advice(f"{install} the method take what its caller passes.")
+        result.cause += sentence("unreleased", project=project)
+    result.fix = Fix(sentence("mend-method"))
+    if later := [version for version in by_state[FITS] if Version(version) >= Version(nearest)]:
+        result.fix = Fix(sentence("install-or-mend-method", project=project, version=later[0]))
 
 
 def _state(project: str, version: str, home: str, frame: Frame, misfit: Misfit) -> str:
+    """Return whether the method takes its caller's arguments in this release of the client."""
     cls, _, name = misfit.owner.partition(".")
     method = _find(project, version, home, [cls, name])
     if not isinstance(method, FunctionNode):
@@ -135,7 +128,7 @@ def _arguments(call: ast.Call) -> Arguments:
 
 
 def _find(project: str, version: str, file: str, path: list[str]) -> ast.AST | None:
-    """A file that has moved is known by its name."""
+    """Return the definition at `path` in the file, which is found by its name if it has moved."""
     names = sources.tree(project, version).names
     moved = [name for name in names if name.endswith(re.sub(".*/", "/", file))]
     text = sources.text(project, version, moved[0] if len(moved) == 1 else file)

@@ -6,11 +6,13 @@ from datetime import datetime
 from packaging.version import Version
 
 from vllm_compat.core.ranges import as_ranges
-from . import placing, sources
-from .account import Account
+from vllm_compat.inputs.history import SEARCHED, searched
+from . import frame_fit, sources
+from .answer import Account
 from .reading.frames import Frame
 from .reading.names import distribution_of
 from .reading.report import Report
+from .sentences import release_ranges, sentence
 
 MAX_CANDIDATES = 3
 
@@ -24,20 +26,26 @@ class Candidates:
 
 
 class Releases:
+    """The candidates for each project, worked out when they are first asked for."""
+
     def __init__(self, report: Report, account: Account) -> None:
         self.report, self.account = report, account
         self._found: dict[str, Candidates] = {}
 
     def of(self, project: str) -> Candidates:
         if project not in self._found:
-            found = self._stated(project) or self._placed(project) or self._dated(project)
+            found = (
+                self._stated(project)
+                or self._by_frames(project)
+                or self._by_other_versions(project)
+            )
             self._found[project] = found or Candidates()
             if found and found.basis != "dates":
                 self.account.packages.setdefault(project, found.versions[0])
         return self._found[project]
 
     def narrow(self, project: str, versions: list[str]) -> None:
-        """A message dates a report that gives no version."""
+        """Keep to these versions, unless the report states one or its frames show one."""
         usable = [version for version in sources.current(project) if version in versions]
         if usable and self.of(project).basis in (None, "dates"):
             self._found[project] = Candidates(
@@ -45,16 +53,16 @@ class Releases:
             )
 
     def known(self, project: str) -> str | None:
-        """The release that the report states, or that its frames show."""
+        """Return the release that the report states, or that its frames show."""
         found = self.of(project)
         if found.versions and found.basis != "dates":
             return found.versions[0]
-        stated = (Version(own).public for own in self.report.versions.get(project, []))
-        return next((own for own in stated if own in sources.every(project)), None)
+        stated = (Version(v).public for v in self.report.versions.get(project, []))
+        return next((v for v in stated if v in searched(project)), None)
 
     def runnable(self, project: str) -> str | None:
-        """Like `known`, without those that are too old for anything but a search of their text."""
-        return own if (own := self.known(project)) in sources.published(project) else None
+        """Return the known release, unless it is too old to be run."""
+        return version if (version := self.known(project)) in sources.published(project) else None
 
     def settle(self, project: str, version: str) -> None:
         """Record the release on which the failure showed."""
@@ -71,13 +79,13 @@ class Releases:
         versions = list(dict.fromkeys(v for one in stated for v in self._published(project, one)))
         if not versions:
             return None
-        scored = placing.scores(project, versions, self._frames(project))
-        if fit := placing.fitting(scored):
+        scored = frame_fit.scores(project, versions, self._frames(project))
+        if fit := frame_fit.fitting(scored):
             return Candidates(tuple(sorted(fit, key=versions.index)), "stated")
         is_published = Version(stated[0]).public in versions
         if scored and is_published and project == "vllm":
-            self._doubt(project, versions[0])
-        elif scored and not is_published and (placed := self._placed(project)):
+            self._ask_if_frames_fit_others(project, versions[0])
+        elif scored and not is_published and (placed := self._by_frames(project)):
             return placed
         versions.sort(key=lambda version: -sum(scored.get(version, [])))
         return Candidates(tuple(versions[:MAX_CANDIDATES]), "stated")
@@ -87,7 +95,7 @@ class Releases:
         releases = {release.version: name for name, release in sources.published(project).items()}
         if version in releases:
             return [releases[version]]
-        if str(version) in sources.every(project):
+        if project in SEARCHED and str(version) in searched(project):
             self.account.note("read", f"{project} {spelling} is too old to be run here.")
             return []
         current = sources.current(project)
@@ -97,22 +105,21 @@ class Releases:
             around = " and ".join(before + after)
             self.account.note("inferred", f"{project} {spelling} is not published; tried {around}.")
             return before + after
-        self.account.ask(f"No {project} {spelling} is published as a wheel. Where is it from?")
+        self.account.ask(sentence("ask-unpublished", project=project, version=spelling))
         return []
 
-    def _doubt(self, project: str, version: str) -> None:
+    def _ask_if_frames_fit_others(self, project: str, version: str) -> None:
         current = sources.current(project)
-        if fit := placing.fitting(placing.scores(project, current, self._frames(project))):
-            self.account.ask(
-                f"The traceback's lines fit {project} {as_ranges(fit, current)}, and not {version}. "
-                "Is the version from the environment that failed?"
-            )
+        if fit := frame_fit.fitting(frame_fit.scores(project, current, self._frames(project))):
+            releases = release_ranges(project, as_ranges(fit, current))
+            doubt = sentence("lines-fit-others", releases=releases, version=version)
+            self.account.ask(doubt + sentence("ask-same-environment"))
 
-    def _placed(self, project: str) -> Candidates | None:
+    def _by_frames(self, project: str) -> Candidates | None:
         if not (frames := self._frames(project)):
             return None
         current = sources.current(project)
-        fit = placing.fitting(placing.scores(project, current, frames))
+        fit = frame_fit.fitting(frame_fit.scores(project, current, frames))
         if not fit:
             return None
         # A post-release that fits as well as its release differs from it elsewhere.
@@ -127,8 +134,8 @@ class Releases:
         )
         return Candidates(tuple(versions), "frames")
 
-    def _dated(self, project: str) -> Candidates | None:
-        moment = self._moment(project)
+    def _by_other_versions(self, project: str) -> Candidates | None:
+        moment = self._earliest_date(project)
         if moment is None or not (current := sources.current(project)):
             return None
         versions = self._by_date(project, current)[:MAX_CANDIDATES]
@@ -139,8 +146,8 @@ class Releases:
         )
         return Candidates(tuple(versions), "dates")
 
-    def _moment(self, project: str) -> datetime | None:
-        """The environment cannot be older than the newest release in it."""
+    def _earliest_date(self, project: str) -> datetime | None:
+        """Return when the newest of the other packages came out, as the environment is no older."""
         known = {other: versions[0] for other, versions in self.report.versions.items()}
         if project != "vllm" and self._frames("vllm") and self.of("vllm").basis == "frames":
             known["vllm"] = self.of("vllm").versions[0]
@@ -153,8 +160,8 @@ class Releases:
         return max(filter(None, dates), default=None)
 
     def _by_date(self, project: str, versions: list[str]) -> list[str]:
-        """The newest that was out by then, the next, the one before, and so on."""
-        moment, releases = self._moment(project), sources.published(project)
+        """Order the versions: the newest that was out by then, the next, the one before, and so on."""
+        moment, releases = self._earliest_date(project), sources.published(project)
         dates = [releases[version].uploaded for version in versions]
         out = [i for i, date in enumerate(dates) if not (moment and date and date > moment)]
         newest = max(out, default=0)

@@ -1,10 +1,11 @@
-"""Which releases a traceback could have come from, by its files, lines and functions."""
+"""Score which releases a traceback could have come from, by its files, lines and functions."""
 
 import ast
 import functools
 from collections.abc import Iterable
 
 from vllm_compat.checks.signature.domain.outlines import FunctionNode
+from vllm_compat.inputs.history import read_each
 from . import sources
 from .reading.frames import Frame, same_function
 
@@ -16,21 +17,21 @@ ABSENT, ELSEWHERE, IN_FUNCTION, EXACT = range(4)
 
 
 def scores(project: str, versions: Iterable[str], frames: list[Frame]) -> dict[str, list[int]]:
-    """For each release, the fit of the innermost frames. Files of no release are the user's."""
+    """Return how well the innermost frames fit each release, without files that none has."""
     chosen = list(dict.fromkeys(reversed(frames)))[:MAX_FRAMES]
 
     def look(version: str) -> list[int | None]:
         texts = (sources.text(project, version, frame.file) for frame in chosen)
-        return [None if t is None else _fit(f, t) for f, t in zip(chosen, texts, strict=True)]
+        return [_fit(f, t) if t else None for f, t in zip(chosen, texts, strict=True)]
 
-    found = sources.each(list(versions)[-MAX_RELEASES:] if chosen else [], look)
+    found = read_each(list(versions)[-MAX_RELEASES:] if chosen else [], look)
     known = [i for i in range(len(chosen)) if any(row[i] is not None for row in found.values())]
     return {version: [row[i] or ABSENT for i in known] for version, row in found.items() if known}
 
 
-def fitting(scored: dict[str, list[int]], least: int = IN_FUNCTION) -> list[str]:
-    """The best of the releases in which every frame fits at least so well."""
-    totals = {version: sum(row) for version, row in scored.items() if min(row) >= least}
+def fitting(scored: dict[str, list[int]]) -> list[str]:
+    """Return the best of the releases in which every frame lies in its function."""
+    totals = {version: sum(row) for version, row in scored.items() if min(row) >= IN_FUNCTION}
     return [version for version, total in totals.items() if total == max(totals.values())]
 
 

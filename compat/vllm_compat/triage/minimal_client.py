@@ -1,6 +1,6 @@
 """Restate a failing use of vLLM as a client of a few lines, for the signature check to read.
 
-Only identifiers get from the report into a probe, and only names that vLLM's source defines are
+Only identifiers get from the report into it, and only names that vLLM's source defines are
 called. This serves where the caller is the reporter's own script, or is not published.
 """
 
@@ -21,12 +21,13 @@ MAX_FORWARDING = 3
 
 
 @dataclass(frozen=True)
-class Probe:
+class MinimalClient:
     source: str
     is_exact: bool  # It is surely vLLM's, and not a namesake in another library.
 
 
-def for_failure(failure: Failure, release: str) -> Probe | None:
+def for_failure(failure: Failure, release: str) -> MinimalClient | None:
+    """Return the client, or None where the failure is no misfit in a use of vLLM."""
     misfit = misfit_of(failure.error)
     if misfit is None or not all(map(_is_name, [*misfit.owner.split("."), misfit.name])):
         return None
@@ -43,7 +44,7 @@ def for_failure(failure: Failure, release: str) -> Probe | None:
             "attribute": f"import {owner}\n\n{owner}.{name}",
         }
         is_about_part = misfit.kind != "module" or "." in owner
-        return Probe(f"{HEADER}{lines[misfit.kind]}\n", True) if is_about_part else None
+        return MinimalClient(f"{HEADER}{lines[misfit.kind]}\n", True) if is_about_part else None
     code = frames[outside[-1]].code if outside else failure.code
     return _for_class(misfit, code, release, is_forwarded=bool(inside))
 
@@ -60,13 +61,13 @@ def _only_pass_on(frames: list[Frame], misfit: Misfit) -> bool:
     return all(frame.function == "__getattr__" for frame in frames)
 
 
-def _for_class(misfit: Misfit, code: str, release: str, is_forwarded: bool) -> Probe | None:
+def _for_class(misfit: Misfit, code: str, release: str, is_forwarded: bool) -> MinimalClient | None:
     cls, _, method = misfit.owner.partition(".")
     is_constructor = (method or cls).strip("_") in ("init", "")
     if misfit.kind == "keyword" and is_constructor:
         called = CALLED.findall(code)[-1:]
         cls = (called if called and (is_forwarded or not method) else [cls])[0]
-    if not cls or "." in method or not (module := _home(cls, release)):
+    if not cls or "." in method or not (module := _module_of(cls, release)):
         return None
     if misfit.kind == "keyword" and is_constructor:
         use = f"\n\ndef use(more):\n    {cls}({misfit.name}=None, **more)"
@@ -80,11 +81,11 @@ def _for_class(misfit: Misfit, code: str, release: str, is_forwarded: bool) -> P
         return None
     # An error that names no owner is msgspec's, so a match shows that the class is of that kind.
     is_exact = is_forwarded or not misfit.owner or f"vllm.{cls}" in code
-    return Probe(f"{HEADER}from {module} import {cls}\n{use}\n", is_exact)
+    return MinimalClient(f"{HEADER}from {module} import {cls}\n{use}\n", is_exact)
 
 
-def _home(cls: str, release: str) -> str | None:
-    if re.search(rf'"{cls}"', sources.text("vllm", release, "vllm/__init__.py") or ""):
+def _module_of(cls: str, release: str) -> str | None:
+    if re.search(rf'"{cls}"', sources.text("vllm", release, "vllm/__init__.py")):
         return "vllm"
     files = sources.files_defining("vllm", release, cls)
     if len(files) != 1:

@@ -19,12 +19,14 @@ TABLES = {
 
 @functools.cache
 def tables(version: str) -> dict[str, dict[str, str]]:
-    text = sources.text("transformers", version, CLASS_TABLES) or ""
+    text = sources.text("transformers", version, CLASS_TABLES)
     return {name: dict(ROW.findall(body)) for name, body in TABLE.findall(text)}
 
 
-def model_types(version: str) -> set[str]:
-    return {name for table in tables(version).values() for name in table}
+def has(version: str, model_type: str) -> bool:
+    """Return whether this transformers has the model type, which is spelt with underscores."""
+    known = (name for table in tables(version).values() for name in table)
+    return any(name.replace("-", "_") == model_type for name in known)
 
 
 def newest() -> str:
@@ -32,7 +34,7 @@ def newest() -> str:
 
 
 def type_in(name: str) -> str | None:
-    """The model type that a name such as Meta-Llama-3-8B or qwen2.5-vl-7b has in it."""
+    """Return the model type that a name such as Meta-Llama-3-8B or qwen2.5-vl-7b has in it."""
     known = {
         squeezed(kind): kind
         for tail in TABLES["generate"]

@@ -4,14 +4,15 @@ from typing import Any
 
 from vllm_compat.core.results import Results
 from . import reply
-from .account import Answer
+from .answer import Answer
 from .case import Case
 from .folder import MATRIX_FILE, REPLY_FILE, matrix_text
 from .investigation import groups_to_keep
 
 
 def save(case: Case, answer: Answer) -> tuple[Results, str]:
-    text = reply.render(answer, case.account)
+    """Write the files, and return the results and the reply."""
+    text = reply.render(answer, case.account, case.report.is_chinese)
     case.output.triage = _as_json(case, answer)
     results = case.output.save()
     case.folder.write(MATRIX_FILE, matrix_text(*groups_to_keep(case, answer)))
@@ -25,12 +26,12 @@ def _as_json(case: Case, answer: Answer) -> dict[str, Any]:
     return {
         "packages": case.account.packages,
         "verdict": answer.verdict,
-        "cause": answer.cause,
+        "cause": answer.cause.en,
         "layer": answer.layer,
         "error": str(error) if error else None,
         "finding": finding.id if finding else None,
         "affected": answer.affected,
-        "fix": answer.fix,
-        "questions": case.account.questions,
+        "fix": answer.fix and {**answer.fix.details, "summary": answer.fix.summary.en},
+        "questions": [question.en for question in case.account.questions],
         **case.account.notes,
     }

@@ -28,10 +28,10 @@ def in_file(project: str, release: str, path: str) -> list[Statement]:
     content = sources.tree(project, release).content_key(path)
     key = f"statements-{content}-{cache.harness_digest()[:8]}"
     if (kept := cache.load("sources", key)) is None:
-        tree = sources.syntax(sources.text(project, release, path) or "")
+        tree = sources.syntax(sources.text(project, release, path))
         kept = list(map(asdict, _within(tree, "", [], False) if tree else ()))
         cache.store("sources", key, kept)
-    return [Statement(**own) for own in kept]
+    return [Statement(**fields) for fields in kept]
 
 
 def _within(
@@ -68,19 +68,19 @@ def _within(
             yield from _within(ast.copy_location(formatted, node), function, conditions, is_warning)
             return
     for child in ast.iter_child_nodes(node):
-        own = conditions
+        inner = conditions
         if isinstance(node, ast.If) and child is not node.test:
-            own = [*conditions, _code(node.test) if child in node.body else negated(node.test)]
-        yield from _within(child, function, own, is_warning)
+            inner = [*conditions, _code(node.test) if child in node.body else negated(node.test)]
+        yield from _within(child, function, inner, is_warning)
 
 
 def _parts(node: ast.expr) -> list[tuple[str, str | None]]:
-    """Texts, and the code of the placeholders between them. Empty if it is no string."""
+    """Return a string's texts and the code of its placeholders, or nothing if it is no string."""
     match node:
         case ast.Constant(value=str(text)):
             return [(text, None)]
         case ast.JoinedStr(values=values):
-            return [part for own in values for part in _parts(own)]
+            return [part for value in values for part in _parts(value)]
         case ast.FormattedValue(value=value):
             return [("", _code(value))]
         case ast.BinOp(left=left, op=ast.Add(), right=right):
@@ -90,7 +90,7 @@ def _parts(node: ast.expr) -> list[tuple[str, str | None]]:
         case ast.BinOp(left=ast.Constant(value=str(text)), op=ast.Mod(), right=right):
             return _filled(text, right.elts if isinstance(right, ast.Tuple) else [right])
         case ast.Call(func=ast.Attribute(value=ast.Constant(value=str(text)), attr="format")):
-            return _filled(text, [*node.args, *(own.value for own in node.keywords)])
+            return _filled(text, [*node.args, *(keyword.value for keyword in node.keywords)])
     return []
 
 
@@ -98,7 +98,7 @@ def _filled(text: str, values: list[ast.expr]) -> list[tuple[str, str | None]]:
     first, *rest = FIELD.split(text)
     codes = [*map(_code, values), *[""] * len(rest)]
     pairs = zip(codes, rest, strict=False)
-    return [(first, None), *(part for code, own in pairs for part in (("", code), (own, None)))]
+    return [(first, None), *(part for code, piece in pairs for part in (("", code), (piece, None)))]
 
 
 def negated(test: ast.expr) -> str:
@@ -107,7 +107,7 @@ def negated(test: ast.expr) -> str:
     opposites: dict[type, type[ast.cmpop]] = {
         ast.Eq: ast.NotEq, ast.In: ast.NotIn, ast.Is: ast.IsNot, ast.Lt: ast.GtE, ast.Gt: ast.LtE,
     }  # fmt: skip
-    opposites |= {other: own for own, other in opposites.items()}
+    opposites |= {other: one for one, other in opposites.items()}
     if isinstance(test, ast.Compare) and len(test.ops) == 1:
         return _code(ast.Compare(test.left, [opposites[type(test.ops[0])]()], test.comparators))
     return _code(ast.UnaryOp(ast.Not(), test))

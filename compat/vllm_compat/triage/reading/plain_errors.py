@@ -25,8 +25,8 @@ PATTERNS = {
 }
 
 
-def find_told(pasted: str) -> dict[str, list[Failure]]:
-    """By form. Logs and quotations may be anything, until a release is seen to have their words."""
+def find(pasted: str) -> dict[str, list[Failure]]:
+    """Return the errors by form. A log line or a quotation counts only if a release has its words."""
     text, raw = plain(pasted), undecorated(pasted)
     return {form: _first(form, raw if form in (LOG, QUOTE) else text) for form in PATTERNS}
 
@@ -34,15 +34,15 @@ def find_told(pasted: str) -> dict[str, list[Failure]]:
 def _first(form: str, text: str) -> list[Failure]:
     messages = list(dict.fromkeys(_messages(form, text)))
     if form == QUOTE:
-        messages = sorted(messages, key=lambda own: not REFUSING.search(own))
-    return [Failure(error=Error("", own), form=form) for own in messages[:MAX_EACH]]
+        messages = sorted(messages, key=lambda message: not REFUSING.search(message))
+    return [Failure(error=Error("", message), form=form) for message in messages[:MAX_EACH]]
 
 
 def _messages(form: str, text: str) -> Iterator[str]:
     matches = list(itertools.islice(re.finditer(PATTERNS[form], text, re.MULTILINE), MAX_LOOKED_AT))
     warnings = [found for found in matches if form == LOG and not found[0].startswith("ERROR")]
     # Among many warnings, none is what the report is about.
-    kept = (own for own in matches if len(warnings) < MAX_EACH or own not in warnings)
+    kept = (found for found in matches if len(warnings) < MAX_EACH or found not in warnings)
     lines = (found[found.lastindex or 0] for found in kept)
     # In prose, a message follows a colon or stands in quotes.
     parts = (p for line in lines for p in (QUOTED.findall(line) if form == QUOTE else []) or [line])

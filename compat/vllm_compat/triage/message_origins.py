@@ -3,13 +3,13 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from . import history, sources, statements
-from .history import History
+from vllm_compat.inputs.history import History
+from . import source_messages, source_search, sources
 from .reading.tracebacks import Failure
-from .statements import Statement
+from .source_messages import Statement
 
 LEAST_WORDS = 4
 # Of a message that is cut short, this much must be there.
@@ -35,7 +35,7 @@ class Origin:
 
 
 def find(project: str, releases: list[str], failure: Failure) -> Origin | None:
-    """In the first of these releases that has it. The traceback's own files are read first."""
+    """Return the origin in the first of these releases that has it, trying the frames' files first."""
     assert failure.error is not None
     message = failure.error.message
     framed = [frame.file for frame in reversed(failure.within(project))][:2]
@@ -50,54 +50,46 @@ def find(project: str, releases: list[str], failure: Failure) -> Origin | None:
 
 
 def history_of(origin: Origin, message: str) -> History[Origin]:
-    """The releases that can give this message in these very words."""
+    """Return the releases that can give this message in these very words."""
 
     def look(release: str, path: str) -> Origin | None:
         found = _in_file(origin.project, message, release, path)
         return found if found and found.words >= origin.words else None
 
     search = functools.partial(_files, origin.project, message)
-    return history.trace(origin.project, [origin.path], look, search)
+    return source_search.trace(origin.project, [origin.path], look, search)
 
 
 @functools.lru_cache(maxsize=16)
 def _phrases(message: str) -> tuple[str, ...]:
-    """Runs of three words, since the source breaks its strings at any place."""
+    """Return the phrases to search for: short ones, since the source breaks its strings anywhere."""
     words = message.split()[:40]
     runs = (" ".join(words[at : at + 3]) for at in range(len(words) - 2))
     plain = [run for run in dict.fromkeys(runs) if re.fullmatch(r"[A-Za-z_ ,.:-]+", run)]
     # Two words alone, such as "must be", stand in too many files.
     names = [word for word in words if re.fullmatch(r"[a-z]+(?:_[a-z]+)+", word)]
-    pairs = (" ".join(own) for own in itertools.pairwise(words) if "".join(own).isalpha())
+    pairs = (" ".join(pair) for pair in itertools.pairwise(words) if "".join(pair).isalpha())
     return tuple((sorted(plain, key=len, reverse=True) or [*names, *pairs])[:MAX_PHRASES])
 
 
-def _files(project: str, message: str, release: str) -> list[str]:
-    return (
-        history.files_with(project, release, *_phrases(message))[:MAX_FILES]
-        if _phrases(message)
-        else []
-    )
+def _files(project: str, message: str, release: str) -> Sequence[str]:
+    return source_search.files_with(project, release, *_phrases(message))[:MAX_FILES]
 
 
 def _in_file(project: str, message: str, release: str, path: str) -> Origin | None:
     data = sources.tree(project, release).read(path)
     if not any(phrase.encode() in data for phrase in _phrases(message)):
         return None
-    first = set(re.findall(r"\w+", message))
-    likely = (
-        own
-        for own in statements.in_file(project, release, path)
-        if first.issuperset(re.findall(r"\w+", " ".join(own.pieces))[:2])
-    )
-    found = (
-        Origin(project, release, path, own, *fit) for own in likely if (fit := fitted(own, message))
-    )
+    words, found = set(re.findall(r"\w+", message)), []
+    for statement in source_messages.in_file(project, release, path):
+        is_likely = words.issuperset(re.findall(r"\w+", " ".join(statement.pieces))[:2])
+        if is_likely and (fit := fitted(statement, message)):
+            found.append(Origin(project, release, path, statement, *fit))
     return max(found, key=lambda origin: origin.words, default=None)
 
 
 def fitted(statement: Statement, message: str) -> tuple[dict[str, str], int] | None:
-    """The placeholders' values and the count of words that agree, if the statement gives the message.
+    """Return the placeholders' values and how many words agree, if the statement gives the message.
 
     The report's copy may be cut short, run on into prose, or have lost its quotes to Markdown.
     """
@@ -107,13 +99,10 @@ def fitted(statement: Statement, message: str) -> tuple[dict[str, str], int] | N
         if not words:
             if index and index == len(statement.fields):
                 values[statement.fields[-1]] = _bare(re.split(r"\.(?: |$)", message[at:])[0])
-            elif (
-                index
-                and piece.strip()
-                and (sign := message.find(piece.strip(), at + 1, at + MAX_SHORT_VALUE)) > 0
-            ):
-                values[statement.fields[index - 1]] = _bare(message[at:sign])
-                at = sign + len(piece.strip())
+            elif index and piece.strip():
+                if (sign := message.find(piece.strip(), at + 1, at + MAX_SHORT_VALUE)) > 0:
+                    values[statement.fields[index - 1]] = _bare(message[at:sign])
+                    at = sign + len(piece.strip())
             continue
         found, taken = next(_occurrences(words, message, at), (None, 0))
         if found is None or found.start() - at > MAX_VALUE:
@@ -130,7 +119,7 @@ def fitted(statement: Statement, message: str) -> tuple[dict[str, str], int] | N
 
 
 def _occurrences(words: list[str], message: str, at: int) -> Iterator[tuple[re.Match[str], int]]:
-    """All the words, or else as many as there are before the message ends."""
+    """Yield matches of all the words, or of as many as come before the message ends."""
     for taken in range(min(len(words), len(message) // 2), 0, -1):
         ending = r"(?!\w)" if taken == len(words) else r"\W*\w*\W*$"
         if words[taken - 1] in message:

@@ -22,7 +22,7 @@ class Match:
 
 
 def every(table: Table) -> list[Match]:
-    """A classifier that a release converts is in no registry, and may have run all the same."""
+    """Return every name in the table, with the converted classifiers, which no registry has."""
     ran = {name for run in table.runs.values() for name in run.verdicts}
     names = {**table.names, ARCHITECTURE: ran | table.names[ARCHITECTURE].keys()}
     return [Match(kind, name) for kind in KINDS for name in sorted(names[kind], key=str.lower)]
@@ -68,9 +68,9 @@ def _of_model(table: Table, known: list[Match], source: str) -> Match:
     elif os.path.isfile(os.path.expanduser(source)):
         source = str(path.parent)
     named = config.get("architectures")
-    if not (isinstance(named, list) and named and all(isinstance(own, str) for own in named)):
+    if not (isinstance(named, list) and named and all(isinstance(name, str) for name in named)):
         raise UsageError(f"The config of {source!r} names no 'architectures'.")
-    if name := next((own for own in named if Match(ARCHITECTURE, own) in known), None):
+    if name := next((name for name in named if Match(ARCHITECTURE, name) in known), None):
         return Match(ARCHITECTURE, name, os.path.expanduser(source), adapter)
     raise UsageError(
         f"No vLLM up to {table.releases[-1]} registers {named[0]!r}, as recorded on {table.date}. "
@@ -84,8 +84,8 @@ def _config_of(source: str) -> Path:
     if os.path.isfile(path):
         return path
     if os.path.isdir(path):
-        own = path / "adapter_config.json"
-        return own if own.exists() and not (path / "config.json").exists() else path / "config.json"
+        model, adapter = path / "config.json", path / "adapter_config.json"
+        return adapter if adapter.exists() and not model.exists() else model
     if source.startswith((".", "/", "~")) or source.count("/") > 1:
         raise missing_path("model folder", path)
     from vllm_compat.inputs import hub  # Its client is slow to import.
