@@ -91,7 +91,7 @@ def test_the_reply_leads_with_the_cause_and_the_change(triage, reports, name, wo
         ),
         (
             "vllm 0.4.0\nValueError: Unknown quantization method: bitsandbytes. Must be one of ['awq', 'gptq'].",
-            "Upgrade to vLLM 0.5.0",
+            "Install one of vLLM 0.5.0 to 0.27.1.",
         ),
         ("vllm 0.8.5\njinja2.exceptions.TemplateError: Owls may not speak first", "`--chat-template`"),
     ],

@@ -48,9 +48,8 @@ class Case:
         """Judge a group's cells. With --no-run, only those that read source."""
         # Its paths are relative to the output folder, as they are in the matrix that is saved there.
         matrix = Table(group, Origin(self.folder.path / MATRIX_FILE))
-        cells = [
-            cell for cell in plan([matrix], {}, self.settings) if self.may_run or cell.reads_source
-        ]
+        cells = plan([matrix], {}, self.settings)
+        cells = [cell for cell in cells if self.may_run or cell.reads_source]
         if keep and group not in self.groups:
             self.groups.append(group)
         if new := [cell for cell in cells if cell.id not in self.judged]:

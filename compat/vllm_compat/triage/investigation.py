@@ -42,6 +42,7 @@ MAX_FAILURES = 3
 
 
 def investigate(case: Case) -> Answer:
+    """Return the report's answer. Where it is not settled, the account has the questions."""
     report = case.report
     case.account.packages.update({name: found[0] for name, found in report.versions.items()})
     if stated := ", ".join(f"{name} {found[0]}" for name, found in report.versions.items()):
@@ -134,10 +135,10 @@ def _ask_what_is_missing(case: Case, result: Answer) -> None:
         ask(sentence("ask-versions"))
     if failure is None:
         ask(sentence("ask-what-happens"))
-    elif failure.error is None or not (
-        failure.within("vllm") or failure.starts_at_top or case.account.questions
-    ):
-        ask(sentence("ask-traceback"))
+    else:
+        is_whole = failure.within("vllm") or failure.starts_at_top
+        if failure.error is None or not (is_whole or case.account.questions):
+            ask(sentence("ask-traceback"))
     has_model = report.architectures or report.models or report.model_types
     if not has_model and result.verdict != "not-reproduced":
         ask(sentence("ask-model"))

@@ -73,7 +73,7 @@ def _phrases(message: str) -> tuple[str, ...]:
 
 
 def _files(project: str, message: str, release: str) -> Sequence[str]:
-    return source_search.files_with(project, release, *_phrases(message))[:MAX_FILES]
+    return sources.files_with(project, release, *_phrases(message))[:MAX_FILES]
 
 
 def _in_file(project: str, message: str, release: str, path: str) -> Origin | None:

@@ -143,10 +143,10 @@ def _by_clash(origin: Origin, nodes: list[ast.AST]) -> Iterator[Remedy]:
 
 def _older_name(project: str, name: str, first: str, path: str, release: str) -> str | None:
     """Return a class of `release` that the release `first` keeps as an alias of the new name."""
-    for file in dict.fromkeys([path, *source_search.files_with(project, first, f" = {name}\n")]):
+    for file in dict.fromkeys([path, *sources.files_with(project, first, f" = {name}\n")]):
         text = sources.text(project, first, file)
         for alias in re.findall(rf"(?m)^(\w+) = {re.escape(name)}$", text):
-            if source_search.files_with(project, release, f"class {alias}("):
+            if sources.files_with(project, release, f"class {alias}("):
                 return str(alias)
     return None
 
@@ -157,7 +157,7 @@ def _by_interface(origin: Origin) -> Iterator[Remedy]:
     if not found or origin.project != "vllm":
         return
     for name in (text for text in origin.values.values() if re.fullmatch(r"[A-Z]\w+", text)):
-        files = source_search.files_with("vllm", origin.release, f"class {name}(")
+        files = sources.files_with("vllm", origin.release, f"class {name}(")
         header = rf"(?i)class {name}\([^)]*\bSupports{found[1]}\b"
         if first := source_search.trace_pattern("vllm", files, header).first_after(origin.release):
             yield Remedy(sentence("upgrade-for-feature", first=first, name=name, feature=found[1]))

@@ -50,10 +50,8 @@ def _in_chinese(answer: Answer, questions: list[Text]) -> list[str]:
     if answer.fix:
         blocks.append(f"**{_heading(answer.fix).zh}**：{_prose(answer.fix.summary.zh)}")
     if questions:
-        blocks += [
-            f"**{sentence('heading-questions').zh}**：",
-            _numbered([q.zh for q in questions]),
-        ]
+        blocks.append(f"**{sentence('heading-questions').zh}**：")
+        blocks.append(_numbered([q.zh for q in questions]))
     return [*blocks, "---"]
 
 
@@ -104,7 +102,7 @@ def _fix(answer: Answer) -> list[str]:
     if fix.get("script"):
         blocks += [
             "This script applies it:",
-            _block([f"uv run {shlex.quote(fix['script'])}"], "sh"),
+            _block([shlex.join(["uv", "run", fix["script"]])], "sh"),
         ]
     return blocks
 

@@ -1,6 +1,5 @@
 """Follow a piece of source through a project's releases, also where it moves to another file."""
 
-import functools
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -67,15 +66,6 @@ def trace_pattern(
     return trace(project, files, look, search)
 
 
-@functools.cache
-def files_with(project: str, release: str, *texts: str) -> tuple[str, ...]:
-    """Return the files that have any of these texts, those with the most first."""
-    tree, wanted = sources.tree(project, release), [text.encode() for text in texts]
-    contents = ((path, tree.read(path)) for path in tree.names if wanted and path.endswith(".py"))
-    counts = {path: sum(text in data for text in wanted) for path, data in contents}
-    return tuple(sorted((path for path in counts if counts[path]), key=lambda path: -counts[path]))
-
-
 def trace_name(
     project: str, name: str, reported: str | None, siblings: Sequence[str] = ()
 ) -> History[str]:
@@ -86,8 +76,8 @@ def trace_name(
     telling = [text for other in sorted(siblings, key=len)[-3:] for text in _spellings(other)]
 
     def search(release: str) -> list[str]:
-        folders = set(map(posixpath.dirname, files_with(project, release, *telling)))
-        found = files_with(project, release, *_spellings(name))
+        folders = set(map(posixpath.dirname, sources.files_with(project, release, *telling)))
+        found = sources.files_with(project, release, *_spellings(name))
         return [p for p in found if not folders or posixpath.dirname(p) in folders][:MAX_MOVES]
 
     starts = [*filter(None, [reported]), *samples(project)]

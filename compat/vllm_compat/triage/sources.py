@@ -51,18 +51,25 @@ def syntax(source: str) -> ast.Module | None:
         return None
 
 
+@functools.cache
+def files_with(project: str, version: str, *texts: str) -> tuple[str, ...]:
+    """Return the Python files that have any of these texts, those with the most first."""
+    files, wanted = tree(project, version), [text.encode() for text in texts]
+    contents = ((path, files.read(path)) for path in files.names if wanted and path.endswith(".py"))
+    counts = {path: sum(text in data for text in wanted) for path, data in contents}
+    return tuple(sorted((path for path in counts if counts[path]), key=lambda path: -counts[path]))
+
+
 def files_defining(project: str, version: str, name: str) -> list[str]:
     """Return the files with a top-level class or function of this name."""
-    files = tree(project, version)
-    definition = re.compile(rf"(?m)^(?:class|def|async def) {re.escape(name)}\b".encode())
-    contents = ((file, files.read(file)) for file in files.names if file.endswith(".py"))
-    return [file for file, data in contents if name.encode() in data and definition.search(data)]
+    definition = re.compile(rf"(?m)^(?:class|def|async def) {re.escape(name)}\b")
+    files = files_with(project, version, name)
+    return [file for file in files if definition.search(text(project, version, file))]
 
 
 @functools.cache
 def spells(project: str, version: str, name: str) -> bool:
     """Return whether any file has this word. Shallow files, with the public names, go first."""
-    files, word = tree(project, version), re.compile(rf"\b{re.escape(name)}\b".encode())
-    ordered = sorted(files.names, key=lambda file: file.count("/"))
-    contents = (files.read(file) for file in ordered if file.endswith(".py"))
-    return any(name.encode() in data and word.search(data) for data in contents)
+    files = sorted(tree(project, version).names, key=lambda file: file.count("/"))
+    texts = (text(project, version, file) for file in files if file.endswith(".py"))
+    return any(name in source and re.search(rf"\b{re.escape(name)}\b", source) for source in texts)

@@ -2,7 +2,7 @@
 
 import re
 
-from .. import source_search
+from .. import source_search, sources
 from ..answer import Answer, Fix
 from ..case import Case
 from ..reading.tracebacks import Failure
@@ -27,7 +27,7 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         "vllm",
         [frame.file],
         re.escape(frame.code),
-        lambda version: source_search.files_with("vllm", version, frame.code),
+        lambda version: sources.files_with("vllm", version, frame.code),
     )
     if release not in having.found:
         return None

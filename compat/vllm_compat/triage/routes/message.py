@@ -55,11 +55,8 @@ def answer(case: Case, failure: Failure) -> Answer | None:
 
 def _projects(failure: Failure) -> list[str]:
     """Return the projects that may have raised it."""
-    return [
-        project
-        for project in PROJECTS
-        if not failure.raiser or failure.raiser.package in (project, "python")
-    ]
+    package = failure.raiser and failure.raiser.package
+    return [project for project in PROJECTS if package in (project, None, "python")]
 
 
 def _find(case: Case, project: str, failure: Failure) -> Origin | None:
@@ -68,12 +65,11 @@ def _find(case: Case, project: str, failure: Failure) -> Origin | None:
     if failure.form in (LOG, QUOTE):  # It may be anybody's words, so it is not worth a long search.
         found = message_origins.find(project, likely or samples[:1], failure)
         return found if found and found.words >= message_origins.LEAST_WHEN_CUT else None
+    found = message_origins.find(project, likely, failure)
     # The other project is likelier to have it than another release than the stated one.
-    if known and not failure.within(project):
-        return message_origins.find(project, likely, failure)
-    return message_origins.find(project, likely, failure) or message_origins.find(
-        project, samples, failure
-    )
+    if found or (known and not failure.within(project)):
+        return found
+    return message_origins.find(project, samples, failure)
 
 
 def _dated(case: Case, origin: Origin, having: History[Origin]) -> tuple[Origin, str | None]:

@@ -63,7 +63,7 @@ def _in_transformers(failure: Failure, misfit: Misfit) -> History[str] | None:
         homes: list[Sequence[str]] = [_files_of(misfit.owner)]
     else:
         classes = (
-            source_search.files_with("transformers", version, f"class {misfit.owner}(")
+            sources.files_with("transformers", version, f"class {misfit.owner}(")
             for version in source_search.samples("transformers")
         )
         raisers = [frame.file for frame in failure.within("transformers")[-1:]]
@@ -84,7 +84,7 @@ def _of_field(case: Case, failure: Failure, name: str) -> Answer | None:
     declaration, release = f"\n    {name}: ", case.releases.known("vllm")
 
     def search(version: str) -> list[str]:
-        found = source_search.files_with("vllm", version, declaration)
+        found = sources.files_with("vllm", version, declaration)
         return [path for path in found if re.fullmatch(r"vllm/entrypoints/.*protocol\.py", path)]
 
     files = search(sources.current("vllm")[-1])

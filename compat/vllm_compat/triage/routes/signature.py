@@ -1,4 +1,4 @@
-"""A name or call that does not fit the release: the signature check, on the client or on its failing line."""
+"""A name or call that does not fit the release: the signature check, on the client or its line."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from vllm_compat.run.session import Judged
 from vllm_compat.runtime.environments import building
 from vllm_compat.runtime.environments.environment import Request
 from .. import affected_releases, matching, minimal_client, sources
-from ..affected_releases import AffectedReleases, group_for
+from ..affected_releases import AffectedReleases, group_for, has_name
 from ..answer import Answer, Fix
 from ..callers import Caller, callers
 from ..case import Case
@@ -46,15 +46,11 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         for match in _matches(case, failure, caller, releases):
             return _explained(case, failure, match, of_line)
     # Another library may have a class of the same name, so vLLM's must once have fitted.
-    fitted = (
-        affected_releases.has_name(v, misfit) for v in of_line.fitting[:1] + of_line.fitting[-1:]
-    )
+    fitted = (has_name(v, misfit) for v in of_line.fitting[:1] + of_line.fitting[-1:])
     if line is None or not (line.is_exact or any(fitted)):
         return None
     if not set(releases) & set(of_line.failing):
-        is_sure = (line.is_exact or of_line.failing) and affected_releases.has_name(
-            releases[0], misfit
-        )
+        is_sure = (line.is_exact or of_line.failing) and has_name(releases[0], misfit)
         return _not_in_this_release(case, failure, of_line) if is_sure else None
     caller = Caller(case.folder.write_input("reported", ".py", line.source), is_minimal=True)
     case.account.note("inferred", f"The failing use of vLLM is restated in {caller.source}.")
@@ -67,9 +63,8 @@ def _reported_releases(case: Case) -> list[str]:
 
     This kind of fault comes from packages of different times.
     """
-    if "vllm" not in case.report.versions and not any(
-        f.within("vllm") for f in case.report.failures
-    ):
+    has_frames = any(failure.within("vllm") for failure in case.report.failures)
+    if not ("vllm" in case.report.versions or has_frames):
         return []
     found = case.releases.of("vllm")
     return [] if found.basis == "dates" else list(found.versions)
@@ -104,9 +99,8 @@ def _explained(case: Case, failure: Failure, match: Match, of_line: AffectedRele
     assert misfit is not None
     cause = Text(finding.message, _restated(finding, misfit).zh)
     if not caller.is_minimal:
-        cause += sentence(
-            "failing-line", place=f"{finding.file}:{finding.line}", client=caller.name
-        )
+        place = f"{finding.file}:{finding.line}"
+        cause += sentence("failing-line", place=place, client=caller.name)
     result = Answer("explained", cause, finding.layer, failure, finding=finding)
     result.groups = [group_for(caller.source, release)]
     result.evidence = f"The sources of {caller.name} and vLLM {release} were read."
@@ -115,10 +109,9 @@ def _explained(case: Case, failure: Failure, match: Match, of_line: AffectedRele
         result.affected = f"{caller.name}, with any vLLM"
         result.fix = Fix(sentence("mend-method"))
     else:
-        line_fails = release in of_line.failing
-        reach = (
-            of_line if line_fails else affected_releases.of_client(case, caller, finding, judged)
-        )
+        reach = of_line
+        if release not in of_line.failing:
+            reach = affected_releases.of_client(case, caller, finding, judged)
         ways = affected_releases.ways_out(case, caller, misfit, finding, judged, reach)
         result.affected, result.fix = reach.text.en, Fix(sum(ways, Text()))
     if caller.project and caller.version:
@@ -161,14 +154,12 @@ def _restated(finding: Finding, misfit: Misfit) -> Text:
 
 def _run(case: Case, failure: Failure, match: Match, result: Answer) -> None:
     """Run the client if we can drive it, or else the finding's reproduction, and update `result`."""
-    finding, release = match.finding, match.judged.result.vllm
+    caller, finding, release = match.caller, match.finding, match.judged.result.vllm
     try:
-        if match.caller.is_runnable and (
-            runnable := engine.drive(case, failure, match.caller, release)
-        ):
-            result.verdict, result.evidence = runnable.verdict, runnable.evidence
-            result.groups += runnable.groups
-            result.fix = runnable.fix or result.fix
+        if caller.is_runnable and (driven := engine.drive(case, failure, caller, release)):
+            result.verdict, result.evidence = driven.verdict, driven.evidence
+            result.groups += driven.groups
+            result.fix = driven.fix or result.fix
             return
         with building.use(Request(release), case.say, case.settings.device) as environment:
             holds = confirm(finding, match.judged.outcome, environment, case.settings.timeout)

@@ -43,17 +43,11 @@ def answer(case: Case, failure: Failure) -> Answer | None:
     by_state = {s: [v for v in current if states[v] == s] for s in (MISMATCHED, FITS, OPEN)}
     caller = frame.function or sentence("its-caller")
     cause = sentence("call-within-client", method=misfit.owner, caller=caller, project=project)
+    key = project, misfit.owner, frame.file
     finding = Finding.of(
-        "signature.override",
-        (project, misfit.owner, frame.file),
-        "error",
-        "client",
-        message=cause.en,
-        error=str(failure.error),
-        name=method,
-        file=frame.file,
-        line=frame.line,
+        "signature.override", key, "error", "client", message=cause.en, name=method
     )
+    finding.error, finding.file, finding.line = str(failure.error), frame.file, frame.line
     case.record(finding, release, f"the reporter's copy of {project}", "fail")
     result = Answer("explained", cause, "client", failure, finding=finding)
     result.evidence = (
