@@ -18,6 +18,8 @@ class Fix:
     culprit: str | None = None
     # False where the script mends the fault, and the check then has no verdict.
     is_verified: bool = True
+    # The user's engine options that it does without.
+    left_out: tuple[str, ...] = ()
 
     def attach(self, finding: Finding, outcome: Outcome) -> None:
         finding.fix = self.as_json(f"repro/{finding.id}", outcome)
@@ -27,6 +29,11 @@ class Fix:
     def as_json(self, folder: str, outcome: Outcome) -> dict[str, Any]:
         """Return the fix as `results.json` has it, and add its script to the outcome's files."""
         path = self.script and self.script.write(folder, "fix", f"Fix: {self.summary}", outcome)
-        texts = {"summary": self.summary, "python": self.python, "serve": self.serve}
+        texts: dict[str, Any] = {
+            "summary": self.summary,
+            "python": self.python,
+            "serve": self.serve,
+        }
         texts.update({"install": self.install} if self.install else {})
+        texts.update({"left_out": list(self.left_out)} if self.left_out else {})
         return {**texts, "verified": path is not None and self.is_verified, "script": path}

@@ -143,12 +143,11 @@ def _as_fix(cell: Cell, run: Run) -> Fix:
     assert after is not None
     changes, script = [step.change for step in run.steps], _script_for(run)
     is_verified = outcome.status == "pass"
-    sentences = [change.summary for change in changes]
-    if not changes[0].merges:
-        # A later change may undo an earlier one, so only the difference is told.
-        options = {name: None for name in before.options if name not in after.options}
-        options |= {k: v for k, v in after.options.items() if before.options.get(k) != v}
-        sentences.append(Change(options=options, variables=after.variables).description)
+    # A later change may undo an earlier one, so only the difference in the options is told.
+    left_out = tuple(name for name in before.options if name not in after.options)
+    options = {k: v for k, v in after.options.items() if before.options.get(k) != v}
+    difference = Change(options=dict.fromkeys(left_out) | options, variables=after.variables)
+    sentences = [*(change.summary for change in changes), difference.description]
     if any(change.repair or change.merges for change in changes):
         sentences.append(COPY)
     if not is_verified:
@@ -160,20 +159,16 @@ def _as_fix(cell: Cell, run: Run) -> Fix:
         if gaps := dict.fromkeys(COVERAGE.get(g["name"], g["name"]) for g in outcome.not_covered):
             sentences.append(f"Not covered: {'; '.join(gaps)}.")
     summary = " ".join(filter(None, dict.fromkeys(sentences)))
-    if install := changes[0].install:
-        return Fix(summary, None, None, script, install, changes[0].culprit, is_verified)
-    python, serve = _python_for(after), _command_for(after)
+    python, serve, first = _python_for(after), _command_for(after), changes[0]
+    if first.install:
+        return Fix(summary, None, None, script, first.install, first.culprit, is_verified)
     if cell.runnable and not run.cell.runnable:
         python += f".{POOLING_CALLS[after.kind]}(texts)"
-        # The server is what failed, if the client was one of its routes.
-        return Fix(
-            summary,
-            python,
-            None if cell.runnable.is_route else serve,
-            script,
-            is_verified=is_verified,
-        )
-    return Fix(summary, python, serve, script, is_verified=is_verified)
+    # The server is what failed, if the client that is left out was one of its routes.
+    is_servable = run.cell.runnable or not (cell.runnable and cell.runnable.is_route)
+    return Fix(
+        summary, python, serve if is_servable else None, script, None, None, is_verified, left_out
+    )
 
 
 def _script_for(run: Run) -> Script | None:

@@ -74,7 +74,10 @@ def _on_its_base(model: Model) -> Iterator[Change]:
     assert model.folder is not None
     adapter = dataclasses.replace(model, is_adapter=True, options={}, overrides={})
     try:
-        base = find_model(base_of(adapter), model.folder.parent, options=model.options)
+        named = base_of(adapter)
+        base = find_model(
+            named["id"], model.folder.parent, options=named["options"] | model.options
+        )
     except (UsageError, NoVerdict):
         return
     rank = adapter.config.get("r")
