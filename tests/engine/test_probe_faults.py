@@ -24,26 +24,16 @@ PROBES = {
     for name, function in inspect.getmembers(protocol, inspect.isfunction)
     if hasattr(function, "__wrapped__")
 }
-# Only the checks of models call these, and they have no scenario yet.
-MODEL_PROBES = set(
-    """
-    add_adapter add_weights attach_adapter count_parameters describe_build
-    describe_engine describe_requests expected_tensors find_class find_lost_keys find_misfits
-    finish_requests generate generate_long generate_processor join_towers joins_pairs
-    layer_settings load_at_full_size load_for_card loading_report log_probabilities
-    long_log_probabilities make_adapter media_log_probabilities media_requests media_taken
-    mend_misfits merge_with_llamafactory model_outputs open_processor own_length placeholder_ids
-    pool read_config read_engine_config rehearse rename_tensors run_client score_pairs send_media
-    send_request start_engine submit_generation takes_float16 tokens_past try_merge
-    unstated_scaling unstated_sections
-    """.split()  # noqa: SIM905
-)
+# It is asked only on a real card, by a plain call whose crash nothing catches.
+ON_A_GPU = {"takes_float16"}
 SCENARIOS = {}
 CASES = []
 
 
-def scenario(probes, thorough=False):
-    """Register a function that returns a sound cell, in which each of these probes is called.
+def scenario(probes, thorough=False, status="pass"):
+    """Register a function that returns a cell, in which each of these probes is called.
+
+    The cell is sound, unless the probes only look for the cause of a failure, or for its fix.
 
     Its parameters are fixtures, and `folder` is an empty one. Each fault is injected once for each
     place in the checks from which the cell calls the probe.
@@ -51,6 +41,7 @@ def scenario(probes, thorough=False):
 
     def register(make_cell):
         SCENARIOS[make_cell.__name__] = make_cell
+        make_cell.status = status
         marks = [pytest.mark.thorough] if thorough else []
         CASES.extend(pytest.param(make_cell.__name__, name, marks=marks) for name in probes.split())
         return make_cell
@@ -58,8 +49,12 @@ def scenario(probes, thorough=False):
     return register
 
 
+def cells_of(check, **axes):
+    return plan([], {"checks": check, "vllm": RELEASE, **axes}, SETTINGS)
+
+
 def cell_of(check, **axes):
-    (cell,) = plan([], {"checks": check, "vllm": RELEASE, **axes}, SETTINGS)
+    (cell,) = cells_of(check, **axes)
     return cell
 
 
@@ -110,6 +105,95 @@ def project_with_a_miniature(folder):
     return project_cell(folder, "miniature", "miniature('arch:LlamaForCausalLM')")
 
 
+@scenario(
+    "describe_release write_config load_at_full_size find_class count_parameters add_weights "
+    "start_engine describe_engine tokens_past generate own_length generate_long loading_report "
+    "log_probabilities long_log_probabilities"
+)
+def checkpoint_with_weights(samples):
+    return cell_of("load", models=str(samples("checkpoints") / "sound"))
+
+
+@scenario("read_config find_lost_keys layer_settings", thorough=True)
+def config_of_a_later_transformers(samples):
+    return cell_of("load", models=str(samples("checkpoints") / "sound-new-spelling"))
+
+
+@scenario("start_engine generate_long long_log_probabilities", thorough=True)
+def engines_for_longrope_and_a_window():
+    factors = {"type": "longrope", "short_factor": [1.0] * 64, "long_factor": [9.0] * 64}
+    config = {"hidden_size": 4096, "max_position_embeddings": 131072, "rope_scaling": factors}
+    return cell_of("load", models="arch:Phi3ForCausalLM", config={**config, "sliding_window": 4096})
+
+
+@scenario(
+    "joins_pairs pool score_pairs model_outputs describe_requests send_request submit_generation "
+    "finish_requests rename_tensors",
+    thorough=True,
+)
+def reranker():
+    return cell_of("pooling", models="cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
+@scenario("load_at_full_size add_adapter attach_adapter", thorough=True)
+def adapter(samples):
+    return cells_of("load", adapters=str(samples("adapters") / "sound"))[-1]
+
+
+@scenario("expected_tensors try_merge", thorough=True, status="fail")
+def adapter_that_needs_a_merge(samples):
+    return cells_of("load", adapters=str(samples("adapters") / "dora"))[-1]
+
+
+@scenario("read_engine_config", thorough=True, status="fail")
+def adapter_as_a_model(samples):
+    return cell_of("load", models=str(samples("adapters") / "sound"))
+
+
+@scenario(
+    "join_towers generate_processor media_taken media_requests send_media media_log_probabilities",
+    thorough=True,
+)
+def images():
+    return cell_of("load", models="arch:LlavaForConditionalGeneration")
+
+
+@scenario("open_processor", thorough=True, status="fail")
+def missing_processor(samples):
+    return cell_of("load", models=str(samples("media") / "no-processor"))
+
+
+@scenario("find_misfits placeholder_ids mend_misfits", thorough=True, status="fail")
+def wrong_image_token(samples):
+    return cell_of("load", models=str(samples("media") / "llava-wrong-image-token"))
+
+
+@scenario("unstated_sections unstated_scaling", thorough=True, status="fail")
+def pixels_scaled_wrongly(samples):
+    return cell_of("load", models=str(samples("media") / "unstated-scaling"), vllm="0.36.0")
+
+
+@scenario("describe_build rehearse", thorough=True)
+def named_card():
+    return cell_of("load", models="arch:Qwen2ForCausalLM", gpus="h100")
+
+
+@scenario("describe_build load_for_card", thorough=True)
+def quantized(samples):
+    return cell_of("load", models=str(samples("quantized") / "sound-fp8"))
+
+
+@scenario("run_client", thorough=True)
+def client():
+    return cells_of("load", models="arch:Qwen2ForCausalLM", clients="async-engine")[-1]
+
+
+@scenario("make_adapter merge_with_llamafactory", thorough=True)
+def export():
+    exports = {"exports": "llamafactory==0.9.2:glm4", "vllm": "0.5.3"}
+    return cells_of("load", models="arch:Qwen2ForCausalLM", **exports)[1]
+
+
 @pytest.fixture(scope="module")
 def injector_for(request, tmp_path_factory):
     @functools.cache
@@ -124,23 +208,28 @@ def injector_for(request, tmp_path_factory):
         yield make
 
 
-def is_plain_pass(result):
-    return result.status == "pass" and not result.not_covered
+def is_hidden(fault, result, sound):
+    """Return whether the result gives no sign of the fault."""
+    if fault is not bug:
+        return result.status == "pass" and len(result.not_covered) <= len(sound.not_covered)
+    # A failure that was found before the bug stands, and the cell must then tell of the bug.
+    told = str([result.not_covered, result.details.get("notes")])
+    return result.status != "error" and not (result.status == "fail" and "no_such_probe" in told)
 
 
 def test_every_probe_has_a_scenario():
-    assert {case.values[1] for case in CASES} == PROBES - MODEL_PROBES
+    assert {case.values[1] for case in CASES} == PROBES - ON_A_GPU
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize(("name", "probe"), CASES)
 def test_a_fault_in_a_probe_is_no_plain_pass(injector_for, name, probe, fault):
     injector = injector_for(name)
-    assert is_plain_pass(injector.sound), injector.sound.reason
+    assert injector.sound.status == SCENARIOS[name].status, injector.sound.reason
     assert injector.sites[probe], f"The scenario {name} never calls {probe}."
     wrong = []
     for site in injector.sites[probe]:
         result = injector.judge_with(fault, probe, site)
-        if result.status != "error" if fault is bug else is_plain_pass(result):
+        if is_hidden(fault, result, injector.sound):
             wrong.append(f"{result.status} ({result.reason}) from {' < '.join(site)}")
     assert not wrong, "\n".join(wrong)

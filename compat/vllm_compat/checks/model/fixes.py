@@ -55,7 +55,7 @@ def _rounds(start: Run, context: Context) -> Iterator[tuple[Iterable[Change], in
     may_install = bool(errors) and not (request.python or is_beyond_libraries)
     if may_install:
         yield other_releases.stock_pins(request, context), 1
-    yield changes_for(start), MAX_CHANGES
+    yield changes_for(start), MAX_CHANGES if errors else 1
     if may_install:
         if any(f.layer == "transformers" or f.details.get("tokenizer") for f in errors):
             yield other_releases.later_transformers(request, context), 1
