@@ -96,7 +96,8 @@ def search(
                 return after
             if after.is_mended and after.status == "untested":
                 unproven = unproven or after
-            elif after.is_further_than(run) and len(after.steps) < max_changes:
+            # Another cell has other stages, so how far it gets says nothing.
+            elif (change.cell or after.is_further_than(run)) and len(after.steps) < max_changes:
                 waiting.append((after, changes_for(after)))
     return unproven
 

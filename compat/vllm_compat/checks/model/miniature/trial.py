@@ -238,12 +238,16 @@ def _run_trial(workspace: Workspace, model: Model, takes_text: bool) -> Trial:
         )  # Only the fix's script writes the repaired copy.
     if not (model.real_weights and workspace.gpu):
         model = model.unquantized
+    ending = None
     if not takes_text and _can_cut_vocabulary(model):
         trial = _try_at("tiny", workspace, model)
         trial.has_whole_vocabulary = False
         if not (trial.crash or trial.stray):
             return trial
+        ending = trial.crash if trial.crash and trial.crash.ending else None
     trial = _try_at("full" if model.real_weights else "small", workspace, model)
+    if ending and not trial.crash:  # Our small vocabulary may be the cause, and so may chance.
+        trial.files.gaps.append(Gap(f"A first try, with fewer tokens, did not end ({ending})."))
     if trial.crash and not model.real_weights and _could_be_our_sizes(trial.crash, trial):
         wide = _try_at("wide", workspace, model)
         if wide.crash and wide.crash.ending == "timeout":
