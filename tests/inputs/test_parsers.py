@@ -16,7 +16,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
-from vllm_compat.checks.model.miniature.pooling_modes import POOLERS, pooling_modes
+from vllm_compat.checks.model.miniature.reference import POOLERS, pooling_modes
 from vllm_compat.checks.template import marks, shapes
 from vllm_compat.cli.run import _assignment
 from vllm_compat.core.errors import Stop

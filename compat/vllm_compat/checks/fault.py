@@ -47,6 +47,11 @@ class Fault(Generic[Evidence]):
     # Whatever else its own check needs, to shrink it or to mend it.
     evidence: Evidence = field(default=cast(Any, None), compare=False)
 
+    @staticmethod
+    def of_crash(code: str, crash: Crash, message: str, **rest: Any) -> Fault[Any]:
+        """Return the fault whose cause is the crash's, and so is shared by all that crash alike."""
+        return Fault(code, crash.cause, message, crash=crash, **rest)
+
     @property
     def is_error(self) -> bool:
         return self.severity == "error"

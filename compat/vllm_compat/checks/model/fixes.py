@@ -1,9 +1,8 @@
 """Find a fix for a load or pooling cell: choose what to search, run the changed cells, word the result."""
 
-import dataclasses
 import shlex
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from dataclasses import replace
 
 from vllm_compat.checks.change import Change
 from vllm_compat.checks.context import Context
@@ -15,9 +14,9 @@ from vllm_compat.core.results import COVERAGE
 from vllm_compat.inputs.models import Model
 from vllm_compat.matrix.cells import Cell
 from . import other_releases, pipeline
-from .answers import Answers, Held, held_in
+from .answers import Answers, held_in
 from .checkpoint.scripts import REPAIRED
-from .merging import merge_miniatures
+from .merging import try_merge
 from .search import MAX_CHANGES, Run, Step, changes_for, search
 from .self_test import engine_request, self_test
 from .verdict import verdict
@@ -75,10 +74,10 @@ class Runner:
         self._seen = {self._key(cell)}
 
     def rerun(self, run: Run, step: Step) -> Run | None:
-        cell = dataclasses.replace(run.cell, **step.change.cell)
+        cell = replace(run.cell, **step.change.cell)
         assert cell.model is not None
         model = step.change.applied_to(cell.model)
-        changed = dataclasses.replace(cell, model=model)
+        changed = replace(cell, model=model)
         # Turning a scorer into an embedder would pass for nothing.
         if model.kind != cell.model.kind and step.change.options:
             return None
@@ -108,28 +107,12 @@ class Runner:
             return pipeline.run(subject)
 
     def _merged(self, run: Run, step: Step) -> Run | None:
-        """Try a merge on miniatures, and the real base by itself. Both must pass.
-
-        Neither sees the real adapter, so this cannot answer for a second fault of that.
-        """
-        cell, model = run.cell, run.cell.model
-        assert model is not None
-        options = {name: value for name, value in model.options.items() if "lora" not in name}
-        base = dataclasses.replace(model, own_adapter=None, options=options)
+        # A merge is tried without the real adapter, so a second fault of that would go unseen.
         if len(run.errors) > 1:
             return None
-        if verdict(self.answers_for(dataclasses.replace(cell, model=base))).status != "pass":
-            return None
         workspace = self.context.workspace(self._request)
-        with pipeline.subject_of(cell, self.context, workspace, BOTH_CHECKS) as subject:
-            if (merge := merge_miniatures(subject, base)) is None:
-                return None
-            answers = self.answers_for(dataclasses.replace(cell, model=merge[0], for_gpu=None))
-        if verdict(answers).status != "pass":
-            return None
-        answers[step.stage] = [Held(script=merge[1]), *answers[step.stage]]
-        merged = Model(merge[0].source, model.name, Path(merge[0].source), options=options)
-        return Run(dataclasses.replace(cell, model=merged), answers, (step,))
+        with pipeline.subject_of(run.cell, self.context, workspace, BOTH_CHECKS) as subject:
+            return try_merge(subject, step, self.answers_for)
 
     @staticmethod
     def _key(cell: Cell) -> object:
@@ -159,16 +142,15 @@ def _as_fix(cell: Cell, run: Run) -> Fix:
         if gaps := dict.fromkeys(COVERAGE.get(g["name"], g["name"]) for g in outcome.not_covered):
             sentences.append(f"Not covered: {'; '.join(gaps)}.")
     summary = " ".join(filter(None, dict.fromkeys(sentences)))
-    python, serve, first = _python_for(after), _command_for(after), changes[0]
-    if first.install:
-        return Fix(summary, None, None, script, first.install, first.culprit, is_verified)
+    fix = Fix(summary, None, None, script, changes[0].install, changes[0].culprit, is_verified)
+    if fix.install:
+        return fix
+    fix = replace(fix, python=_python_for(after), serve=_command_for(after), left_out=left_out)
     if cell.runnable and not run.cell.runnable:
-        python += f".{POOLING_CALLS[after.kind]}(texts)"
-    # The server is what failed, if the client that is left out was one of its routes.
-    is_servable = run.cell.runnable or not (cell.runnable and cell.runnable.is_route)
-    return Fix(
-        summary, python, serve if is_servable else None, script, None, None, is_verified, left_out
-    )
+        # The server is what failed, if the client was one of its routes.
+        serve = None if cell.runnable.is_route else fix.serve
+        return replace(fix, python=f"{fix.python}.{POOLING_CALLS[after.kind]}(texts)", serve=serve)
+    return fix
 
 
 def _script_for(run: Run) -> Script | None:

@@ -17,8 +17,7 @@ from vllm_compat.runtime.environments.environment import Environment
 from vllm_compat.runtime.gpus import Gpu
 from vllm_compat_worker import protocol
 from .folder import POSITION_KEYS, ModelFolder
-from .gpu_memory import with_memory_share
-from .options import portable
+from .options import portable, with_memory_share
 from .scripts import with_model
 from .trial import POOLING_TASKS, Trial
 

@@ -1,6 +1,7 @@
 """The libraries that give a model's right answers, and how far from those vLLM may be."""
 
 import contextlib
+import json
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,13 +9,14 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from vllm_compat.core.errors import HarnessError, Untested
+from vllm_compat.core.files import read_text
 from vllm_compat.inputs.models import Model
 from vllm_compat.runtime.environments.environment import Environment
 from vllm_compat.runtime.environments.overlay import build_overlay
 from vllm_compat.runtime.environments.resolve import GRACE, timestamp
 from vllm_compat.runtime.index import projects
 from vllm_compat.runtime.workers import Worker
-from vllm_compat_worker.comparing import largest_gap
+from vllm_compat_worker.comparing import POOLERS, largest_gap
 
 # float32 kernels agree to about 1e-5, and harmless variants of an activation to 1e-3.
 # A wrong mask or rotation is off by more than 0.1.
@@ -22,6 +24,8 @@ FLOAT32_TOLERANCE = 0.01
 ROUNDING_PER_POSITION = 2**-22
 HALF_TOLERANCES = {"float16": 0.03, "bfloat16": 0.15}
 HALF_NAMES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16", "auto": "bfloat16"}
+DECLARED_MODES = {"cls_token": "cls", "mean_tokens": "mean", "lasttoken": "last"}
+PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
 
 
 def stated_writer(model: Model) -> Version | None:
@@ -103,3 +107,44 @@ def relative_tolerance(engine_dtype: str) -> float:
 def rounding_at(position: int) -> float:
     """Return what to allow besides at a late position. In float32, an angle's error grows with the position."""
     return position * ROUNDING_PER_POSITION
+
+
+def pooling_modes(model: Model) -> list[str]:
+    """Return the modes that count as right: the one that is declared, or else every usual one."""
+    if model.kind != "embed":
+        return []
+    for name, pooler in model.options.items():
+        if name.endswith("pooler_config") and isinstance(pooler, dict):
+            if asked := pooler.get("pooling_type") or pooler.get("seq_pooling_type"):
+                return _comparable([str(asked).lower()])
+    if model.folder is None or not model.has("modules.json"):
+        return list(POOLERS)
+    try:
+        listed = json.loads(read_text(model.folder / "modules.json", "module list"))
+        modules = {entry["type"].rpartition(".")[2]: entry["path"] for entry in listed}
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise Untested(
+            "Its modules.json is not a sentence-transformers module list; save the model again."
+        ) from None
+    if extra := modules.keys() - set(PLAIN_MODULES):
+        raise Untested(
+            f"No reference covers its sentence-transformers module {min(extra)}; compare its results yourself."
+        )
+    config = model.optional_json(f"{modules.get('Pooling')}/config.json")
+    modes = [
+        key.removeprefix("pooling_mode_")
+        for key, on in config.items()
+        if on is True and "_mode_" in key
+    ]
+    modes += [config["pooling_mode"]] if isinstance(config.get("pooling_mode"), str) else []
+    return (
+        _comparable([DECLARED_MODES.get(mode, mode) for mode in modes]) if modes else list(POOLERS)
+    )
+
+
+def _comparable(modes: list[str]) -> list[str]:
+    if len(modes) > 1 or modes[0] not in POOLERS:
+        raise Untested(
+            f"No reference covers {' and '.join(modes)} pooling; compare its results yourself."
+        )
+    return modes

@@ -21,9 +21,8 @@ from ..answers import Gap
 from ..attempt import Attempt, ask
 from . import long_runs
 from .folder import MEDIA_CONFIG, PROCESSOR_FILES, ModelFolder, build, lay_out, untrusted_code
-from .gpu_memory import with_memory_share
 from .long_runs import LongRun
-from .options import SAMPLING, at_own_length, engine_options, prompts_for
+from .options import SAMPLING, at_own_length, engine_options, prompts_for, with_memory_share
 
 # What to ask an engine for, best first, under the names that releases have used.
 POOLING_TASKS = {

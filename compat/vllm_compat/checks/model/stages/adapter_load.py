@@ -1,7 +1,7 @@
 """The release loads the user's LoRA adapter on its base at full size, and uses all of it."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -74,10 +74,11 @@ class AdapterLoad:
             or tensor_causes.emptied(adapter.shapes)
             or (misfit and misfit[1])
             or self._other_family()
-            or self._no_lora()
             or self._oddly_saved()
             or self._rank_limit()
             or self._other_names()
+            or self._absent_module(self.pairs)
+            or self._no_lora()
             or self._refused()
         )
         consequence = "vLLM cannot load the adapter."
@@ -169,18 +170,20 @@ class AdapterLoad:
 
     def _other_family(self) -> Cause | None:
         """Find that the base has none of the modules that the adapter changes, by any spelling."""
-        base = {name.rpartition(".")[0].rpartition(".")[2] for name in self._base_shapes}
-        modules = [module.removeprefix(PEFT_PREFIX) for module in self.pairs]
-        leaves = {module.rpartition(".")[2] for module in modules}
-        tied = self.full.expected.tied if self.full.expected else {}
-        if not (base and modules) or leaves & base or (self.load.used and not self.load.crash):
-            return None
-        if any(f"{module}.weight" in tied for module in modules):
-            return None
-        sentence = (
-            f"The adapter changes {some_of(modules, 'module')}, which this base does not have."
-        )
-        return Cause(modules[0], sentence, advice=self._right_base_advice)
+        ours = {f"{module.rpartition('.')[2]}.weight" for module in self.pairs}
+        is_known = any(name.endswith(tuple(ours)) for name in self._base_shapes)
+        is_applied = self.load.used and not self.load.crash
+        return None if is_known or is_applied else self._absent_module(self.pairs)
+
+    def _absent_module(self, modules: Iterable[str]) -> Cause | None:
+        known = {*self._base_shapes, *(self.full.expected.tied if self.full.expected else ())}
+        for module in modules:
+            if f"{(name := module.removeprefix(PEFT_PREFIX))}.weight" not in known:
+                sentence = f"The adapter changes {name}, which this base does not have."
+                return Cause(
+                    min(self.pairs[module].values()), sentence, advice=self._right_base_advice
+                )
+        return None
 
     def _no_lora(self) -> Cause | None:
         if not (self.load.crash and blame.lacks_lora(self.load.crash)):
@@ -238,11 +241,12 @@ class AdapterLoad:
 
     def _no_place(self, unused: list[str]) -> Cause:
         match = LORA.fullmatch(unused[0])
-        module = match["module"].removeprefix(PEFT_PREFIX) if match else None
-        tied = self.full.expected.tied if self.full.expected else {}
-        if module and f"{module}.weight" not in {*self._base_shapes, *tied}:
-            sentence = f"The adapter changes {module}, which this base does not have."
-            return Cause(unused[0], sentence, advice=self._right_base_advice)
+        if (
+            match
+            and match["module"] in self.pairs
+            and (cause := self._absent_module([match["module"]]))
+        ):
+            return cause
         sentence = f"The adapter has {unused[0]}, which this release does not apply."
         return Cause(unused[0], sentence, MERGE, MERGE_IT, layer="vllm")
 
@@ -263,13 +267,8 @@ class AdapterLoad:
             key for key in ("r", "lora_alpha", "target_modules") if key not in self.config
         ]:
             return Cause(absent[0], f"adapter_config.json lacks {absent[0]}.", advice="Add it.")
-        cause = self._no_place(
-            [name for pair in self.pairs.values() for name in pair.values()][-1:]
-        )
-        if cause.change:
-            name = self.load.current[1] if self.load.current else "target_modules"
-            return dataclasses.replace(cause, name=name, sentence="The release turns it down.")
-        return cause
+        name = self.load.current[1] if self.load.current else "target_modules"
+        return Cause(name, "The release turns it down.", MERGE, MERGE_IT, layer="vllm")
 
 
 STAGE = Stage("adapter-load", run, applies=lambda subject: subject.model.own_adapter is not None)

@@ -14,8 +14,7 @@ from vllm_compat_worker.comparing import flatten, shape
 from ..answers import Answer, Held, NotApplicable
 from ..blame.engine import rule_out_others
 from ..checkpoint.faults import MERGE
-from ..miniature.pooling_modes import pooling_modes
-from ..miniature.reference import tolerance
+from ..miniature.reference import pooling_modes, tolerance
 from ..miniature.scripts import MISMATCH, asking, in_reference, starting, with_model
 from ..miniature.trial import MissingTensor, Trial, control
 from ..stage import Stage, Subject

@@ -91,12 +91,11 @@ def _crashed(subject: Subject, name: str, client_run: ClientRun, crash: Crash) -
         message = f"{name} fails in its own code."
     elif is_pooling and not trial.crash:
         message = f"{name} sends this pooling model a request that the engine fails on."
-    return Fault(
+    return Fault.of_crash(
         "pooling.crash" if is_pooling else "load.crash",
-        crash.cause,
+        crash,
         message if trial.crash else f"{message} The model runs through vLLM's offline API.",
         layer=layer,
-        crash=crash,
         script=client_run.script(),
         changes=engine.guesses(subject) if trial.crash and layer == "vllm" else [],
         rule=f"{layer}-fault",

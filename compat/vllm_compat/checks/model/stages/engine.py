@@ -59,12 +59,11 @@ def crashed(subject: Subject, code: str, what: str, crash: Crash) -> Fault[None]
             return fault
     rule, (layer, why) = find_layer(trial, crash, subject.broken_by)
     may_be_new = layer == "checkpoint" and crash.involves_tokenizer and not _is_damaged(trial.model)
-    return Fault(
+    return Fault.of_crash(
         code,
-        crash.cause,
+        crash,
         f"{what}{why}.",
         layer=layer,
-        crash=crash,
         script=_script_for(trial, crash),
         changes=guesses(subject),
         rule=rule,
@@ -134,11 +133,10 @@ def at_own_length(subject: Subject) -> Iterator[Answer]:
     call = trial.configuring_call()
     rule_out_others(replace(trial, options=call.arguments["options"]), crash)
     script = with_model(trial)
-    yield Fault(
+    yield Fault.of_crash(
         "load.crash",
-        crash.cause,
+        crash,
         "The engine starts with a short max_model_len, and not with the model's own.",
-        crash=crash,
         script=script.add(script.call(call, show=True), ending_in=crash),
         advice="Set max_model_len.",
         changes=guesses(subject),

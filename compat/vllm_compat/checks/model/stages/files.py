@@ -56,12 +56,11 @@ def _bare_adapter(subject: Subject) -> Fault[None]:
     script.places[folder] = 'Path("model")'
     script.copies = {f"model/{name}": path for name, path in model.small_files.items()}
     reading = script.call(protocol.read_engine_config(folder), show=True)
-    return Fault(
+    return Fault.of_crash(
         "load.crash",
-        crash.cause,
+        crash,
         "The folder holds a LoRA adapter that was never merged, and vLLM cannot serve that as a model.",
         layer="checkpoint",
-        crash=crash,
         script=script.add("os.chdir(BESIDE)", reading, ending_in=crash),
         advice="Serve its base with the adapter, or merge the two and serve the result.",
         changes=list(_on_its_base(model)),

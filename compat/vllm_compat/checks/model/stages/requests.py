@@ -19,8 +19,7 @@ from vllm_compat_worker.comparing import SWITCHES, RightAnswer, shape
 from vllm_compat_worker.protocol import LLM, Call
 from ..answers import Answer, Gap, Held, Note, deciding_gaps_in, is_clear
 from ..attempt import Attempt, ask
-from ..miniature.pooling_modes import pooling_modes
-from ..miniature.reference import relative_tolerance
+from ..miniature.reference import pooling_modes, relative_tolerance
 from ..miniature.scripts import in_reference, starting, with_model
 from ..miniature.trial import POOLING_TASKS, Trial
 from ..stage import Stage, Subject

@@ -1,6 +1,7 @@
 """With generated images or sounds in the prompt, vLLM answers as transformers does."""
 
 import functools
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -25,6 +26,7 @@ TRY_BY_HAND = "try another release, or compare them yourself"
 ANOTHER_RELEASE = (
     "Try another release, or serve only text: set limit_mm_per_prompt to 0 for these media."
 )
+LENGTH_TEST = re.compile(r"max_(model|prompt)_len")
 NO_VERDICT = (*blame.RULES, remote_code, slow_real_weights, our_option_refused)
 
 
@@ -46,7 +48,7 @@ def run(kind: str, subject: Subject) -> Iterator[Answer]:
         yield Gap(f"{not_compared}: only generative models are sent any.")
     else:
         try:
-            for answer in Sent(trial, kind, count).answers():
+            for answer in MediaCheck(trial, kind, count).answers():
                 if is_only_input and isinstance(answer, Held):
                     yield Held(name="arithmetic")
                 yield answer
@@ -59,7 +61,7 @@ def run(kind: str, subject: Subject) -> Iterator[Answer]:
             yield Gap(f"{not_compared}: {why[0].lower()}{why[1:]}.", status, rule=stop.rule)
 
 
-class Sent:
+class MediaCheck:
     """Sends one kind of media to a trial's model, and judges what came back. Raises `Untested`."""
 
     def __init__(self, trial: Trial, kind: str, count: int) -> None:
@@ -131,11 +133,7 @@ class Sent:
         assert crash is not None
         failure = TrialFailure(crash, trial.device, sent.trial)
         blame.apply(NO_VERDICT, failure)
-        if (
-            crash.is_refusal
-            and sent.failing
-            and any(n in failure.raising_code for n in ("max_model_len", "max_prompt_len"))
-        ):
+        if crash.is_refusal and sent.failing and LENGTH_TEST.search(failure.raising_code):
             raise Untested(f"vLLM's prompt does not fit the context ({crash}); raise max_model_len")
         if blame.is_missing_package(crash):
             raise Untested(f"vLLM needs a further package ({crash}); add it, and use --python")
@@ -161,14 +159,8 @@ class Sent:
         if is_chat and not sent.failing[0]["is_templated"]:
             layer, message = "checkpoint", f"{what} in a chat: its template has no place for them."
             advice = "Copy the chat template from the model that this one was made from."
-        return Fault(
-            "load.crash",
-            crash.cause,
-            message,
-            layer=layer,
-            crash=crash,
-            script=script,
-            advice=advice,
+        return Fault.of_crash(
+            "load.crash", crash, message, layer=layer, script=script, advice=advice
         )
 
     def _misfit(self, sent: MediaRun, cause: Cause, refusal: Crash) -> Iterator[Answer]:
@@ -205,11 +197,7 @@ class Sent:
         elif not self.files.has_own_processor:  # It may be a real fault.
             why = f"{result.difference}, which may come from the generated processor"
             yield Gap(f"With {name}, {why}; {NAME_A_CHECKPOINT}.", "untested")
-        elif (
-            trial.device == "cpu"
-            and result.sees_ahead
-            and not comparing.miscounted(result.expected)
-        ):
+        elif trial.device == "cpu" and result.sees_ahead and not result.miscounted:
             raise Untested(
                 f"{result.difference}, which may be because the CPU's attention does not let an "
                 "image's tokens see each other; use a GPU"
@@ -237,9 +225,8 @@ class Sent:
             )
         for answer, expected in zip(result.answers, result.expected, strict=True):
             theirs, ours = len(answer["prompt"]), len(expected["prompt"])
-            if (
-                abs(theirs - ours) > 1
-            ):  # One is a start token, which templates and callers both add.
+            # One is a start token, which templates and callers both add.
+            if abs(theirs - ours) > 1:
                 yield Note(
                     f"around the same placeholders, vLLM's prompt has {theirs} tokens and "
                     f"transformers' has {ours}; both models were given vLLM's"

@@ -43,18 +43,19 @@ class Comparison:
         return next(n for n, one in enumerate(self.expected) if one["gap"] > self.allowed)
 
     @property
+    def miscounted(self) -> list[int] | None:
+        """The first counts of placeholders that differ: transformers', and then vLLM's."""
+        counts = (one["placeholders"] for one in self.expected)
+        return next((pair for pair in counts if len(set(pair)) > 1), None)
+
+    @property
     def difference(self) -> str:
-        if counts := miscounted(self.expected):
+        if counts := self.miscounted:
             return f"vLLM's prompt has {counts[1]} placeholders where transformers' has {counts[0]}"
         return (
             f"vLLM's log-probabilities differ from transformers' by up to {self.gap:.2g}, "
             f"where {self.allowed:.2g} is allowed"
         )
-
-
-def miscounted(expected: list[MediaExpectation]) -> list[int] | None:
-    """Return the first counts of placeholders that differ: transformers', and then vLLM's."""
-    return next((e["placeholders"] for e in expected if len({*e["placeholders"]}) > 1), None)
 
 
 def compare(sent: MediaRun, answers: list[MediaAnswer]) -> Comparison:
@@ -67,8 +68,8 @@ def compare(sent: MediaRun, answers: list[MediaAnswer]) -> Comparison:
                 return [one["values"][:1] for one in rounded]
 
             expected = job.call(sent.reference_call(answers, is_causal=is_causal))
-            if miscounted(expected):
-                return Comparison(answers, expected, 0)
+            if (strict := Comparison(answers, expected, 0)).miscounted:
+                return strict
             first = [one["values"][:1] for one in expected]
             allowed = tolerance(sent.trial.options["dtype"], first, values)
             return Comparison(answers, expected, allowed, is_causal)

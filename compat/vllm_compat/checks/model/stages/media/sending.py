@@ -24,8 +24,7 @@ from vllm_compat_worker.protocol import (
 )
 from ...attempt import Attempt
 from ...miniature.folder import POSITION_KEYS, ModelFolder
-from ...miniature.gpu_memory import BLOCK_TOKENS, with_memory_share
-from ...miniature.options import CACHE_BLOCKS, SAMPLING
+from ...miniature.options import BLOCK_TOKENS, CACHE_BLOCKS, SAMPLING, with_memory_share
 from ...miniature.trial import Trial
 
 MOST_ITEMS = 2

@@ -16,8 +16,7 @@ from ...answers import Answer, Gap, Held, Note
 from ...blame import card as card_rules
 from ...miniature.trial import Trial
 from ...stage import Stage, Subject
-from . import changes
-from .starting import SPLITS, TOO_TIGHT, Rehearsal, Start
+from .starting import SPLITS, TOO_TIGHT, Rehearsal, Start, changes_for_memory, changes_for_refusal
 
 CHOICES = ("engine", "attention", "dtype", "quantization")
 FIGURES = ("cards", "max_model_len", "weights", "cache", "margin", "budget")
@@ -83,7 +82,7 @@ def _refused(subject: Subject, rehearsal: Rehearsal, start: Start) -> Fault[None
         message,
         crash=crash,
         script=rehearsal.script(start),
-        changes=list(changes.for_refusal(rehearsal, start)),
+        changes=list(changes_for_refusal(rehearsal, start)),
     )
 
 
@@ -139,7 +138,7 @@ def _sized(rehearsal: Rehearsal, start: Start) -> Iterator[Answer]:
         script=rehearsal.script(start, about_memory=True),
         advice="Use more or larger cards, a lower max_model_len, or quantized weights.",
         # An architecture has no size of its own to make room for.
-        changes=list(changes.for_memory(rehearsal, start)) if model.folder else [],
+        changes=list(changes_for_memory(rehearsal, start)) if model.folder else [],
     )
 
 
