@@ -10,8 +10,8 @@ from vllm_compat.matrix.cells import Cell, Needs
 from .context import Context
 from .fix import Fix
 
-# Set in the details of an outcome whose search for a fix is worth repeating.
-HINDERED = "fix_search_hindered"
+# Set in the details of an outcome that is not kept, since a step may get further the next time.
+HINDERED = "hindered"
 Judge = Callable[[Cell], Outcome]
 # Completes a cell from another check's knowledge, has it judged, and may add to the outcome.
 Wrapper = Callable[[Context, Judge, Cell], Outcome]

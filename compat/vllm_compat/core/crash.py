@@ -76,6 +76,8 @@ class Crash(Exception):
     @property
     def cause(self) -> tuple[str, str | None]:
         """What stays the same when one fault shows in several models or releases."""
+        if self.ending:  # Its words are ours, and so stay out of a finding's id.
+            return self.ending, None
         place = self.innermost("vllm", "transformers")
         wording = re.sub(r"0x[0-9a-f]+|\d+", "N", self.summary)
         return wording, place.module if place else None

@@ -3,8 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stage_doubles import death, fault
 
+from vllm_compat.checks.base import HINDERED
 from vllm_compat.checks.fault import Fault
-from vllm_compat.checks.model.answers import Gap, Held, NotApplicable, Note
+from vllm_compat.checks.model.answers import NO_ANSWER, Gap, Held, NotApplicable, Note
 from vllm_compat.checks.model.verdict import verdict
 
 ANSWERS = st.sampled_from(
@@ -81,3 +82,9 @@ def test_a_warning_from_a_step_that_died_makes_the_pass_partial():
     outcome = verdict({"requests": [died, Held()]})
     assert (outcome.status, outcome.not_covered[0]["name"]) == ("pass", "requests")
     assert not verdict({"requests": [fault(severity="warning"), Held()]}).not_covered
+
+
+def test_a_gap_that_may_close_the_next_time_keeps_the_verdict_from_being_reused():
+    for rule, is_kept in ((NO_ANSWER, False), ("needs-gpu", True)):
+        outcome = verdict({"config": [Held(), Gap("Not run.", rule=rule)]})
+        assert (HINDERED not in outcome.details) == is_kept

@@ -13,6 +13,7 @@ from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Untested
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker.protocol import Call
+from .answers import NO_ANSWER
 
 T = TypeVar("T")
 OWN_TROUBLE = (
@@ -40,7 +41,7 @@ class Attempt:
         self.crash = _not_ours(error.with_traceback(None))
         if error.ending and not self.is_under_test:
             advice = "try a longer --timeout" if error.ending == "timeout" else "run it again"
-            raise Untested(f"A step of the check did not end ({error}); {advice}.", "no-answer")
+            raise Untested(f"A step of the check did not end ({error}); {advice}.", NO_ANSWER)
         return True
 
 

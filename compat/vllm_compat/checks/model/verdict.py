@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from vllm_compat.checks.base import HINDERED
 from vllm_compat.checks.fault import Fault
 from vllm_compat.core.results import COVERAGE, Outcome
-from .answers import Answer, Answers, Gap, Held, Note, errors_in, held_in
+from .answers import NO_ANSWER, Answer, Answers, Gap, Held, Note, errors_in, held_in
 
 # Where there is no error, the first of these that a gap has is the cell's status.
 NO_VERDICT = ("error", "unsupported", "untested")
@@ -27,6 +28,8 @@ def verdict(answers: Answers) -> Outcome:
             outcome.details["notes"] += [answer.text] if answer.text else []
     for gap in gaps:
         outcome.add_gap(str(gap.name), gap.reason)
+        if gap.rule == NO_ANSWER or gap.status == "error":
+            outcome.details[HINDERED] = True
     outcome.status, outcome.reason, rule = _decision(answers, said, gaps)
     if rule:
         outcome.details["blame"] = rule
@@ -63,7 +66,11 @@ def _gaps(answers: Answers) -> Iterator[Gap]:
                 yield Gap(answer.reason, answer.status, answer.name or stage, answer.rule)
             elif isinstance(answer, Fault) and not answer.is_error:
                 if answer.crash and answer.crash.ending:
-                    yield Gap(f"A step ended without an answer ({answer.crash}).", name=stage)
+                    yield Gap(
+                        f"A step ended without an answer ({answer.crash}).",
+                        name=stage,
+                        rule=NO_ANSWER,
+                    )
 
 
 def _covered(answers: Answers, status: str) -> list[str]:

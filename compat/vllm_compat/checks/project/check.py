@@ -99,8 +99,7 @@ def _failure(test: ProjectTest, crash: Crash, message: str) -> Outcome:
     path = frames[-1].file if frames else test.suite.root / test.name.partition("::")[0]
     line = frames[-1].line if frames else None
     file = os.path.relpath(path, test.suite.cwd)
-    # The words of a timeout or a death are ours, and so stay out of the id.
-    cause = {"file": file, "line": line}, crash.ending or crash.cause
+    cause = {"file": file, "line": line}, crash.cause
     details = {"timed_out": True} if crash.seconds else {}
     finding = Fault(
         CODE, cause, message, layer="client", error=crash.summary, details=details

@@ -84,7 +84,7 @@ def fault_of(exchange: Exchange, description: str, is_error: bool) -> ReplyFault
 def _observed(reply: Reply | Crash, part: str | None) -> object:
     """Return what the release gave for that part, without our words or the calls' random ids."""
     if isinstance(reply, Crash):
-        return reply.ending or reply.cause
+        return reply.cause
     if part == "calls":
         return [call["function"] for call in reply["calls"]]
     if part == "error":

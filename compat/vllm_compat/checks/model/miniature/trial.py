@@ -17,7 +17,7 @@ from vllm_compat.inputs.models import Model
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import LLM, Call, Reference, Release, Vocabulary
-from ..answers import Gap
+from ..answers import NO_ANSWER, Gap
 from ..attempt import Attempt, ask
 from . import long_runs
 from .folder import MEDIA_CONFIG, PROCESSOR_FILES, ModelFolder, build, lay_out, untrusted_code
@@ -246,7 +246,8 @@ def _run_trial(workspace: Workspace, model: Model, takes_text: bool) -> Trial:
         ending = trial.crash if trial.crash and trial.crash.ending else None
     trial = _try_at("full" if model.real_weights else "small", workspace, model)
     if ending and not trial.crash:  # Our small vocabulary may be the cause, and so may chance.
-        trial.files.gaps.append(Gap(f"A first try, with fewer tokens, did not end ({ending})."))
+        reason = f"A first try, with fewer tokens, did not end ({ending})."
+        trial.files.gaps.append(Gap(reason, rule=NO_ANSWER))
     if trial.crash and not model.real_weights and _could_be_our_sizes(trial.crash, trial):
         wide = _try_at("wide", workspace, model)
         if wide.crash and wide.crash.ending == "timeout":

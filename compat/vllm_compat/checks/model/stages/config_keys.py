@@ -12,7 +12,7 @@ from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Killed
 from vllm_compat.inputs.models import merged
 from vllm_compat_worker import protocol
-from ..answers import Answer, Gap, Held, Note
+from ..answers import NO_ANSWER, Answer, Gap, Held, Note
 from ..attempt import ask
 from ..checkpoint.faults import Cause, Sign, Symptom, fault_of
 from ..checkpoint.full_size import FullSize
@@ -97,7 +97,7 @@ def _lost_keys(full: FullSize, is_newer: bool) -> list[LostKey] | Gap:
     if is_newer and older["unknown"]:
         unknown = ".".join(older["unknown"][0])
         return Gap(f"This release's transformers does not know {unknown}. {reason}", "untested")
-    return Gap(reason)
+    return Gap(reason, rule=NO_ANSWER if isinstance(found, HarnessError) else None)
 
 
 def _consequence(
