@@ -13,7 +13,7 @@ from .reach import Reach
 from .reuse.memory import Stale
 from .rules import variables
 from .semantics import containers
-from .semantics.run import NOWHERE, Run
+from .semantics.run import Run
 from .source.project import Project
 from .source.release import Release
 from .survey import Survey
@@ -24,7 +24,6 @@ RECURSION_LIMIT = 6000
 
 class Interpreter(Run):
     evaluate = expressions.evaluate
-    combine = expressions.combine
     has_attribute = attributes.exists
     set_attribute = attributes.write
     inline = functions.inline
@@ -51,23 +50,16 @@ def analyse(project: Project, release: Release) -> Analysis:
     gc.disable()
     is_first = not project.shared
     try:
-        result = _analysed(Interpreter(project, release))
+        return _faults(Survey(Interpreter(project, release)))
     except Stale:
         project.shared.clear()
-        result = _analysed(Interpreter(project, release))
+        return _faults(Survey(Interpreter(project, release)))
     finally:
         if is_first:
             # What has been built by now lives on, and holds few cycles.
             gc.freeze()
         if was_collecting:
             gc.enable()
-    return result
-
-
-def _analysed(run: Run) -> Analysis:
-    with run.apart(NOWHERE):
-        result = _faults(Survey(run))
-    return result
 
 
 def _faults(survey: Survey) -> Analysis:

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import re
 import sys
 import threading
 
@@ -19,7 +20,6 @@ from .analysis import Analysis, analyse
 from .domain.faults import Break
 from .reuse import forking
 from .rules import variables
-from .rules.ignores import reason_to_ignore
 from .rules.replacements import replacement
 from .scripts import CLIENT_COPY, is_within_client, script_for
 from .source.project import Project
@@ -27,6 +27,8 @@ from .source.release import Release
 
 DOWNLOADS = 8
 MAX_LISTED_UNDECIDED = 100
+# Matches `# vllm-compat: ignore[name] reason`.
+IGNORE = re.compile(r"#\s*vllm-compat:\s*ignore\b(?:\[([^\]]*)\])?[\s:,-]*(.*)")
 
 
 class Checker:
@@ -143,10 +145,9 @@ def _judge(project: Project, client: Client, release: Release) -> Outcome:
         if message:
             _report(dataclasses.replace(fault, message=message), project, client, release, outcome)
     for fault in analysis.faults:
-        if reason_to_ignore(project, fault) == "":
-            notes.append(
-                f"The ignore for {fault.file}:{fault.line} gives no reason, so it is void."
-            )
+        if _reason_to_ignore(project, fault) == "":
+            place = f"{fault.file}:{fault.line}"
+            notes.append(f"The ignore for {place} gives no reason, so it is void.")
         _report(fault, project, client, release, outcome)
     declared = client.declared
     outcome.details = {
@@ -166,7 +167,7 @@ def _report(
     fault: Break, project: Project, client: Client, release: Release, outcome: Outcome
 ) -> None:
     message, details = fault.message, dict[str, object]()
-    is_variable, ignored = fault.code == variables.CODE, reason_to_ignore(project, fault)
+    is_variable, ignored = fault.code == variables.CODE, _reason_to_ignore(project, fault)
     # Releases share a finding only if its hint holds for each.
     cause: tuple[object, ...] = client.source, fault.file, fault.line, fault.name
     if not is_variable and (found := replacement(fault, release)):
@@ -176,10 +177,8 @@ def _report(
         message += f" It is in cell {notebook.cell_at(fault.line)}."
     if fault.written_at and fault.written_at != (fault.file, fault.line):
         details["written_at"] = "{}:{}".format(*fault.written_at)
-        if (
-            fault.written_at[0] != fault.file
-            or not fault.lines[0] <= fault.written_at[1] <= fault.lines[1]
-        ):
+        (file, line), (first, last) = fault.written_at, fault.lines
+        if file != fault.file or not first <= line <= last:
             message += f" See {details['written_at']}."
     if fault.probe["kind"] == "call":
         addresses = *fault.probe.get("through", ()), fault.probe["target"]
@@ -205,3 +204,20 @@ def _report(
     if finding.repro and fault.probe["kind"] == "override":
         beside = f"{finding.repro.rpartition('/')[0]}/{CLIENT_COPY}"
         outcome.files[beside] = project.parsable_text(fault.probe["file"])
+
+
+def _reason_to_ignore(project: Project, fault: Break) -> str | None:
+    """Return the reason that an ignore comment gives: "" if it gives none, and None without a comment."""
+    lines, (first, last) = project.lines(fault.file), fault.lines
+    candidates = lines[first - 1 : last]
+    if first > 1 and lines[first - 2].lstrip().startswith("#"):
+        candidates.append(lines[first - 2])
+    if fault.written_at:
+        path, line = fault.written_at
+        candidates += project.lines(path)[line - 1 : line] if path in project.tree.names else []
+    reasons = [
+        found[2].strip()
+        for found in map(IGNORE.search, candidates)
+        if found and (found[1] is None or fault.name in re.split(r"[\s,]+", found[1]))
+    ]
+    return max(reasons, key=len, default=None)

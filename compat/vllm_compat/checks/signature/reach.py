@@ -88,7 +88,7 @@ class Reach:
         return any(self.project.module(prefix, use.module) == module for prefix in prefixes)
 
     def _through(self, use: Reference, exception: str | None, direct: bool) -> int:
-        if use.module not in self.project.checked_set:
+        if use.module not in self.project.checked:
             return SURELY
         record, best = self.survey.record(use.owner), NEVER
         for in_doubt, caught in record.seen.get(use.node, ()) if record else ():

@@ -95,9 +95,8 @@ def _pins(version: str) -> tuple[str, ...]:
         release = projects.releases("vllm")[Version(version)]
     except (KeyError, NoVerdict):
         return tuple(lines)
-    built_for = re.findall(
-        r"-cp3\d+-cp3(\d+)-", " ".join(wheel.filename for wheel in release.wheels)
-    )
+    wheels = " ".join(wheel.filename for wheel in release.wheels)
+    built_for = re.findall(r"-cp3\d+-cp3(\d+)-", wheels)
     # Compiled dependencies trail a new Python (3.N is from October 2011 + N) by about a year.
     newest = (release.uploaded - timedelta(days=273)).year - 2012 if release.uploaded else 12
     newest = min(newest, max(map(int, built_for), default=newest))

@@ -9,11 +9,13 @@ from __future__ import annotations
 import ast
 import copy
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypedDict
 
+from vllm_compat.inputs.trees import parse_source
+
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
+DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 Keep = Callable[[ast.stmt], Any]
 
 
@@ -33,15 +35,9 @@ class Outline(TypedDict):
     dynamic: bool  # It also binds names that cannot be listed.
 
 
-def parse(source: str | bytes) -> ast.Module:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return ast.parse(source)
-
-
 @functools.lru_cache(maxsize=2**15)
 def parse_statement(source: str) -> ast.stmt:
-    return parse(source).body[0]
+    return parse_source(source).body[0]
 
 
 def statement_of(binding: Binding) -> ast.stmt:
@@ -87,16 +83,15 @@ def parameters_of(arguments: ast.arguments) -> list[ast.arg]:
 def bound_names(statement: ast.stmt) -> list[str]:
     if isinstance(statement, (ast.Import, ast.ImportFrom)):
         return [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
-    if isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+    if isinstance(statement, DEFINITIONS):
         return [statement.name]
-    names = [
+    return [
         node.id
         for node in ast.iter_child_nodes(statement)
         if not isinstance(node, (ast.stmt, ast.ExceptHandler))
         for node in nodes_in(node)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     ]
-    return names
 
 
 def flattened(
@@ -108,7 +103,7 @@ def flattened(
         if isinstance(statement, ast.If) and last_name(statement.test) == "TYPE_CHECKING":
             yield from flattened(statement.body, conditional, True)
             yield from flattened(statement.orelse, conditional, typing_only)
-        elif not isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+        elif not isinstance(statement, DEFINITIONS):
             clauses = [*getattr(statement, "handlers", ()), *getattr(statement, "cases", ())]
             for holder in (statement, *clauses):
                 for part in ("body", "orelse", "finalbody"):
@@ -117,7 +112,7 @@ def flattened(
 
 def as_source(statement: ast.stmt) -> str:
     if hasattr(statement, "body"):
-        if not isinstance(statement, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+        if not isinstance(statement, DEFINITIONS):
             return "pass"
         statement = copy.copy(statement)
         statement.body = [ast.Pass()]
@@ -190,9 +185,8 @@ def _note_effects(function: FunctionNode, result: Outline, is_method: bool) -> N
 def _sets_attribute(call: ast.Call, receivers: set[str]) -> bool:
     if last_name(call) in ("setattr", "__setattr__"):
         return bool(call.args) and last_name(call.args[0]) in receivers
-    return (
-        last_name(call) == "update" and last_name(getattr(call.func, "value", None)) == "__dict__"
-    )
+    holder = getattr(call.func, "value", None)
+    return last_name(call) == "update" and last_name(holder) == "__dict__"
 
 
 def _hint(value: ast.expr, declared: dict[str, ast.expr | None]) -> str:

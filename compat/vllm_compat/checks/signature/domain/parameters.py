@@ -4,7 +4,7 @@ import ast
 import functools
 from dataclasses import dataclass, field
 
-from .values import ABSENT, MAYBE, NEVER, UNKNOWN, Value, presence
+from .values import ABSENT, MAYBE, NEVER, UNKNOWN, Value, atoms, presence
 
 
 @dataclass
@@ -17,6 +17,9 @@ class Arguments:
 
     def values(self) -> list[Value]:
         return [*self.positional, *self.keywords.values()]
+
+    def atoms(self) -> list[Value]:
+        return [atom for value in self.values() for atom in atoms(value)]
 
     def get(self, index: int, keyword: str = "", default: Value = UNKNOWN) -> Value:
         if index < len(self.positional):

@@ -37,13 +37,8 @@ class Store:
         # Paths that left in doubt. What comes after them is in doubt too.
         self.escapes = 0
 
-    def new(self, data: dict[Any, Value] | None = None) -> Slots:
-        slots = Slots(data)
-        self.write(slots, BORN, TRUE)
-        return slots
-
-    def variables(self, data: dict[Any, Value] | None = None) -> Slots:
-        slots = Variables(data)
+    def new(self, data: dict[Any, Value] | None = None, kind: type[Slots] = Slots) -> Slots:
+        slots = kind(data)
         self.write(slots, BORN, TRUE)
         return slots
 

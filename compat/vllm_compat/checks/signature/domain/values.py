@@ -1,6 +1,6 @@
 """What an expression may stand for."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -184,6 +184,11 @@ def _is_users_constant(atom: Value) -> bool:
 
 def either(values: Iterable[Value]) -> Value:
     return choice((value, ALWAYS) for value in values)
+
+
+def mapped(value: Value, change: Callable[[Value], Value]) -> Value:
+    """Return the value with each option changed, under the conditions that it had."""
+    return choice((change(atom), conditions) for atom, conditions in options(value))
 
 
 def allowed(value: Value, known: dict[Any, Value]) -> Value:

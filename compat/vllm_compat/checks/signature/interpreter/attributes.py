@@ -18,10 +18,10 @@ from ..domain.values import (
     Table,
     Value,
     atoms,
-    choice,
     either,
     is_dated,
     lift,
+    mapped,
     options,
     present,
     vague_from,
@@ -54,12 +54,8 @@ def _read(run: Run, atom: Value, name: str) -> Value:
         undecided = modules.is_added_elsewhere(run, name)
     else:
         assert isinstance(atom, (Class, Instance, Super))
-        if isinstance(atom, Class):
-            cls = atom
-        elif isinstance(atom, Super):
-            cls = atom.after
-        else:
-            cls = atom.cls
+        subject = atom.cls if isinstance(atom, Instance) else atom
+        cls = subject.after if isinstance(subject, Super) else subject
         family = classes.lineage(run, cls)
         if not family.in_release:
             return UNKNOWN
@@ -107,7 +103,7 @@ def lookup(run: Run, atom: Value, name: str) -> Value:
             return _of_instance(run, atom, name)
         bare = Instance(atom.cls, atom.exact, atom.type_arguments)
         found = run.consult(("member", atom, name), lambda run: _of_instance(run, bare, name))
-        return choice((_given_back(part, bare, atom), when) for part, when in options(found))
+        return mapped(found, lambda part: _given_back(part, bare, atom))
     if isinstance(atom, Class):
         if atom.dated:
             return run.consult(("member", atom, name), lambda run: _of_class(run, atom, name))
@@ -304,10 +300,10 @@ def _bound(run: Run, value: Value, receiver: Value) -> Value:
             return functions.property_value(run, atom, receiver)
         return Bound(atom, receiver.cls if "classmethod" in atom.decorators else receiver)
 
-    return choice((bind(atom), conditions) for atom, conditions in options(value))
+    return mapped(value, bind)
 
 
-def write(run: Run, owner: Value, name: str, value: Value, scope: Scope) -> None:
+def write(run: Run, owner: Value, name: str, value: Value) -> None:
     for atom in atoms(owner):
         if isinstance(atom, Instance) and atom.slots:
             run.store.write(atom.slots, name, value)
@@ -318,11 +314,10 @@ def write(run: Run, owner: Value, name: str, value: Value, scope: Scope) -> None
 
 def exists(run: Run, atom: Value, name: str) -> Value:
     """Return the result of `hasattr` for one alternative."""
-    if isinstance(atom, Instance) and atom.slots and name in atom.slots.data:
-        return _exists(run, atom, name)
-    if is_dated(atom.cls if isinstance(atom, Instance) else atom):
-        if isinstance(atom, (Module, Class, Instance)):
-            return run.consult(("hasattr", atom, name), lambda run: _exists(run, atom, name))
+    is_stored = isinstance(atom, Instance) and atom.slots and name in atom.slots.data
+    owner = atom.cls if isinstance(atom, Instance) else atom
+    if isinstance(owner, (Module, Class)) and owner.dated and not is_stored:
+        return run.consult(("hasattr", atom, name), lambda run: _exists(run, atom, name))
     return _exists(run, atom, name)
 
 

@@ -44,10 +44,9 @@ def evaluate(run: Run, node: ast.Call, scope: Scope) -> Value:
     arguments = gather(run, node, scope)
     if callee is UNKNOWN and last_name(node) not in RUNNERS:
         return unknown_call(run, callee, arguments)
-    if isinstance(node.func, ast.Attribute) and _change_list(
-        run, callee, node.func, arguments, scope
-    ):
-        return UNKNOWN
+    if isinstance(node.func, ast.Attribute):
+        if _change_list(run, callee, node.func, arguments, scope):
+            return UNKNOWN
     if last_name(node) in RUNNERS and not isinstance(callee, (Function, Bound)):
         skipped = RUNNERS[last_name(node)]
         if len(arguments.positional) > skipped:
@@ -213,15 +212,13 @@ def _returned(run: Run, function: Function, receiver: Value | None) -> Value:
     return UNKNOWN if value == NONE else value
 
 
-def _is_typed_dict(run: Run, cls: Class) -> Value:
-    return Const("TypedDict" in classes.lineage(run, cls).foreign)
-
-
 def _construct(run: Run, cls: Class, arguments: Arguments, node: ast.Call) -> Value:
-    if plain(run.consult(("is dict", cls), lambda run: _is_typed_dict(run, cls))):
-        return containers.merged(
-            run, *arguments.positional, containers.from_keywords(run, arguments)
-        )
+    def is_typed_dict(run: Run) -> Value:
+        return Const("TypedDict" in classes.lineage(run, cls).foreign)
+
+    if plain(run.consult(("is dict", cls), is_typed_dict)):
+        keywords = containers.from_keywords(run, arguments)
+        return containers.merged(run, *arguments.positional, keywords)
     # `cls(...)` may make a subclass, with a constructor of its own.
     is_exact = cls.dated or last_name(node) != "cls"
     instance = Instance(cls, is_exact, slots=run.store.new())
@@ -233,7 +230,7 @@ def _construct(run: Run, cls: Class, arguments: Arguments, node: ast.Call) -> Va
         return _with_faults(_unless_replaced(run, cls, faults), instance)
     family, found = classes.lineage(run, cls), constructors.constructor(run, cls)
     if isinstance(found, Function) and not found.dated:
-        if found.module in run.project.checked_set and run.project.is_of_interest(found):
+        if run.project.is_of_interest(found):
             functions.call(run, found, instance, arguments)
         faults = []
     else:

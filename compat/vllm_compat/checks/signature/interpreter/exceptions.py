@@ -1,9 +1,9 @@
 """`try`, `raise` and `assert`: a handler guards only against the exceptions that it names."""
 
 import ast
+import contextlib
 import dataclasses
 import re
-from typing import Any
 
 from ..domain.definitions import Scope
 from ..domain.faults import Break, Unbound
@@ -15,8 +15,6 @@ from ..semantics.run import Attempt, Handler, Run, Target
 
 # What a clause catches, the name that it binds, and its body.
 Clause = tuple[frozenset[str], str | None, list[ast.stmt]]
-
-
 NARROW = 3
 VLLMS_VERSION = re.compile(r"vllm.*__version__|version\('vllm'\)")
 
@@ -65,27 +63,24 @@ def attempt(
         Handler(names, not _gives_up(clause), _blames_version(body, clause, scope))
         for names, _, clause in clauses
     ]
-    current = Attempt(store.mark(), handlers)
-    current.touches, current.is_narrow = run.touches, len(list(flattened(body))) <= NARROW
-    after, risks, touches = Target(current.mark), flow.risks, run.touches
+    current = Attempt(store.mark(), handlers, run.touches, len(list(flattened(body))) <= NARROW)
+    after, risks = Target(current.mark), flow.risks
     flow.attempts.append(current)
-    try:
+    with contextlib.suppress(PathEnd):
         try:
             run.execute_block(body, scope)
         finally:
             flow.attempts.pop()
-            is_risky, is_dated = flow.risks > risks, run.touches > touches
+            is_risky, is_dated = flow.risks > risks, run.touches > current.touches
         _decided_block(run, orelse, scope, is_dated)
         after.exits.append((store.since(current.mark), NONE))
-    except PathEnd:
-        pass
     for handler, (_, name, clause) in zip(current.handlers, clauses, strict=True):
         store.undo(current.mark)
         if not handler.arrivals and (is_risky or not is_dated):
             # It may be a fallback for other releases, which this one never needs.
             doubt: Changes = {(store.path, DOUBT): TRUE} if is_dated else {}
             handler.arrivals.append((doubt, UNKNOWN))
-        try:
+        with contextlib.suppress(PathEnd):
             store.merge(handler.arrivals)
             if handler.faults:
                 guards.date_flags(run, body, scope)
@@ -94,8 +89,6 @@ def attempt(
             _decided_block(run, clause, scope, is_dated)
             _leave_unbound(run, body, handler.faults, scope)
             after.exits.append((store.since(current.mark), NONE))
-        except PathEnd:
-            pass
     store.undo(current.mark)
     store.merge(after.exits)
 
@@ -110,27 +103,27 @@ def _decided_block(run: Run, body: list[ast.stmt], scope: Scope, by_release: boo
 
 def _leave_unbound(run: Run, body: list[ast.stmt], faults: list[Break], scope: Scope) -> None:
     cause = next((f for f in faults if f.code == "import" and not f.undecided), None)
+    if cause is None:
+        return
     imports = (node for node, _, _ in flattened(body) if isinstance(node, ast.ImportFrom))
-    for name in (name for node in imports for name in bound_names(node)) if cause else ():
-        if cause and scope.slots.data.get(name) == NONE:
-            text = f"{name} is None, since its import failed: {cause.message}"
-            fault = dataclasses.replace(cause, name=name, message=text, file="", neighbours=())
+    for name in (name for node in imports for name in bound_names(node)):
+        fault = dataclasses.replace(cause, name=name, file="", neighbours=())
+        if scope.slots.data.get(name) == NONE:
+            message = f"{name} is None, since its import failed: {cause.message}"
+            fault = dataclasses.replace(fault, message=message)
             run.store.write(scope.slots, name, Const(None, instead_of=fault))
-        elif cause and name not in scope.slots.data:
+        elif name not in scope.slots.data:
             fault = dataclasses.replace(
-                cause,
-                name=name,
+                fault,
                 exception="NameError",
                 text=f"name {name!r} is not defined",
                 message=f"{name} is used although its import failed: {cause.message}",
-                file="",
                 written_at=(cause.file, cause.line),
-                neighbours=(),
             )
             run.store.write(scope.slots, name, Unbound(fault))
 
 
-def execute_raise(run: Run, node: ast.Raise, scope: Scope) -> Any:
+def execute_raise(run: Run, node: ast.Raise, scope: Scope) -> None:
     if node.exc:
         run.evaluate(node.exc, scope)
     run.throw(last_name(node.exc) or "Exception")

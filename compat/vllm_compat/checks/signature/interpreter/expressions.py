@@ -1,7 +1,7 @@
 """Evaluate expressions."""
 
 import ast
-import operator
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,10 +20,11 @@ from ..domain.values import (
     Slots,
     Table,
     Value,
+    Variables,
     atoms,
     choice,
     is_dated,
-    lift,
+    mapped,
     options,
     plain,
     vague_from,
@@ -31,12 +32,6 @@ from ..domain.values import (
 from ..semantics import containers, guards, modules
 from ..semantics.run import Run
 from . import attributes, calls, statements
-
-ARITHMETIC: dict[type[ast.operator], Callable[[Any, Any], Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-}
-MAX_TEXT = 1000
 
 
 def evaluate(run: Run, node: ast.expr, scope: Scope) -> Value:
@@ -89,33 +84,32 @@ def _dict(run: Run, node: ast.Dict, scope: Scope) -> Value:
         if key is None:
             containers.update(run, table, evaluate(run, value, scope))
         else:
-            place = scope.module.path, key.lineno
-            containers.put(
-                run, table, evaluate(run, key, scope), evaluate(run, value, scope), place
-            )
+            name, entry = evaluate(run, key, scope), evaluate(run, value, scope)
+            containers.put(run, table, name, entry, (scope.module.path, key.lineno))
     return table
 
 
 def _comprehension(
     run: Run, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp, scope: Scope
 ) -> Value:
-    inner = Scope(scope.module, run.store.variables(), scope, scope.function, scope.receiver)
+    inner = Scope(
+        scope.module, run.store.new(kind=Variables), scope, scope.function, scope.receiver
+    )
     table, gathered = Table(run.store.new()), run.store.new()
     sources: list[Items] = []
-    turns = [0]
+    turns = itertools.count()
 
-    def produce() -> Value:
+    def produce() -> None:
         if isinstance(node, ast.DictComp):
             key, value = evaluate(run, node.key, inner), evaluate(run, node.value, inner)
             containers.put(run, table, key, value, None)
         else:
-            turns[0] += 1
-            run.store.write(gathered, turns[0], evaluate(run, node.elt, inner))
-        return NONE
+            run.store.write(gathered, next(turns), evaluate(run, node.elt, inner))
 
     def loop(depth: int) -> Value:
         if depth == len(node.generators):
-            return produce()
+            produce()
+            return NONE
         generator = node.generators[depth]
 
         def check(index: int) -> Value:
@@ -178,36 +172,18 @@ def _compare(run: Run, node: ast.Compare, scope: Scope) -> Value:
 
 
 def _binary(run: Run, node: ast.BinOp, scope: Scope) -> Value:
-    return combine(run, evaluate(run, node.left, scope), node.op, evaluate(run, node.right, scope))
-
-
-def combine(run: Run, left: Value, kind: ast.operator, right: Value) -> Value:
-    if isinstance(kind, ast.BitOr) and any(
-        isinstance(a, Table) for a in atoms(left) + atoms(right)
-    ):
-        return containers.merged(run, left, right)
-    if isinstance(left, Items) and isinstance(right, Items):
-        if isinstance(kind, (ast.Add, ast.BitOr)):
-            return Items(left.items + right.items, left.closed and right.closed, left.dated)
-        if isinstance(kind, (ast.BitAnd, ast.Sub)):
-            return containers.selected(run, left, right, keep=isinstance(kind, ast.BitAnd))
-    try:
-        result = ARITHMETIC[type(kind)](plain(left), plain(right))
-    except (LookupError, TypeError):
-        return vague_from(left, right)
-    is_huge = isinstance(result, (str, bytes, tuple)) and len(result) > MAX_TEXT
-    return UNKNOWN if is_huge else lift(result, is_dated(left) or is_dated(right))
+    left, right = evaluate(run, node.left, scope), evaluate(run, node.right, scope)
+    return containers.combine(run, left, node.op, right)
 
 
 def _formatted(run: Run, node: ast.JoinedStr, scope: Scope) -> Value:
     nodes = [part.value if isinstance(part, ast.FormattedValue) else part for part in node.values]
     parts = [evaluate(run, part, scope) for part in nodes]
     try:
-        return Const(
-            "".join(str(plain(part)) for part in parts)[:MAX_TEXT], any(map(is_dated, parts))
-        )
+        text = "".join(str(plain(part)) for part in parts)
     except LookupError:
         return vague_from(*parts)
+    return Const(text[: containers.MAX_TEXT], any(map(is_dated, parts)))
 
 
 def _subscript(run: Run, node: ast.Subscript, scope: Scope) -> Value:
@@ -216,7 +192,7 @@ def _subscript(run: Run, node: ast.Subscript, scope: Scope) -> Value:
         bounds = (node.slice.lower, node.slice.upper, node.slice.step)
         return containers.sliced(owner, [evaluate(run, b, scope) if b else NONE for b in bounds])
     key = evaluate(run, node.slice, scope)
-    return choice((containers.item(run, atom, key), when) for atom, when in options(owner))
+    return mapped(owner, lambda atom: containers.item(run, atom, key))
 
 
 def _lambda(run: Run, node: ast.Lambda, scope: Scope) -> Value:
@@ -248,7 +224,7 @@ HANDLERS: dict[type[ast.expr], Callable[[Run, Any, Scope], Value]] = {
     ast.Constant: lambda run, node, scope: Const(node.value),
     ast.Name: _name,
     ast.Attribute: _attribute,
-    ast.Call: lambda run, node, scope: calls.evaluate(run, node, scope),
+    ast.Call: calls.evaluate,
     ast.List: _sequence,
     ast.Tuple: _sequence,
     ast.Set: _sequence,

@@ -22,13 +22,12 @@ from ..domain.values import (
     Items,
     Table,
     Value,
+    Variables,
     Wrapped,
     as_dated,
     atoms,
-    choice,
     either,
     is_dated,
-    options,
     text_of,
     vague_from,
 )
@@ -68,6 +67,11 @@ def record_of(run: Run, function: Function) -> Record:
     return run.remember(function, execute, Record(Scope(function.module)), dated=False)
 
 
+def result_of(run: Run, function: Function) -> Value | None:
+    """Return what it returns for unknown arguments, or None if it always raises."""
+    return run.rely_on((function, None), lambda run: record_of(run, function).result)
+
+
 def left_in(run: Run, method: Function, name: str) -> Value:
     """Return what `method` leaves in `self.name`."""
 
@@ -90,7 +94,7 @@ def _bind_unknown(run: Run, function: Function, scope: Scope) -> None:
         values[node.vararg.arg] = UNKNOWN
     if node.kwarg:
         values[node.kwarg.arg] = Table(run.store.new({OTHERS: UNKNOWN}))
-    scope.slots = run.store.variables(dict(values))
+    scope.slots = run.store.new(dict(values), Variables)
 
 
 def _parameter(run: Run, parameter: ast.arg, scope: Scope) -> Value:
@@ -146,8 +150,8 @@ def call(run: Run, function: Function, receiver: Value | None, arguments: Argume
             scope = function.closure or Scope(function.module)
             unknown = vague_from(*arguments.values())
             return hints.refined(run, unknown, function.node.returns, scope)
-        result = run.rely_on((function, None), lambda run: record_of(run, function).result)
-        result = None if result is None else _copied(run, result)
+        if (result := result_of(run, function)) is not None:
+            result = containers.copied(run, result)  # Each call makes new dicts.
     if result is None:
         if run.touches > before:
             raise run.store.leave()
@@ -174,14 +178,6 @@ def property_value(run: Run, function: Function, receiver: Instance) -> Value:
     return call(run, function, None, Arguments())
 
 
-def _copied(run: Run, value: Value) -> Value:
-    """Return the value with its dicts copied, since each call makes new ones."""
-    return choice(
-        (containers.merged(run, atom) if isinstance(atom, Table) else atom, conditions)
-        for atom, conditions in options(value)
-    )
-
-
 @functools.lru_cache(maxsize=2**12)
 def _removes_keys(function: Function) -> bool:
     nodes = nodes_in(function.node)
@@ -189,14 +185,14 @@ def _removes_keys(function: Function) -> bool:
 
 
 def _may_matter(run: Run, function: Function) -> bool:
-    if function.module in run.project.checked_set and run.project.is_of_interest(function):
+    if run.project.is_of_interest(function):
         return True
 
     def builds_dict() -> bool:
         nodes = nodes_in(function.node)
         return any(isinstance(n, ast.Dict) or getattr(n, "id", "") == "dict" for n in nodes)
 
-    if _is_short(function) and function.module in run.project.checked_set:
+    if _is_short(function) and function.module in run.project.checked:
         return True
     return _is_short(function) and run.remember(("dict", function), builds_dict, False, False)
 
@@ -221,25 +217,7 @@ def _is_inlined(run: Run, function: Function, receiver: Value | None, arguments:
     if len(flow.inlined) >= MAX_DEPTH or flow.steps > 2 * statements.MAX_STEPS:
         note_unfollowed(run, function, arguments)
         return False
-    return _is_worth_inlining(run, function, receiver, arguments)
-
-
-def note_unfollowed(run: Run, function: Function, arguments: Arguments) -> None:
-    """Count the call as undecided, if it hands on a part of vLLM or keywords that may be meant for it."""
-    given = [atom for value in arguments.values() for atom in atoms(value)]
-    named = signature_of(function.node.args)
-    has_keys = any(isinstance(atom, Table) and atom.entries() for atom in given)
-    has_keys |= bool(named.double_star and set(arguments.keywords) - set(named.keywords))
-    is_near = function.module in run.project.checked_set and run.project.is_of_interest(function)
-    if (has_keys and is_near) or any(map(_is_telling, given)):
-        run.give_up(function.name, next(iter(arguments.written_at.values()), None))
-
-
-def _is_worth_inlining(
-    run: Run, function: Function, receiver: Value | None, arguments: Arguments
-) -> bool:
-    flow = run.flow
-    given = [atom for value in arguments.values() for atom in atoms(value)]
+    given = arguments.atoms()
     if any(map(_is_telling, given)) or function.closure:
         return True
     if not _may_matter(run, function):
@@ -249,17 +227,27 @@ def _is_worth_inlining(
         held = (receiver.slots.data.get(name, UNKNOWN) for name in read if receiver.exact)
         if (filled and _is_short(function)) or any(map(_is_telling, held)):
             return True
-    named = signature_of(function.node.args)
-    has_keys = any(isinstance(atom, Table) and atom.entries() for atom in given)
-    if has_keys or (named.double_star and set(arguments.keywords) - set(named.keywords)):
-        if _handles_keys(function.node):
-            return True
-    if given and not (
-        flow.attempts or named.optional or any(type(a) in (Const, Items) for a in given)
-    ):
+    if _is_given_keys(function, arguments) and _handles_keys(function.node):
+        return True
+    has_literal = any(type(atom) in (Const, Items) for atom in given)
+    if given and not (flow.attempts or signature_of(function.node.args).optional or has_literal):
         return False
     key = function, "needs arguments"
     return run.rely_on(key, lambda run: Const(_needs_arguments(run, function))) == TRUE
+
+
+def note_unfollowed(run: Run, function: Function, arguments: Arguments) -> None:
+    """Count the call as undecided, if it hands on a part of vLLM or keywords that may be meant for it."""
+    has_keys = _is_given_keys(function, arguments) and run.project.is_of_interest(function)
+    if has_keys or any(map(_is_telling, arguments.atoms())):
+        run.give_up(function.name, next(iter(arguments.written_at.values()), None))
+
+
+def _is_given_keys(function: Function, arguments: Arguments) -> bool:
+    """Return whether it gets a dict with known keys, or keywords for its `**kwargs`."""
+    named = signature_of(function.node.args)
+    has_extra = bool(named.double_star and set(arguments.keywords) - set(named.keywords))
+    return has_extra or any(isinstance(a, Table) and a.entries() for a in arguments.atoms())
 
 
 @functools.lru_cache(maxsize=2**12)
@@ -313,7 +301,9 @@ def _is_telling(atom: Value) -> bool:
 
 def inline(run: Run, function: Function, receiver: Value | None, arguments: Arguments) -> Value:
     node = run.release.whole(function) if function.dated else function.node
-    scope = Scope(function.module, run.store.variables(), function.closure, function, receiver)
+    scope = Scope(
+        function.module, run.store.new(kind=Variables), function.closure, function, receiver
+    )
     path = run.store.path
     known = dict(path.data)
     run.flow.inlined.append(function)
@@ -334,9 +324,8 @@ def _bind(run: Run, node: FunctionNode, scope: Scope, arguments: Arguments) -> N
     given = [*([] if scope.receiver is None else [scope.receiver]), *arguments.positional]
     outer = scope.parent or Scope(scope.module)
     defaults = dict(zip(reversed(signature.positional), reversed(node.args.defaults), strict=False))
-    defaults |= {
-        p.arg: d for p, d in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True) if d
-    }
+    by_name = zip(signature.keyword_only, node.args.kw_defaults, strict=True)
+    defaults |= {name: default for name, default in by_name if default}
     values.update(zip(signature.positional, given, strict=False))
     for parameter in parameters_of(node.args):
         value = values.get(parameter.arg) or arguments.keywords.get(parameter.arg, ABSENT)
@@ -344,17 +333,14 @@ def _bind(run: Run, node: FunctionNode, scope: Scope, arguments: Arguments) -> N
             fallback: Value = UNKNOWN
             is_open = arguments.more_keywords or arguments.more_positional
             if parameter.arg in defaults and not is_open:
-                with run.apart(outer):
-                    fallback = run.evaluate(defaults[parameter.arg], outer)
-            value = choice((fallback if a is ABSENT else a, when) for a, when in options(value))
-        is_typed = not scope.module.dated and value != NONE
-        if is_typed and parameter.annotation and isinstance(atoms(value)[0], Instance):
-            _note_wrong_annotation(
-                run, node, hints.declared(run, parameter.annotation, outer), value
-            )
-        values[parameter.arg] = (
-            hints.refined(run, value, parameter.annotation, outer) if is_typed else value
-        )
+                fallback = run.peek(defaults[parameter.arg], outer)
+            value = containers.or_else(value, fallback)
+        if parameter.annotation and not scope.module.dated and value != NONE:
+            if isinstance(atoms(value)[0], Instance):
+                declared = hints.declared(run, parameter.annotation, outer)
+                _note_wrong_annotation(run, node, declared, value)
+            value = hints.refined(run, value, parameter.annotation, outer)
+        values[parameter.arg] = value
     if signature.star:
         rest = tuple(given[len(signature.positional) :])
         values[signature.star] = Items(rest, closed=not arguments.more_positional)

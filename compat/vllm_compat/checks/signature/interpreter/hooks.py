@@ -16,18 +16,14 @@ def as_inherited(run: Run, cls: Class, base: Class, name: str, value: Value) -> 
     for hook in sorted({used for node in nodes for used in functions.fields_used(node)[0]}):
         old, new = classes.method(run, base, hook), classes.method(run, cls, hook)
         if old and new and old is not new and not old.dated:
-            if replaced := _objects_of_vllm(_result(run, old)) & _objects_of_vllm(value):
-                instead = UNKNOWN if new.dated else _result(run, new)
+            returned = functions.result_of(run, old) or UNKNOWN
+            if replaced := _objects_of_vllm(returned) & _objects_of_vllm(value):
+                instead = UNKNOWN if new.dated else functions.result_of(run, new) or UNKNOWN
                 value = choice(
                     (instead if isinstance(atom, Instance) and atom.cls in replaced else atom, when)
                     for atom, when in options(value)
                 )
     return value
-
-
-def _result(run: Run, method: Function) -> Value:
-    result = run.rely_on((method, None), lambda run: functions.record_of(run, method).result)
-    return result or UNKNOWN
 
 
 def _objects_of_vllm(value: Value) -> set[Class]:

@@ -1,7 +1,5 @@
 """Execute statements."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import dataclasses
@@ -11,7 +9,7 @@ from typing import Any
 
 from ..domain.definitions import Imported, Module, Scope
 from ..domain.faults import Failed
-from ..domain.outlines import Binding, FunctionNode, bound_names, flattened, last_name, outline
+from ..domain.outlines import FunctionNode, bound_names, flattened, last_name, outline
 from ..domain.store import PathEnd
 from ..domain.values import (
     ABSENT,
@@ -24,9 +22,9 @@ from ..domain.values import (
     Value,
     Wrapped,
     atoms,
-    choice,
     either,
     is_dated,
+    mapped,
     options,
     presence,
     present,
@@ -69,8 +67,7 @@ def module_body(run: Run, tree: ast.Module | None, record: Record) -> None:
             execute(run, node, scope)
         except PathEnd:
             record.result = None
-            rest = flattened(body[index:])
-            record.dated_names |= {name for part, _, _ in rest for name in bound_names(part)}
+            record.dated_names.update(*map(_all_bound, body[index:]))
             return
         if run.dependence == before:
             record.dated_names -= fresh
@@ -97,7 +94,7 @@ def assign(run: Run, target: ast.expr, value: Value, scope: Scope) -> None:
         guards.forget(run, target.attr)
         if ("narrowed", target.attr) in scope.slots.data:
             run.store.write(scope.slots, ("narrowed", target.attr), ABSENT)
-        run.set_attribute(run.evaluate(target.value, scope), target.attr, value, scope)
+        run.set_attribute(run.evaluate(target.value, scope), target.attr, value)
     elif isinstance(target, ast.Subscript):
         owner = run.evaluate(target.value, scope)
         key = run.evaluate(target.slice, scope)
@@ -105,13 +102,8 @@ def assign(run: Run, target: ast.expr, value: Value, scope: Scope) -> None:
             containers.put(run, table, key, value, (scope.module.path, target.lineno))
     elif isinstance(target, (ast.Tuple, ast.List)):
         for index, part in enumerate(target.elts):
-            pieces = ((_piece(atom, index, target.elts), when) for atom, when in options(value))
-            assign(
-                run,
-                getattr(part, "value", part) if type(part) is ast.Starred else part,
-                choice(pieces),
-                scope,
-            )
+            piece = mapped(value, functools.partial(_piece, index=index, targets=target.elts))
+            assign(run, part.value if isinstance(part, ast.Starred) else part, piece, scope)
 
 
 def _piece(whole: Value, index: int, targets: list[ast.expr]) -> Value:
@@ -138,7 +130,7 @@ def _augmented(run: Run, node: ast.AugAssign, scope: Scope) -> None:
     if isinstance(old, Table):
         containers.update(run, old, change)
     elif isinstance(old, Items):
-        assign(run, node.target, run.combine(old, node.op, change), scope)
+        assign(run, node.target, containers.combine(run, old, node.op, change), scope)
     else:
         # A counter in a loop that runs once here would otherwise pass for a constant.
         assign(run, node.target, vague_from(old, change), scope)
@@ -267,9 +259,7 @@ def _with(run: Run, node: ast.With | ast.AsyncWith, scope: Scope) -> None:
             if last_name(item.context_expr) in ("suppress", "raises", "assertRaises"):
                 suppressed |= {n for a in item.context_expr.args for n in exceptions.names_in(a)}
         if item.optional_vars:
-            inner = (
-                atom.inner if isinstance(atom, Wrapped) else UNKNOWN for atom in atoms(entered)
-            )
+            inner = (a.inner if isinstance(a, Wrapped) else UNKNOWN for a in atoms(entered))
             assign(run, item.optional_vars, either(inner), scope)
     if suppressed:
         exceptions.attempt(run, node.body, [(frozenset(suppressed), None, [])], [], scope)
@@ -280,16 +270,14 @@ def _with(run: Run, node: ast.With | ast.AsyncWith, scope: Scope) -> None:
 def _match(run: Run, node: ast.Match, scope: Scope) -> None:
     level = MAYBE if is_dated(run.evaluate(node.subject, scope)) else SURELY
 
-    def case(clause: ast.match_case) -> Callable[[], Value]:
-        def take() -> Value:
-            for part in ast.walk(clause.pattern):
-                if name := getattr(part, "name", None):
-                    run.store.write(scope.slots, name, UNKNOWN)
-            return block(run, clause.body, scope)
+    def take(case: ast.match_case) -> Value:
+        for part in ast.walk(case.pattern):
+            if name := getattr(part, "name", None):
+                run.store.write(scope.slots, name, UNKNOWN)
+        return block(run, case.body, scope)
 
-        return take
-
-    run.store.fork(*((level, case(clause)) for clause in node.cases), (SURELY, lambda: NONE))
+    cases = [(level, functools.partial(take, case)) for case in node.cases]
+    run.store.fork(*cases, (SURELY, lambda: NONE))
 
 
 def _import(run: Run, node: ast.Import, scope: Scope) -> None:
@@ -338,7 +326,7 @@ def _class(run: Run, node: ast.ClassDef, scope: Scope) -> None:
         ("outline", node), lambda: outline(node.body, lambda same: same, True), None, dated=False
     )
     assert members is not None
-    cls = modules.define_class(run, node, scope, Binding(body=members))
+    cls = modules.define_class(run, node, scope, members)
     _announce(run, cls)
     block(run, node.body, Scope(scope.module, run.store.new(), scope, owner=cls))
     run.store.write(scope.slots, node.name, cls)
@@ -371,10 +359,8 @@ HANDLERS: dict[type[ast.stmt], Callable[[Run, Any, Scope], object]] = {
     ast.FunctionDef: _function,
     ast.AsyncFunctionDef: _function,
     ast.ClassDef: _class,
-    ast.Try: lambda run, node, scope: exceptions.execute_try(run, node, scope),
-    getattr(ast, "TryStar", ast.Try): lambda run, node, scope: exceptions.execute_try(
-        run, node, scope
-    ),
-    ast.Raise: lambda run, node, scope: exceptions.execute_raise(run, node, scope),
-    ast.Assert: lambda run, node, scope: exceptions.execute_assert(run, node, scope),
+    ast.Try: exceptions.execute_try,
+    getattr(ast, "TryStar", ast.Try): exceptions.execute_try,
+    ast.Raise: exceptions.execute_raise,
+    ast.Assert: exceptions.execute_assert,
 }

@@ -60,7 +60,7 @@ def _getattr(call: Call) -> Value:
 
 def _setattr(call: Call) -> Value:
     if name := text_of(call[1]):
-        attributes.write(call.run, call[0], name, call[2], call.scope)
+        attributes.write(call.run, call[0], name, call[2])
     return NONE
 
 

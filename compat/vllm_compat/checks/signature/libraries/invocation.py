@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..domain.definitions import Scope
 from ..domain.parameters import Arguments
-from ..domain.values import Value, choice, options, vague_from
+from ..domain.values import Value, mapped, vague_from
 from ..semantics.run import Run
 
 
@@ -22,7 +22,7 @@ class Call:
         return self.arguments.get(index)
 
     def each(self, operation: Callable[[Value], Value]) -> Value:
-        return choice((operation(atom), conditions) for atom, conditions in options(self[0]))
+        return mapped(self[0], operation)
 
     @property
     def rest(self) -> Arguments:

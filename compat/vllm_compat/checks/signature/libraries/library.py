@@ -144,16 +144,12 @@ def _dict(call: Call) -> Value:
     return table
 
 
-def _listed(call: Call) -> Value:
+def _listed(call: Call) -> Items:
     return containers.items_of(call.run, call[0])
 
 
-def _copy(call: Call) -> Value:
-    return call.each(lambda a: containers.merged(call.run, a) if isinstance(a, Table) else a)
-
-
 def _first(call: Call) -> Value:
-    return containers.item(call.run, containers.items_of(call.run, call[0]), UNKNOWN)
+    return containers.item(call.run, _listed(call), UNKNOWN)
 
 
 def _map(call: Call) -> Value:
@@ -259,13 +255,14 @@ MODELS: dict[str, Callable[[Call], Value]] = {
     "dict": _dict,
     "collections.OrderedDict": _dict,
     **dict.fromkeys(("list", "tuple", "set", "frozenset", "sorted", "iter", "tqdm.tqdm"), _listed),
-    **dict.fromkeys(("copy.copy", "copy.deepcopy"), _copy),
+    "copy.copy": lambda call: containers.copied(call.run, call[0]),
+    "copy.deepcopy": lambda call: containers.copied(call.run, call[0]),
     **dict.fromkeys(("next", "anext"), _first),
     **dict.fromkeys(("sys.exit", "exit", "os._exit", "pytest.skip"), _exit),
     "asyncio.run": lambda call: call[0],
     "bool": lambda call: guards.negated(guards.negated(call[0])),
-    "all": lambda call: containers.all_of(containers.items_of(call.run, call[0])),
-    "any": lambda call: containers.any_of(containers.items_of(call.run, call[0])),
+    "all": lambda call: containers.all_of(_listed(call)),
+    "any": lambda call: containers.any_of(_listed(call)),
     "map": _map,
     "zip": _zip,
     "enumerate": lambda call: _zip(call, (UNKNOWN,)),

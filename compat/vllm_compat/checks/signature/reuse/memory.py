@@ -5,6 +5,7 @@ attribute is, whether a call fits. A result is reused if it read nothing of the 
 and each of its questions gets the same answer again.
 """
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -30,7 +31,13 @@ from ..domain.values import (
 # By whose state was read, and which part: how to ask again, and the answer to expect.
 Premises = dict[tuple[Hashable, ...], tuple[Callable[[Any], Any], Any]]
 D = TypeVar("D", Class, Function)
+F = TypeVar("F", bound=Callable[..., Any])
 MAX_NESTING = 4
+
+
+def memoized(method: F) -> F:
+    """Keep a method's results with its object. `functools.cache` alone would keep the object alive."""
+    return cast(F, functools.cached_property(lambda self: functools.cache(method.__get__(self))))
 
 
 @dataclass

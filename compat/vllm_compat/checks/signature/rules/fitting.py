@@ -15,6 +15,12 @@ from ..semantics.run import Run
 
 MAX_FORWARDS = 4
 HARMLESS_METHODS = ("get", "items", "keys", "values", "setdefault", "update")
+MESSAGES = {
+    "keyword": "{callee} takes no argument {name}.",
+    "twice": "{callee} gets {name} both by position and by keyword.",
+    "missing": "{callee} requires the argument {name}, which is not passed.",
+    "count": "{callee} takes fewer positional arguments than are passed.",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,7 @@ class Forwarding:
     taken: frozenset[str]
     calls: tuple[ast.Call, ...]
     escapes: bool
+    assigned: tuple[str, ...]  # Its local variables.
 
 
 def of_class(run: Run, cls: Class, arguments: Arguments, depth: int = 0) -> list[Break]:
@@ -33,7 +40,8 @@ def of_class(run: Run, cls: Class, arguments: Arguments, depth: int = 0) -> list
         return of_function(run, found, Instance(cls), arguments, depth, owner)
     if found is None or not cls.dated:
         return []
-    return _faults(found, f"{cls.name}.__init__", cls, cls.name, arguments, bound=1)
+    misfits = mismatches(found, f"{cls.name}.__init__", arguments, bound=1)
+    return [_fault(mismatch, found, cls, arguments, bound=1) for mismatch in misfits]
 
 
 def of_function(
@@ -49,7 +57,8 @@ def of_function(
         return []
     target = made or function
     bound = receiver is not None
-    faults = _faults(signature, function.name, target, target.name, arguments, bound)
+    misfits = mismatches(signature, function.name, arguments, bound)
+    faults = [_fault(mismatch, signature, target, arguments, bound) for mismatch in misfits]
     is_declaration = "abstractmethod" in function.decorators
     if is_declaration and isinstance(receiver, Instance) and not receiver.exact:
         # An implementation may take more than its interface says.
@@ -59,9 +68,8 @@ def of_function(
         passed = Arguments([], extra, True, True, arguments.written_at)
         for fault in _forwarded(run, function, receiver, passed, depth + 1):
             through = [_address(target), *fault.probe.get("through", [])]
-            message = (
-                f"{fault.message.partition(' (')[0].rstrip('.')} (passed on by {target.name})."
-            )
+            reason = fault.message.partition(" (")[0].rstrip(".")
+            message = f"{reason} (passed on by {target.name})."
             probe = {**fault.probe, "through": through}
             faults.append(dataclasses.replace(fault, message=message, probe=probe))
     return faults
@@ -75,16 +83,13 @@ def _forwarded(
     keywords = {k: v for k, v in arguments.keywords.items() if k not in use.taken}
     if use.escapes or not keywords:
         return []
-    local = {n.id: UNKNOWN for n in _stored_names(node)} | {p.arg: UNKNOWN for p in node.args.args}
-    values: dict[str, Value] = dict(local)
+    values = dict.fromkeys([*use.assigned, *(p.arg for p in node.args.args)], UNKNOWN)
     if receiver is not None and node.args.args:
         values[node.args.args[0].arg] = receiver
     scope = Scope(function.module, Slots(values), function=function, receiver=receiver)
     answers: list[list[Break]] = []
     for call in use.calls:
-        callee: Value = UNKNOWN
-        with run.apart(scope):
-            callee = run.evaluate(call.func, scope)
+        callee = run.peek(call.func, scope)
         passed = dataclasses.replace(arguments, keywords=keywords)
         if isinstance(callee, Class):
             answers.append(of_class(run, callee, passed, depth))
@@ -100,11 +105,6 @@ def _forwarded(
         for fault in (answers[0] if answers else [])
         if all(fault.name in {other.name for other in answer} for answer in answers)
     ]
-
-
-@functools.lru_cache(maxsize=256)
-def _stored_names(node: FunctionNode) -> list[ast.Name]:
-    return [n for n in nodes_in(node) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
 
 
 @functools.lru_cache(maxsize=256)
@@ -138,45 +138,25 @@ def _forwarding(function: FunctionNode) -> Forwarding:
         if isinstance(key, ast.Constant):
             taken.add(str(key.value))
             explained.add(holder)
-    return Forwarding(frozenset(taken), tuple(calls), not explained.issuperset(uses))
+    names = (node for node in nodes_in(function) if isinstance(node, ast.Name))
+    assigned = tuple(node.id for node in names if isinstance(node.ctx, ast.Store))
+    return Forwarding(frozenset(taken), tuple(calls), not explained.issuperset(uses), assigned)
 
 
 def _address(target: Class | Function) -> list[str]:
     return [target.module.name, target.name]
 
 
-def _faults(
-    signature: Signature,
-    name: str,
-    target: Class | Function,
-    shown: str,
-    arguments: Arguments,
-    bound: int,
-) -> list[Break]:
-    found = mismatches(signature, name, arguments, bound)
-    return [_fault(mismatch, signature, target, shown, arguments, bound) for mismatch in found]
-
-
-def describe(mismatch: Mismatch, shown: str) -> str:
-    return {
-        "keyword": f"{shown} takes no argument {mismatch.name}.",
-        "twice": f"{shown} gets {mismatch.name} both by position and by keyword.",
-        "missing": f"{shown} requires the argument {mismatch.name}, which is not passed.",
-        "count": f"{shown} takes fewer positional arguments than are passed.",
-    }[mismatch.kind]
-
-
 def _fault(
     mismatch: Mismatch,
     signature: Signature,
     target: Class | Function,
-    shown: str,
     arguments: Arguments,
     bound: int,
 ) -> Break:
     exception, text = "TypeError", mismatch.text
     if signature.style == "pydantic":
-        exception, text = "ValidationError", f"1 validation error for {shown}"
+        exception, text = "ValidationError", f"1 validation error for {target.name}"
     is_method = isinstance(target, Function) and "classmethod" not in target.decorators
     probe = {
         "kind": "call",
@@ -186,18 +166,15 @@ def _fault(
         "positional": len(arguments.positional) + (bound if is_method else 0),
         "keywords": list(arguments.keywords),
     }
-    passed = [
-        when
-        for atom, when in options(arguments.keywords.get(mismatch.name, ABSENT))
-        if atom is not ABSENT
-    ]
+    given = arguments.keywords.get(mismatch.name, ABSENT)
+    passed = [when for atom, when in options(given) if atom is not ABSENT]
     unused = (name for name in signature.keywords if name not in arguments.keywords)
     return Break(
         "call",
-        mismatch.name or shown.rpartition(".")[2],
+        mismatch.name or target.node.name,
         exception,
         text,
-        describe(mismatch, shown),
+        MESSAGES[mismatch.kind].format(callee=target.name, name=mismatch.name),
         probe,
         mismatch.undecided,
         mismatch.certain,

@@ -1,11 +1,12 @@
 """Methods that cannot take the calls which reach them through a base class."""
 
 import ast
+import copy
 import dataclasses
 
 from ..domain.definitions import Class, Function, Instance
 from ..domain.faults import Break
-from ..domain.outlines import nodes_in
+from ..domain.outlines import nodes_in, parameters_of
 from ..domain.parameters import Arguments, Mismatch, mismatches
 from ..domain.values import Value
 from ..semantics import classes, constructors
@@ -16,15 +17,12 @@ from ..source.project import MENTION
 def misfits(run: Run, function: Function, arguments: Arguments, bound: int) -> list[Mismatch]:
     signature = constructors.signature(run, function)
     found = mismatches(signature, function.name, arguments, bound) if signature else []
-    is_own_method = function.owner and not function.dated
-    return [] if found and is_own_method and _is_swapped(run, function) else found
-
-
-def _is_swapped(run: Run, method: Function) -> bool:
-    """Return whether the client assigns another function to the method, on its class or a subclass."""
-    assert method.owner
-    family = [method.owner, *classes.heirs(run, method.owner)]
-    return any((cls.name, method.node.name) in run.project.replaced for cls in family)
+    if found and function.owner and not function.dated:
+        # The client may assign another function to the method, on its class or a subclass.
+        family = [function.owner, *classes.heirs(run, function.owner)]
+        if any((cls.name, function.node.name) in run.project.replaced for cls in family):
+            return []
+    return found
 
 
 def fault(
@@ -47,19 +45,12 @@ def fault(
 
 def _bare(node: ast.arguments) -> ast.arguments:
     """Return the parameters without annotations and default values."""
-
-    def names(parameters: list[ast.arg]) -> list[ast.arg]:
-        return [ast.arg(parameter.arg) for parameter in parameters]
-
-    return ast.arguments(
-        names(node.posonlyargs),
-        names(node.args),
-        node.vararg and ast.arg(node.vararg.arg),
-        names(node.kwonlyargs),
-        [default and ast.Constant(...) for default in node.kw_defaults],
-        node.kwarg and ast.arg(node.kwarg.arg),
-        [ast.Constant(...) for _ in node.defaults],
-    )
+    bare = copy.deepcopy(node)
+    bare.defaults = [ast.Constant(...) for _ in node.defaults]
+    bare.kw_defaults = [default and ast.Constant(...) for default in node.kw_defaults]
+    for parameter in filter(None, (*parameters_of(bare), bare.vararg, bare.kwarg)):
+        parameter.annotation = None
+    return bare
 
 
 def of_internal_call(

@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Iterator
 
-from ..domain import outlines
+from vllm_compat.inputs.trees import parse_source
 from ..domain.definitions import Class, Function, Module
 from ..domain.faults import Break
 from ..domain.outlines import last_name
@@ -24,16 +24,14 @@ def check(run: Run, owner: Module | Class, name: str, value: Value) -> None:
             continue
         if isinstance(owner, Module) and isinstance(new, Class):
             _check_class(run, owner, name, new)
-        elif isinstance(new, Function):
-            is_module = isinstance(owner, Module)
-            home = owner if isinstance(owner, Module) else owner.module
-            old = (
-                modules.global_value(run, owner, name)
-                if isinstance(owner, Module)
-                else classes.method(run, owner, name)
-            )
-            if isinstance(old, Function) and old.dated and (is_module or not old.decorators):
-                check_replacement(run, old, new, [home])
+        elif isinstance(owner, Module) and isinstance(new, Function):
+            old = modules.global_value(run, owner, name)
+            if isinstance(old, Function) and old.dated:
+                check_replacement(run, old, new, [owner])
+        elif isinstance(owner, Class) and isinstance(new, Function):
+            method = classes.method(run, owner, name)
+            if method and method.dated and not method.decorators:
+                check_replacement(run, method, new, [owner.module])
 
 
 def check_replacement(
@@ -56,12 +54,10 @@ def check_replacement(
     signature = signature_of(old.node.args)
     required = [p for p in signature.positional[was_bound:] if p not in signature.optional]
     keywords = [p for p in signature.keyword_only if p not in signature.optional]
-    shortest = Arguments(
-        [UNKNOWN] * len(required), dict.fromkeys(keywords, UNKNOWN), more_keywords=True
-    )
+    shortest = Arguments([UNKNOWN] * len(required), dict.fromkeys(keywords, UNKNOWN))
     longest = len(signature.positional) - was_bound + len(signature.keyword_only)
-    if not (signature.star or signature.double_star) and longest == len(required) + len(keywords):
-        shortest.more_keywords = False
+    has_stars = bool(signature.star or signature.double_star)
+    shortest.more_keywords = has_stars or longest != len(required) + len(keywords)
     for mismatch in overrides.misfits(run, new, shortest, bound)[:1]:
         fault = overrides.fault(new, mismatch, f"any caller of {old.name}", shortest, bound)
         probe = {**fault.probe, "original": [old.module.name, old.name]}
@@ -90,16 +86,15 @@ def _can_reach(run: Run, home: Module, index: int, cls: Class | None) -> bool:
 
 def _check_class(run: Run, home: Module, name: str, new: Class) -> None:
     created = constructors.constructor(run, new)
-    holders: set[str] = set()
-    for call in _calls(run, home, name):
+    for call, _ in _placed_calls(run, home, name):
         if isinstance(created, Function) and not created.dated:
             _try_call(run, created, call, home, True)
     source = "\n".join(run.release.lines(home))
-    holders.update(re.findall(rf"([\w.]+)(?:\s*:[^=\n]+)? = \(?\s*{name}\(", source))
+    holders = set(re.findall(rf"([\w.]+)(?:\s*:[^=\n]+)? = \(?\s*{name}\(", source))
     for holder in sorted(holders):
         for method_name in sorted(set(re.findall(rf"\b{re.escape(holder)}\.(\w+)\(", source))):
             method = classes.method(run, new, method_name)
-            for call in _calls(run, home, f"{holder}.{method_name}"):
+            for call, _ in _placed_calls(run, home, f"{holder}.{method_name}"):
                 if method and not method.dated and not method.is_property:
                     _try_call(run, method, call, home, "staticmethod" not in method.decorators)
 
@@ -130,10 +125,6 @@ def _arguments(call: ast.Call) -> Arguments:
     )
 
 
-def _calls(run: Run, home: Module, callee: str) -> list[ast.Call]:
-    return [call for call, _ in _placed_calls(run, home, callee)]
-
-
 def _placed_calls(run: Run, home: Module, callee: str) -> Iterator[tuple[ast.Call, int]]:
     """Yield each call of `callee` with its line, cut out of the text, since parsing costs far more."""
     lines = run.release.lines(home)
@@ -151,7 +142,7 @@ def _placed_calls(run: Run, home: Module, callee: str) -> Iterator[tuple[ast.Cal
 def _leading_call(text: str) -> ast.Call | None:
     for closing in re.finditer(r"\)", text):
         try:
-            node = outlines.parse(text[: closing.end()]).body[0]
+            node = parse_source(text[: closing.end()]).body[0]
         except SyntaxError:
             continue
         value = getattr(node, "value", None)

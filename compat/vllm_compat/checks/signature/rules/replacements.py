@@ -11,6 +11,7 @@ from vllm_compat.core.errors import HarnessError
 from vllm_compat.inputs import advice
 from vllm_compat.inputs.trees import IndexTree
 from ..domain.faults import Break
+from ..source.project import module_name
 from ..source.release import Release
 
 MAX_SEARCHED = 30
@@ -46,7 +47,7 @@ def _namesake(release: Release, module: str, missing: str) -> str | None:
     endings = f"/{ending}.py", f"/{ending}/__init__.py"
     paths = [path for path in release.tree.names if path.endswith(endings)]
     # A plain word, such as `config`, names many unrelated things.
-    return _module_at(paths[0]) if len(paths) == 1 and re.search("[_/]", ending) else None
+    return module_name(paths[0]) if len(paths) == 1 and re.search("[_/]", ending) else None
 
 
 def _advised(fault: Break, release: Release) -> Hint | None:
@@ -75,10 +76,6 @@ def _similar(fault: Break) -> Hint | None:
     return None
 
 
-def _module_at(path: str) -> str:
-    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-
-
 def _home(release: Release, module: str, name: str) -> str | None:
     """Search the files that lie near the old one, or are named like it or like the name."""
     stem = module.replace(".", "/")
@@ -99,7 +96,7 @@ def _home(release: Release, module: str, name: str) -> str | None:
     found = (
         p for p in paths if p in release.tree.names and advice.defines(release.tree.read(p), name)
     )
-    return next(map(_module_at, found), None)
+    return next(map(module_name, found), None)
 
 
 def _newest_homes(release: Release, name: str) -> Iterator[str]:

@@ -26,9 +26,8 @@ def set_by(statement: ast.stmt) -> list[tuple[str, ast.AST]]:
             keys = [node.slice]
         elif isinstance(node, ast.Dict):
             # A dict of functions declares variables, as vLLM's own list does.
-            keys = [
-                k for k, v in zip(node.keys, node.values, strict=True) if type(v) is not ast.Lambda
-            ]
+            pairs = zip(node.keys, node.values, strict=True)
+            keys = [key for key, value in pairs if type(value) is not ast.Lambda]
         elif isinstance(node, ast.Call):
             keys = [*node.args[:1]] * (outlines.last_name(node) in SETTERS)
             keys += node.keywords * (outlines.last_name(node) in ("update", "dict"))

@@ -10,7 +10,6 @@ from ..domain.values import (
     ABSENT,
     DOUBT,
     NONE,
-    UNKNOWN,
     Choice,
     Conditions,
     Option,
@@ -57,7 +56,7 @@ def each(run: Run, value: Value, scope: Scope, operation: Callable[[Value], Valu
         undecided = fault.undecided or not decided
         certain = fault.certain and failing == len(candidates)
         faults.append(dataclasses.replace(fault, undecided=undecided, certain=certain))
-    return Failed(faults, choice(results) if results else UNKNOWN)
+    return Failed(faults, choice(results))
 
 
 def _is_met(run: Run, conditions: Conditions, scope: Scope, has_stranger: bool) -> bool:

@@ -4,7 +4,7 @@ import ast
 import functools
 from dataclasses import dataclass
 
-from ..domain.definitions import Class, Function, Module, Scope
+from ..domain.definitions import Class, Function, Scope
 from ..domain.outlines import FunctionNode, last_name, statement_of
 from ..domain.values import ABSENT, UNKNOWN, External, Value, atoms
 from . import modules
@@ -37,10 +37,6 @@ class Lineage:
         return any(cls.dated for cls in self.classes)
 
 
-def outer_scope(cls: Class) -> Scope:
-    return cls.closure or Scope(cls.module)
-
-
 def body_scope(cls: Class) -> Scope:
     return Scope(cls.module, parent=cls.closure, owner=cls)
 
@@ -49,14 +45,12 @@ def lineage(run: Run, cls: Class) -> Lineage:
     def linearize() -> Lineage:
         order: list[Class | str] = [cls]
         for node in cls.node.bases:
-            found = atoms(
-                quietly(run, getattr(node, "value", node) if _is_generic(node) else node, cls)
-            )
-            if len(found) == 1 and isinstance(found[0], Class):
-                order += lineage(run, found[0]).order
+            named = node.value if isinstance(node, ast.Subscript) else node
+            [found, *others] = atoms(run.peek(named, cls.closure or Scope(cls.module)))
+            if isinstance(found, Class) and not others:
+                order += lineage(run, found).order
             else:
-                is_named = len(found) == 1 and isinstance(found[0], External)
-                order.append(getattr(found[0], "name", "?") if is_named else "?")
+                order.append(found.name if isinstance(found, External) and not others else "?")
         # A shared base comes after all that derive from it.
         last = reversed(dict.fromkeys(reversed(order)))
         return Lineage((cls, *(base for base in last if base is not cls)))
@@ -72,17 +66,6 @@ def heirs(run: Run, base: Class) -> list[Class]:
             found = [cls for cls in run.classes if base in lineage(run, cls).order[1:]]
         run.heirs[base] = len(run.classes), found
     return run.heirs[base][1]
-
-
-def _is_generic(node: ast.expr) -> bool:
-    return isinstance(node, ast.Subscript)
-
-
-def quietly(run: Run, node: ast.expr, cls: Class) -> Value:
-    value: Value = UNKNOWN
-    with run.apart(outer_scope(cls)):
-        value = run.evaluate(node, outer_scope(cls))
-    return value
 
 
 def defined_in(run: Run, cls: Class, name: str) -> Value:
@@ -131,10 +114,14 @@ def has_unlisted_members(run: Run, cls: Class, name: str, on_instance: bool) -> 
             return True
     return any(
         (on_instance and (base.body["dynamic"] or "__getattr__" in base.body["names"]))
-        or any(k.arg == "metaclass" and last_name(k.value) != "ABCMeta" for k in base.node.keywords)
+        or has_metaclass(base)
         or "__init_subclass__" in base.body["names"]
         for base in family.classes
     )
+
+
+def has_metaclass(cls: Class) -> bool:
+    return any(k.arg == "metaclass" and last_name(k.value) != "ABCMeta" for k in cls.node.keywords)
 
 
 def is_meant_as_base(run: Run, cls: Class) -> bool:
@@ -142,16 +129,14 @@ def is_meant_as_base(run: Run, cls: Class) -> bool:
     if not cls.dated or "Base" in cls.name or cls.name.endswith("Mixin"):
         return True
     heads = [*cls.node.bases, *(keyword.value for keyword in cls.node.keywords)]
-    return bool(EXTENSIBLE & set(map(last_name, heads))) or _has_subclass(run, cls, cls.module)
-
-
-def _has_subclass(run: Run, cls: Class, module: Module) -> bool:
-    bindings = (b for found in run.release.outline(module)["names"].values() for b in found)
+    if EXTENSIBLE & set(map(last_name, heads)):
+        return True
+    bindings = (b for found in run.release.outline(cls.module)["names"].values() for b in found)
     headers = (statement_of(b) for b in bindings if "body" in b)
     if any(cls.name in map(last_name, getattr(header, "bases", ())) for header in headers):
         return True
     # As `Platform` does: its subclasses lie in other modules.
-    return module.name.rpartition(".")[2] in ("interface", "interfaces", "base", "abstract")
+    return cls.module.name.rpartition(".")[2] in ("interface", "interfaces", "base", "abstract")
 
 
 def abstract_methods(run: Run, cls: Class) -> list[Function]:
@@ -177,7 +162,6 @@ def type_parameters(cls: Class) -> list[str]:
 
 
 def methods_of(run: Run, cls: Class) -> list[Function]:
-    names = [
-        n for n, bs in cls.body["names"].items() if isinstance(statement_of(bs[-1]), FunctionNode)
-    ]
+    bound = cls.body["names"]
+    names = [name for name in bound if isinstance(statement_of(bound[name][-1]), FunctionNode)]
     return [found for name in names if isinstance(found := defined_in(run, cls, name), Function)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..domain.definitions import Class, Function, Scope
 from ..domain.outlines import FunctionNode, last_name, statement_of
 from ..domain.parameters import Signature, signature_of
-from ..domain.values import UNKNOWN, External, Value
+from ..domain.values import External, Value
 from . import classes
 from .run import Run
 
@@ -44,10 +44,7 @@ def _constructor(run: Run, cls: Class) -> Function | Signature | None:
                 continue
             return None
         generator = generator_of(run, base)
-        has_metaclass = any(
-            k.arg == "metaclass" and last_name(k.value) != "ABCMeta" for k in base.node.keywords
-        )
-        if generator is False or has_metaclass:
+        if generator is False or classes.has_metaclass(base):
             return None
         if "__init__" in base.body["names"]:
             return classes.method(run, base, "__init__")
@@ -61,27 +58,26 @@ def _constructor(run: Run, cls: Class) -> Function | Signature | None:
 def generator_of(run: Run, cls: Class) -> Generator | bool:
     """Return what generates the constructor; else True, or False if a decorator may have changed it."""
     foreign = classes.lineage(run, cls).foreign
-    header = ast.unparse(
-        ast.Tuple([*cls.node.decorator_list, *(k.value for k in cls.node.keywords)])
-    )
+    settings = [keyword.value for keyword in cls.node.keywords]
+    header = ast.unparse(ast.Tuple([*cls.node.decorator_list, *settings]))
     keyword_only = "kw_only=True" in header or any(k.arg == "kw_only" for k in cls.node.keywords)
     if "Struct" in foreign:
         return Generator("msgspec", keyword_only)
     if "NamedTuple" in foreign:
         return Generator("python")
     if "BaseModel" in foreign:
-        settings = [b.body["names"].get("model_config") for b in classes.lineage(run, cls).classes]
-        nearest = next((ast.unparse(statement_of(found[-1])) for found in settings if found), "")
+        configs = [b.body["names"].get("model_config") for b in classes.lineage(run, cls).classes]
+        nearest = next((ast.unparse(statement_of(found[-1])) for found in configs if found), "")
         return Generator("pydantic", True, not FORBIDS_EXTRAS.search(nearest))
     found: Generator | bool = True
     for node in cls.node.decorator_list:
-        decorator = _decorator(run, node, classes.outer_scope(cls))
+        decorator = _decorator(run, node, cls)
         source = _source(run, decorator) if isinstance(decorator, Function) else ""
         if isinstance(decorator, External) and decorator.name.endswith(".dataclass"):
             is_pydantic = decorator.name.startswith("pydantic")
         elif re.search(r"return (\w+\.)*dataclass\(", source):
             assert isinstance(decorator, Function)
-            maker = _decorator(run, ast.Name("dataclass", ast.Load()), Scope(decorator.module))
+            maker = run.peek(ast.Name("dataclass", ast.Load()), Scope(decorator.module))
             is_pydantic = isinstance(maker, External) and maker.name.startswith("pydantic")
         elif (
             last_name(node) in KEEP_THE_SIGNATURE
@@ -157,19 +153,16 @@ def signature(run: Run, function: Function) -> Signature | None:
         return signature_of(function.node.args)
 
     def is_kept() -> bool:
-        scope = function.closure or Scope(function.module)
         nodes = (n for n in function.node.decorator_list if last_name(n) not in KEEP_THE_SIGNATURE)
-        return all(_passes_arguments_on(run, _decorator(run, node, scope)) for node in nodes)
+        return all(_passes_arguments_on(run, _decorator(run, node, function)) for node in nodes)
 
     kept = run.remember(("decorated", function), is_kept, False, function.dated)
     return signature_of(function.node.args) if kept else None
 
 
-def _decorator(run: Run, node: ast.expr, scope: Scope) -> Value:
-    value: Value = UNKNOWN
-    with run.apart(scope):
-        value = run.evaluate(node.func if isinstance(node, ast.Call) else node, scope)
-    return value
+def _decorator(run: Run, node: ast.expr, decorated: Class | Function) -> Value:
+    scope = decorated.closure or Scope(decorated.module)
+    return run.peek(node.func if isinstance(node, ast.Call) else node, scope)
 
 
 def _source(run: Run, function: Function) -> str:

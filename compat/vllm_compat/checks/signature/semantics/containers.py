@@ -1,6 +1,7 @@
 """Dicts, lists and strings: enough of them to follow keywords and versions."""
 
 import ast
+import operator
 import re
 from typing import Any
 
@@ -17,6 +18,7 @@ from ..domain.values import (
     NONE,
     OTHERS,
     SURELY,
+    TRUE,
     UNKNOWN,
     Const,
     External,
@@ -32,6 +34,7 @@ from ..domain.values import (
     either,
     is_dated,
     lift,
+    mapped,
     options,
     plain,
     present,
@@ -45,12 +48,18 @@ PURE_METHODS = {
     *("startswith", "endswith", "removeprefix", "removesuffix", "isdigit", "join", "replace"),
     *("group", "groups", "contains"),
 }
+ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub}
 MAX_TEXT = 1000
 
 
 def if_present(entry: Value, value: Value) -> Value:
     """Return `value` under the conditions on which `entry` is there."""
-    return choice((a if a is ABSENT else value, conditions) for a, conditions in options(entry))
+    return mapped(entry, lambda atom: atom if atom is ABSENT else value)
+
+
+def or_else(entry: Value, fallback: Value) -> Value:
+    """Return `entry`, with `fallback` under the conditions on which it is missing."""
+    return mapped(entry, lambda atom: fallback if atom is ABSENT else atom)
 
 
 def items_of(run: Run, value: Value) -> Items:
@@ -91,10 +100,8 @@ def _view(run: Run, table: Table, kind: str) -> Items:
 def put(run: Run, table: Table, key: Value, value: Value, place: tuple[str, int] | None) -> None:
     for atom, conditions in options(key):
         if not isinstance(atom, Const):
-            old = table.slots.data.get(OTHERS, value)
-            run.store.write(
-                table.slots, OTHERS, DOUBTFUL if is_dated(atom) else either([old, value])
-            )
+            others = either([table.slots.data.get(OTHERS, value), value])
+            run.store.write(table.slots, OTHERS, DOUBTFUL if is_dated(atom) else others)
             continue
         old = table.slots.data.get(atom.value, ABSENT)
         is_only = len(options(key)) == 1
@@ -107,22 +114,18 @@ def put(run: Run, table: Table, key: Value, value: Value, place: tuple[str, int]
 def update(run: Run, table: Table, source: Value) -> None:
     """Follow `table.update(source)`."""
     sources = [(atom, conditions) for atom, conditions in options(source) if atom != NONE]
-    tables = [(atom, conditions) for atom, conditions in sources if isinstance(atom, Table)]
+    tables = [atom for atom, _ in sources if isinstance(atom, Table)]
     if len(tables) < len(sources):
         run.store.write(table.slots, OTHERS, vague_from(source))
-    for key in {key: None for other, _ in tables for key, _ in other.entries()}:
+    for key in {key: None for other in tables for key, _ in other.entries()}:
         old = table.slots.data.get(key, ABSENT)
-        candidates = [
-            (old if entry is ABSENT else entry, inner | outer)
-            for atom, outer in sources
-            for entry, inner in options(
-                run.store.visible(atom.slots.data.get(key, ABSENT))
-                if isinstance(atom, Table)
-                else ABSENT
-            )
-        ]
+        candidates: list[Option] = []
+        for atom, outer in sources:
+            held = atom.slots.data.get(key, ABSENT) if isinstance(atom, Table) else ABSENT
+            for entry, inner in options(run.store.visible(held)):
+                candidates.append((old if entry is ABSENT else entry, inner | outer))
         run.store.write(table.slots, key, choice(candidates))
-    for other, _ in tables:
+    for other in tables:
         table.written_at.update(other.written_at)
         if OTHERS in other.slots.data:
             run.store.write(table.slots, OTHERS, present(other.slots.data[OTHERS]))
@@ -135,6 +138,11 @@ def merged(run: Run, *sources: Value) -> Table:
     return table
 
 
+def copied(run: Run, value: Value) -> Value:
+    """Return the value with a copy in the place of each dict."""
+    return mapped(value, lambda atom: merged(run, atom) if isinstance(atom, Table) else atom)
+
+
 def from_keywords(run: Run, arguments: Arguments, names: list[str] | None = None) -> Table:
     chosen = arguments.keywords if names is None else names
     data: dict[Any, Value] = {name: arguments.keywords[name] for name in chosen}
@@ -144,12 +152,11 @@ def from_keywords(run: Run, arguments: Arguments, names: list[str] | None = None
 
 
 def remove(run: Run, table: Table, key: Value) -> None:
-    if isinstance(present(key), Const) or len(atoms(key)) == 1:
-        if isinstance(only := atoms(present(key))[0], Const):
-            run.store.write(table.slots, only.value, ABSENT)
-            return
+    only = atoms(key)[0] if len(atoms(key)) == 1 else present(key)
+    if isinstance(only, Const):
+        run.store.write(table.slots, only.value, ABSENT)
     # A key of the user's choosing is one of the user's own. One that the release chose may be any.
-    if is_dated(key) or OTHERS not in table.slots.data or len(atoms(key)) > 1:
+    elif is_dated(key) or OTHERS not in table.slots.data or len(atoms(key)) > 1:
         lose_track(run, table)
 
 
@@ -166,14 +173,12 @@ def item(run: Run, owner: Value, key: Value, default: Value = ABSENT) -> Value:
         others = owner.slots.data.get(OTHERS, ABSENT)
         if not isinstance(key, Const):
             known = [entry for _, entry in owner.entries() if not isinstance(entry, Const)]
-            return (
-                vague_from(owner, key) if not known else present(either([*known, others, default]))
-            )
+            return present(either([*known, others, default])) if known else vague_from(owner, key)
         entry = run.store.visible(owner.slots.data.get(key.value, ABSENT))
         if not owner.entries() and default is not ABSENT and not owner.dated:
             others = UNKNOWN
         fallback = either([default, others if others is ABSENT else vague_from(others)])
-        found = choice((fallback if a is ABSENT else a, when) for a, when in options(entry))
+        found = or_else(entry, fallback)
         return UNKNOWN if found is ABSENT else present(found)
     if isinstance(owner, Items) and owner.items:
         if not owner.closed or not isinstance(key, Const):
@@ -200,18 +205,32 @@ def selected(run: Run, items: Items, others: Value, keep: bool) -> Items:
     for each in items.items:
         inside = chances(guards.compare(run, ast.In, present(each), others))
         stays, goes = inside if keep else inside[::-1]
-        if stays:
-            kept.append(
-                doubted(each) if MAYBE in inside else either([each, *[ABSENT] * bool(goes)])
-            )
+        if stays and MAYBE in inside:
+            kept.append(doubted(each))
+        elif stays:
+            kept.append(either([each, ABSENT] if goes else [each]))
     return Items(tuple(kept), items.closed, items.dated or is_dated(others))
 
 
+def combine(run: Run, left: Value, kind: ast.operator, right: Value) -> Value:
+    """Return the result of a binary operator."""
+    if isinstance(kind, ast.BitOr) and Table in map(type, atoms(left) + atoms(right)):
+        return merged(run, left, right)
+    if isinstance(left, Items) and isinstance(right, Items):
+        if isinstance(kind, (ast.Add, ast.BitOr)):
+            return Items(left.items + right.items, left.closed and right.closed, left.dated)
+        if isinstance(kind, (ast.BitAnd, ast.Sub)):
+            return selected(run, left, right, keep=isinstance(kind, ast.BitAnd))
+    try:
+        result = ARITHMETIC[type(kind)](plain(left), plain(right))
+    except (LookupError, TypeError):
+        return vague_from(left, right)
+    is_huge = isinstance(result, (str, bytes, tuple)) and len(result) > MAX_TEXT
+    return UNKNOWN if is_huge else lift(result, is_dated(left) or is_dated(right))
+
+
 def all_of(items: Items) -> Value:
-    each = [
-        chances(choice((Const(True) if a is ABSENT else a, w) for a, w in options(i)))
-        for i in items.items
-    ]
+    each = [chances(or_else(item, TRUE)) for item in items.items]
     if not items.closed:
         each.append(chances(vague_from(items)))
     true = min((true for true, _ in each), default=SURELY)

@@ -4,7 +4,7 @@ import ast
 import functools
 import operator
 import re
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from ..domain.definitions import Class, Instance, Scope
@@ -48,7 +48,6 @@ from .run import Run
 
 COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
@@ -62,8 +61,6 @@ NEGATED: dict[type[ast.cmpop], type[ast.cmpop]] = {
     ast.NotEq: ast.Eq,
 }
 ABOUT_A_VERSION = re.compile(r"version|(^|_)ver($|_)|vllm_?v?\d|vllm_(ge|gt|le|lt)", re.IGNORECASE)
-
-
 OTHER_PACKAGES = re.compile(r"\bsys\b|python|torch|transformers|peft|cuda|model", re.IGNORECASE)
 
 
@@ -81,25 +78,23 @@ def branch(
         # A version that reached here by a way we could not follow is no setting of the user's.
         true, false = min(true, MAYBE), min(false, MAYBE)
 
-    def side(truth: bool, take: Callable[[Value], Value]) -> Callable[[], Value]:
-        def enter() -> Value:
-            if (true and false) or (_is_flag(test) and not is_dated(value)):
-                assume(run, test, truth, scope)
-            if true and false and isinstance(value, Choice):
-                # Whatever made the test come out this way holds too.
-                causes = [w for atom, w in value.options if truth_of(atom) is not (not truth)]
-                for key, fact in frozenset.intersection(*causes) - IN_DOUBT:
-                    run.store.write(run.store.path, key, fact)
-            flow, is_decided = run.flow, not (true and false) and is_dated(value)
-            flow.decided += is_decided
-            try:
-                return take(_where(value, truth))
-            finally:
-                flow.decided -= is_decided
+    def enter(truth: bool, take: Callable[[Value], Value]) -> Value:
+        if (true and false) or (_is_flag(test) and not is_dated(value)):
+            assume(run, test, truth, scope)
+        if true and false and isinstance(value, Choice):
+            # Whatever made the test come out this way holds too.
+            causes = [when for atom, when in value.options if _allows(atom, truth)]
+            for key, fact in frozenset.intersection(*causes) - IN_DOUBT:
+                run.store.write(run.store.path, key, fact)
+        flow, is_decided = run.flow, not (true and false) and is_dated(value)
+        flow.decided += is_decided
+        try:
+            return take(_where(value, truth))
+        finally:
+            flow.decided -= is_decided
 
-        return enter
-
-    return run.store.fork((true, side(True, if_true)), (false, side(False, if_false)))
+    sides = (true, lambda: enter(True, if_true)), (false, lambda: enter(False, if_false))
+    return run.store.fork(*sides)
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -122,7 +117,7 @@ def _where(value: Value, truth: bool) -> Value:
     return choice(
         (UNKNOWN_BUT[truth] if isinstance(atom, (Unknown, External)) else atom, conditions)
         for atom, conditions in options(value)
-        if truth_of(atom) is not (not truth)
+        if _allows(atom, truth)
     )
 
 
@@ -142,9 +137,7 @@ def subjects_in(function: ast.AST) -> set[str]:
 
 
 def assume(run: Run, test: ast.expr, truth: bool, scope: Scope) -> None:
-    def note(key: Hashable, value: Value) -> None:
-        run.store.write(run.store.path, key, value)
-
+    note = functools.partial(run.store.write, run.store.path)
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         assume(run, test.operand, not truth, scope)
     elif isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == truth:
@@ -163,7 +156,7 @@ def assume(run: Run, test: ast.expr, truth: bool, scope: Scope) -> None:
         if isinstance(test, ast.Call) and len(test.args) == 2:
             _assume_call(run, test, truth, scope)
         else:
-            _narrow(run, test, scope, lambda atom: truth_of(atom) is not (not truth))
+            _narrow(run, test, scope, lambda atom: _allows(atom, truth))
 
 
 def _assume_call(run: Run, call: ast.Call, truth: bool, scope: Scope) -> None:
@@ -177,13 +170,9 @@ def _assume_call(run: Run, call: ast.Call, truth: bool, scope: Scope) -> None:
         wanted = _peek(run, asked, scope)
         _narrow(run, target, scope, lambda atom: _allows(is_instance(run, atom, wanted), truth))
         if truth:
-            was = [
-                a
-                for a in atoms(_peek(run, target, scope))
-                if is_instance(run, a, wanted) != UNKNOWN
-            ]
-            narrowed = Instance(wanted) if isinstance(wanted, Class) else UNKNOWN
-            if not was:
+            answers = [is_instance(run, atom, wanted) for atom in atoms(_peek(run, target, scope))]
+            if all(answer == UNKNOWN for answer in answers):
+                narrowed = Instance(wanted) if isinstance(wanted, Class) else UNKNOWN
                 _rebind(run, target, scope, narrowed)
 
 
@@ -201,11 +190,7 @@ def _has_call(node: ast.expr) -> bool:
 
 
 def _peek(run: Run, node: ast.expr, scope: Scope) -> Value:
-    value: Value = UNKNOWN
-    if not _has_call(node):
-        with run.apart(scope):
-            value = run.evaluate(node, scope)
-    return run.store.visible(value)
+    return UNKNOWN if _has_call(node) else run.store.visible(run.peek(node, scope))
 
 
 def _narrow(run: Run, node: ast.expr, scope: Scope, keep: Callable[[Value], bool]) -> None:
@@ -312,9 +297,8 @@ def _compare(run: Run, kind: type[ast.cmpop], left: Value, right: Value) -> Valu
                 is_only = all(a is ABSENT or a == atoms(item)[0] for a in atoms(item))
                 there, missing = presence(item) if is_only else (SURELY, SURELY)
                 return boolean(there, missing, dated)
-        if right.closed and all(
-            isinstance(a, Const) or a is ABSENT for i in right.items for a in atoms(i)
-        ):
+        members = (atom for item in right.items for atom in atoms(item) if atom is not ABSENT)
+        if right.closed and all(isinstance(member, Const) for member in members):
             return boolean(NEVER, SURELY, dated)
     if kind in (ast.LtE, ast.GtE, ast.Lt, ast.Gt) and _are_names(left) and _are_names(right):
         part, whole = (left, right) if kind in (ast.LtE, ast.Lt) else (right, left)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..domain.definitions import Class, Instance, Scope, TypeVariable
 from ..domain.outlines import last_name, nodes_in, parse_statement
-from ..domain.values import NONE, UNKNOWN, Items, Value, atoms, choice, either, options
+from ..domain.values import NONE, UNKNOWN, Items, Value, atoms, either, mapped
 from .run import Run
 
 UNIONS = {"Union", "Optional"}
@@ -37,11 +37,10 @@ def is_alias(node: ast.expr) -> bool:
 
 
 def instance_of(run: Run, annotation: ast.expr | None, scope: Scope) -> Value:
-    value: Value = UNKNOWN
     if annotation is not None and _may_name_a_class(annotation):
         with run.apart(scope, typing=True):
-            value = _read(run, annotation, scope, 0)
-    return value
+            return _read(run, annotation, scope, 0)
+    return UNKNOWN
 
 
 @functools.lru_cache(maxsize=2**15)
@@ -113,26 +112,23 @@ def _union(members: list[Value]) -> Value:
 
 def substituted(value: Value, known: dict[str, Value]) -> Value:
     """Put types in the place of type variables."""
+
+    def substitute(atom: Value) -> Value:
+        if isinstance(atom, TypeVariable):
+            return known.get(atom.name, atom.default)
+        if isinstance(atom, Items):
+            return Items(tuple(substituted(i, known) for i in atom.items), atom.closed, atom.dated)
+        if isinstance(atom, Instance) and atom.type_arguments:
+            types = tuple(substituted(argument, known) for argument in atom.type_arguments)
+            return Instance(atom.cls, type_arguments=types)
+        return atom
+
     if not any(isinstance(atom, (TypeVariable, Items, Instance)) for atom in atoms(value)):
         return value
-    found: list[Value] = []
-    for atom in atoms(value):
-        if isinstance(atom, TypeVariable):
-            atom = known.get(atom.name, atom.default)
-        elif isinstance(atom, Items):
-            items = tuple(substituted(item, known) for item in atom.items)
-            atom = Items(items, atom.closed, atom.dated)
-        elif isinstance(atom, Instance) and atom.type_arguments:
-            atom = Instance(
-                atom.cls, False, tuple(substituted(t, known) for t in atom.type_arguments)
-            )
-        found.append(atom)
-    return choice(zip(found, (conditions for _, conditions in options(value)), strict=True))
+    return mapped(value, substitute)
 
 
 def declared(run: Run, annotation: ast.expr | None, scope: Scope) -> Value:
-    if annotation is None or not _may_name_a_class(annotation):
-        return UNKNOWN
     return substituted(instance_of(run, annotation, scope), {})
 
 
@@ -146,4 +142,4 @@ def refined(run: Run, value: Value, annotation: ast.expr | None, scope: Scope) -
 def replacing_unknown(value: Value, hint: Value) -> Value:
     if not any(isinstance(atom, (Instance, Items)) for atom in atoms(hint)):
         return value
-    return choice((hint if atom == UNKNOWN else atom, when) for atom, when in options(value))
+    return mapped(value, lambda atom: hint if atom == UNKNOWN else atom)

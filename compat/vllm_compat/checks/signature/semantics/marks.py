@@ -1,7 +1,6 @@
 """A test that is skipped on a release, or expected to fail there, is guarded against it."""
 
 import ast
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..domain import outlines
@@ -76,15 +75,13 @@ def chance_to_run(run: Run, function: Function) -> int:
 
 def _chance(value: Value) -> int:
     """Return how surely a test runs under this mark, choice of marks or list of marks."""
-
-    def each() -> Iterator[int]:
-        for atom, conditions in options(value):
-            if isinstance(atom, Items):
-                chance = min(map(_chance, atom.items), default=SURELY)
-            elif isinstance(atom, Mark):
-                chance = atom.runs
-            else:
-                chance = NEVER if getattr(atom, "name", None) in UNCONDITIONAL else SURELY
-            yield min(chance, MAYBE) if in_doubt(conditions) else chance
-
-    return max(each())
+    best = NEVER
+    for atom, conditions in options(value):
+        if isinstance(atom, Items):
+            chance = min(map(_chance, atom.items), default=SURELY)
+        elif isinstance(atom, Mark):
+            chance = atom.runs
+        else:
+            chance = NEVER if getattr(atom, "name", None) in UNCONDITIONAL else SURELY
+        best = max(best, min(chance, MAYBE) if in_doubt(conditions) else chance)
+    return best

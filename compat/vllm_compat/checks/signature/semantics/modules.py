@@ -6,7 +6,7 @@ import functools
 
 from ..domain.definitions import Class, Function, Imported, Instance, Module, Scope
 from ..domain.faults import Break, Failed
-from ..domain.outlines import Binding, FunctionNode, flattened, statement_of
+from ..domain.outlines import Binding, FunctionNode, Outline, flattened, statement_of
 from ..domain.parameters import Arguments
 from ..domain.values import (
     ABSENT,
@@ -23,7 +23,6 @@ from ..domain.values import (
     atoms,
     choice,
     either,
-    is_dated,
     lift,
     present,
     text_of,
@@ -42,7 +41,7 @@ def import_module(run: Run, name: str, importer: Module) -> Value:
         in_client = None if importer.dated else run.project.module(name, importer)
         return in_client or External(name)
     if not importer.dated and is_vllm(importer.name):
-        # A plugin may ship modules of its in_client inside the `vllm` package.
+        # A plugin may ship modules of its own inside the `vllm` package.
         if (in_client := run.project.module(name, importer)) and not run.release.module(name):
             return in_client
     return run.consult(("import", name), lambda run: _release_module(run, name))
@@ -139,7 +138,7 @@ def global_value(run: Run, module: Module, name: str) -> Value:
         return run.remember((module, name, typing), compute, UNKNOWN, dated=True)
 
     def read() -> Value:
-        found = run.rely_on((module, name), lambda run: _own_global(run, module, name))
+        found = run.rely_on((module, name), lambda run: _client_global(run, module, name))
         if name in run.project.reassigned_globals(module) and module not in run.running:
             found = _with_later_objects(run, module, name, found)
         return resolved(run, found)
@@ -155,15 +154,11 @@ def _with_later_objects(run: Run, module: Module, name: str, value: Value) -> Va
     left: list[Value] = []
     for node, _, _ in flattened(tree.body if tree else []):
         if isinstance(node, FunctionNode) and name in _declared_global(node):
-            function = define_function(
-                run, node, Scope(module), [node.lineno, node.end_lineno or 0]
-            )
+            lines = [node.lineno, node.end_lineno or 0]
+            function = define_function(run, node, Scope(module), lines)
             left += atoms(run.record_of(function).scope.slots.data.get(name, NONE))
-    is_filled = any(
-        is_dated(a.cls if isinstance(a, Instance) else a)
-        for a in left
-        if type(a) in (Instance, Class)
-    )
+    kinds = (atom.cls if isinstance(atom, Instance) else atom for atom in left)
+    is_filled = any(isinstance(kind, Class) and kind.dated for kind in kinds)
     return either(left) if is_filled and set(atoms(value)) <= {NONE, UNKNOWN} else value
 
 
@@ -173,7 +168,7 @@ def _declared_global(function: FunctionNode) -> set[str]:
     return {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
 
 
-def _own_global(run: Run, module: Module, name: str) -> Value:
+def _client_global(run: Run, module: Module, name: str) -> Value:
     with run.unnoticed():
         record = module_record(run, module)
     if name in record.dated_names:
@@ -226,7 +221,7 @@ def module_record(run: Run, module: Module) -> Record:
 
 def _release_global(run: Run, module: Module, name: str, typing: bool) -> Value:
     names = run.release.outline(module)["names"]
-    bindings = [b for b in names.get(name, ()) if typing or _binds_at_run_time(b)]
+    bindings = [b for b in names.get(name, ()) if typing or not b.get("typing_only")]
     if typing and not any(binding.get("typing_only") for binding in bindings):
         with run.apart(Scope(module)):
             return global_value(run, module, name)
@@ -241,10 +236,6 @@ def _release_global(run: Run, module: Module, name: str, typing: bool) -> Value:
         if (found := global_value(run, source, name)) is not ABSENT:
             return found
     return ABSENT
-
-
-def _binds_at_run_time(binding: Binding) -> bool:
-    return not binding.get("typing_only")
 
 
 def bound_value(
@@ -262,7 +253,7 @@ def bound_value(
                 function = run.project.identities.of(function, (scope.owner, len(values)))
             values.append(function)
         elif isinstance(node, ast.ClassDef):
-            values.append(define_class(run, node, scope, binding))
+            values.append(define_class(run, node, scope, binding["body"]))
         else:
             value: Value = UNKNOWN
             with run.apart(scope, typing=typing):
@@ -310,8 +301,8 @@ def define_function(run: Run, node: FunctionNode, scope: Scope, lines: list[int]
     return run.remember(key, lambda: function, function, dated=False)
 
 
-def define_class(run: Run, node: ast.ClassDef, scope: Scope, binding: Binding) -> Class:
-    cls = Class(node, scope.module, binding["body"], _closure(scope))
+def define_class(run: Run, node: ast.ClassDef, scope: Scope, body: Outline) -> Class:
+    cls = Class(node, scope.module, body, _closure(scope))
     if cls.closure:
         return cls
     key = "class", scope.module, node, scope.owner

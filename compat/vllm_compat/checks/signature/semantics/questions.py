@@ -37,9 +37,8 @@ def misfits(
 
 def version_test(run: Run, test: ast.expr, scope: Scope) -> Value:
     """Depend on how a comparison comes out, and not on the version that went into it."""
-    names = _names_in(test)
     with run.unnoticed():
-        given = {name: modules.lookup(run, scope, name) for name in names or ()}
+        given = {name: modules.lookup(run, scope, name) for name in _names_in(test)}
     if not given or not all(_is_library(value) for value in given.values()):
         return run.evaluate(test, scope)
     fixed = Scope(scope.module, Slots({name: modules.lookup(run, scope, name) for name in given}))
@@ -56,10 +55,9 @@ def _is_library(value: Value) -> bool:
 
 
 @functools.lru_cache(maxsize=2**12)
-def _names_in(test: ast.expr) -> list[str] | None:
+def _names_in(test: ast.expr) -> list[str]:
     nodes = nodes_in(test)
-    if not isinstance(test, ast.Compare) or not all(
-        isinstance(node, PARTS_OF_A_VERSION_TEST) for node in nodes
-    ):
-        return None
+    is_simple = all(isinstance(node, PARTS_OF_A_VERSION_TEST) for node in nodes)
+    if not (isinstance(test, ast.Compare) and is_simple):
+        return []
     return [node.id for node in nodes if isinstance(node, ast.Name)]

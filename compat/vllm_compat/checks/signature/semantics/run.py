@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from ..domain.definitions import Class, Function, Module, Scope
 from ..domain.faults import BROAD, Break, Failed, ancestors
@@ -99,12 +99,11 @@ class Run:
 
     # Evaluation is recursive. The lower modules re-enter it here, and `analysis` fills these in.
     evaluate: ClassVar[Callable[[Run, ast.expr, Scope], Value]]
-    combine: ClassVar[Callable[[Run, Value, ast.operator, Value], Value]]
     execute: ClassVar[Callable[[Run, ast.stmt, Scope], None]]
     execute_block: ClassVar[Callable[[Run, list[ast.stmt], Scope], Value]]
     execute_module: ClassVar[Callable[[Run, ast.Module | None, Record], None]]
     has_attribute: ClassVar[Callable[[Run, Value, str], Value]]
-    set_attribute: ClassVar[Callable[[Run, Value, str, Value, Scope], None]]
+    set_attribute: ClassVar[Callable[[Run, Value, str, Value], None]]
     is_subset: ClassVar[Callable[[Run, Value, Value], Value]]
     inline: ClassVar[Callable[[Run, Function, Value | None, Arguments], Value]]
     record_of: ClassVar[Callable[[Run, Function], Record]]
@@ -113,7 +112,7 @@ class Run:
     def __init__(self, project: Project, release: Release) -> None:
         self.project, self._release = project, release
         project.identities.forget_bodies()
-        self.flow: Flow
+        self.flow = Flow(Record(NOWHERE), quiet=True)
         self.touches = 0  # Grows whenever something that depends on the release is read.
         self.running: dict[Hashable, Record] = {}
         self.classes: list[Class] = []
@@ -169,8 +168,7 @@ class Run:
         if kept.premises:
             self._premises.update(kept.premises)
             self._reliances += 1
-        result: T = kept.result
-        return result
+        return cast(T, kept.result)
 
     def _computed(self, key: Hashable, compute: Callable[[], Any], dated: bool) -> Kept:
         saved = self.touches, self._pins, self._premises
@@ -257,10 +255,9 @@ class Run:
         typing = self.flow.typing
 
         def again(run: Run) -> Value:
-            answer = UNKNOWN
             with run.apart(NOWHERE, typing=typing):
-                answer = ask(run)
-            return answer
+                return ask(run)
+            return UNKNOWN
 
         return self._premise((*key, typing), ask, again, is_enough)
 
@@ -294,15 +291,20 @@ class Run:
     @contextlib.contextmanager
     def apart(self, scope: Scope, quiet: bool = True, typing: bool = False) -> Iterator[Record]:
         """Work outside the current path, leaving no trace on it."""
-        outer = getattr(self, "flow", None)
+        outer = self.flow
         flow = self.flow = Flow(Record(scope), quiet=quiet, typing=typing)
         try:
             with contextlib.suppress(PathEnd):
                 yield flow.record
         finally:
             flow.store.undo_to_older_objects()
-            if outer:
-                self.flow = outer
+            self.flow = outer
+
+    def peek(self, node: ast.expr, scope: Scope) -> Value:
+        """Evaluate outside the current path. What raises is UNKNOWN."""
+        with self.apart(scope):
+            return self.evaluate(node, scope)
+        return UNKNOWN
 
     def dating(self, value: Value) -> Value:
         """Mark the value as the release's doing if a test of the release led here. A user cannot change it."""

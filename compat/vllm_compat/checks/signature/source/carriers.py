@@ -7,15 +7,20 @@ This only chooses what is analysed.
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from ..domain import outlines
 from ..domain.definitions import Module
+from ..domain.outlines import DEFINITIONS, head_nodes, nodes_in
+from ..reuse.memory import memoized
 from .flows import Flow
 
-DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+if TYPE_CHECKING:
+    from .project import Project
+
 IMPORTS = (ast.Import, ast.ImportFrom)
 # In place of the names that a star import takes from vLLM.
 ANY = "*"
@@ -39,30 +44,20 @@ def _imported_by_call(node: ast.AST) -> list[str]:
     return []
 
 
-class Sources(Protocol):
-    modules: list[Module]
-
-    def text(self, module: Module) -> str: ...
-    def syntax(self, module: Module) -> ast.Module | None: ...
-    def module(self, name: str, importer: Module) -> Module | None: ...
-
-
 class Carriers:
-    def __init__(self, sources: Sources, importers: Iterable[Module]) -> None:
+    def __init__(self, sources: Project, importers: Iterable[Module]) -> None:
         self._sources = sources
         self.names: dict[Module, set[str]] = {}
         # The first and last line of each statement or method that uses one.
         self.spans: dict[Module, set[tuple[int, int]]] = {}
-        self._parts: dict[Module, dict[ast.stmt, list[ast.AST]]] = {}
         pending = dict.fromkeys(sorted(importers, key=lambda module: module.path))
         while pending:
             del pending[module := next(iter(pending))]
             known = set(self.names.get(module, ()))
             self._spread_within(module)
             if new := self.names.get(module, set()) - known:
-                pending |= {
-                    other: None for other in sources.modules if self._may_take(other, module, new)
-                }
+                takers = (other for other in sources.modules if self._may_take(other, module, new))
+                pending |= dict.fromkeys(takers)
 
     def may_reach(self, module: Module) -> bool:
         """Return whether a module that does not parse may reach vLLM, by its text alone."""
@@ -82,12 +77,8 @@ class Carriers:
 
     def _spread_within(self, module: Module) -> None:
         parts = self._parts_of(module)
-        imports = (
-            n
-            for nodes in parts.values()
-            for n in nodes
-            if type(n) in IMPORTS or _imported_by_call(n)
-        )
+        all_nodes = itertools.chain.from_iterable(parts.values())
+        imports = (node for node in all_nodes if type(node) in IMPORTS or _imported_by_call(node))
         taken = {node: set(self._taken(node, module)) for node in imports}
         reachable = {name for node in taken for name in self._behind(node, module)}
         if not (reachable or any(taken.values())):
@@ -140,22 +131,18 @@ class Carriers:
             for holder, names in self.names.items():
                 yield from names if f"{holder.name}.".startswith(f"{target.name}.") else ()
 
+    @memoized
     def _parts_of(self, module: Module) -> dict[ast.stmt, list[ast.AST]]:
         """Return each statement that runs in the module's scope, with its nodes."""
-        if module not in self._parts:
-            tree = self._sources.syntax(module)
-            statements = (node for node, _, _ in outlines.flattened(tree.body if tree else []))
-            self._parts[module] = {
-                node: outlines.nodes_in(node)
-                if isinstance(node, DEFINITIONS)
-                else outlines.head_nodes(node)
-                for node in statements
-            }
-        return self._parts[module]
+        tree = self._sources.syntax(module)
+        return {
+            node: nodes_in(node) if isinstance(node, DEFINITIONS) else head_nodes(node)
+            for node, _, _ in outlines.flattened(tree.body if tree else [])
+        }
 
 
 def _spans_in(node: ast.stmt, inner: Flow) -> set[tuple[int, int]]:
     parts = [node]
     if isinstance(node, ast.ClassDef) and not any(map(inner.carries, node.bases)):
-        parts = [part for part in node.body if inner.is_used_in(outlines.nodes_in(part))]
+        parts = [part for part in node.body if inner.is_used_in(nodes_in(part))]
     return {(part.lineno, part.end_lineno or 0) for part in parts}

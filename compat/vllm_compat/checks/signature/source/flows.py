@@ -29,18 +29,14 @@ class Flow:
         for node in pending:
             if type(node) is ast.Name and (node.id in self.names or "*" in self.names):
                 return True
-            if type(node) is ast.Attribute and (
-                node.attr in self.attributes or _attribute_of_self(node) in self.names
-            ):
-                return True
+            if type(node) is ast.Attribute:
+                if node.attr in self.attributes or _name_of(node) in self.names:
+                    return True
             if type(node) is ast.Call:
                 if self.takes(node):
                     return True
                 # A class may be wrapped, as by `partial`.
-                pending += [
-                    node.func,
-                    *(argument for argument in node.args if _is_class_like(argument)),
-                ]
+                pending += [node.func, *filter(_is_class_like, node.args)]
             elif isinstance(node, TRANSPARENT):
                 pending += ast.iter_child_nodes(node)
         return False
@@ -82,8 +78,11 @@ class Flow:
         return False
 
 
-def _attribute_of_self(node: ast.Attribute) -> str | None:
-    return f".{node.attr}" if outlines.last_name(node.value) in ("self", "cls") else None
+def _name_of(node: ast.AST | None) -> str | None:
+    """Return a variable's name, or that of an attribute of `self` with a leading dot."""
+    if isinstance(node, ast.Attribute):
+        return f".{node.attr}" if outlines.last_name(node.value) in ("self", "cls") else None
+    return getattr(node, "id", None)
 
 
 def _is_class_like(node: ast.expr) -> bool:
@@ -108,9 +107,5 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.AST | None]]:
             targets += target.elts
         elif isinstance(target, ast.Subscript):  # It may fill a registry: `ENGINES["a"] = LLM`.
             targets.append(target.value)
-        elif (
-            name := _attribute_of_self(target)
-            if isinstance(target, ast.Attribute)
-            else getattr(target, "id", None)
-        ):
+        elif name := _name_of(target):
             yield from ((name, value) for value in values)

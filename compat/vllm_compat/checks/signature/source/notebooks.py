@@ -4,7 +4,6 @@ import json
 import re
 import textwrap
 from dataclasses import dataclass, field
-from typing import Any
 
 from vllm_compat.core.files import decode
 from . import syntax
@@ -38,9 +37,10 @@ def read_notebook(data: bytes) -> Notebook:
     text = decode(data)
     try:
         content = json.loads(text)
-        is_python = (
-            _language(content["metadata"]).startswith("python") if "metadata" in content else True
-        )
+        metadata = content.get("metadata", {})
+        language = metadata.get("kernelspec", {}).get("language")
+        language = language or metadata.get("language_info", {}).get("name") or "python"
+        is_python = str(language).lower().startswith("python")
         sources = [("".join(cell["source"]), cell["cell_type"]) for cell in content["cells"]]
     except (LookupError, TypeError, AttributeError):
         raise ValueError("it is not in the notebook format 4") from None
@@ -57,13 +57,6 @@ def read_notebook(data: bytes) -> Notebook:
             code = re.sub(r"(?m)^", "# ", source)
         notebook.lines += code.removesuffix("\n").split("\n")
     return notebook
-
-
-def _language(metadata: Any) -> str:
-    named = metadata.get("kernelspec", {}).get("language") or metadata.get("language_info", {}).get(
-        "name"
-    )
-    return str(named or "python").lower()
 
 
 def _as_python(source: str) -> str | None:

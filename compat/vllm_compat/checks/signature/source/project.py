@@ -12,13 +12,19 @@ from vllm_compat.core.files import decode
 from vllm_compat.inputs.trees import SourceTree
 from ..domain import outlines
 from ..domain.definitions import Class, Function, Module
-from ..domain.outlines import FunctionNode, last_name
-from ..reuse.memory import Identities
+from ..domain.outlines import DEFINITIONS, FunctionNode, last_name
+from ..reuse.memory import Identities, memoized
 from . import notebooks, syntax
-from .carriers import DEFINITIONS, Carriers, imports_vllm, is_vllm
+from .carriers import Carriers, imports_vllm, is_vllm
 
 MENTION = re.compile("vllm", re.IGNORECASE)
 METHOD_CALL = re.compile(r"\.(\w+)\(")
+
+
+def module_name(path: str) -> str:
+    if not path.endswith(".py"):  # A notebook or a script, which nothing can import.
+        return ".".join([*path.split("/")[:-1], "__main__"])
+    return path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
 
 
 def _uses_vllm(node: ast.AST) -> bool:
@@ -47,9 +53,8 @@ class Project:
         # Results that may hold for other releases too.
         self.shared: dict[Hashable, Any] = {}
         self.identities = Identities()
-        self.modules = [
-            self._module_at(p) for p in sorted(tree.names) if not p.endswith((".pyi", ".so"))
-        ]
+        paths = sorted(path for path in tree.names if not path.endswith((".pyi", ".so")))
+        self.modules = [Module(module_name(path), path, dated=False) for path in paths]
         self.notebooks: dict[str, notebooks.Notebook] = {}
         self._by_path = {module.path: module for module in self.modules}
         self._by_name = {m.name: m for m in self.modules if m.path.endswith(".py")}
@@ -58,63 +63,44 @@ class Project:
             for path in self._by_path
             for depth in range(1, path.count("/") + 1)
         }
-        self._texts: dict[Module, str] = {}
         self._trees: dict[Module, ast.Module | None] = {}
-        self._references: dict[Module, dict[str, list[Reference]]] = {}
-        self._uses: dict[str, list[Reference]] = {}
-        self._found: dict[tuple[str, str], Module | None] = {}
-        self._elsewhere: dict[str, bool] = {}
-        self._importing: dict[str, list[Module]] = {}
-        self._globals: dict[Module, set[str]] = {}
         self._near: set[Module] = set()
         self._interest: dict[ast.AST, bool] = {}
-        self._lines: dict[str, list[str]] = {}
         self._parsed: dict[str, str] = {}
         self.parents: dict[ast.AST, ast.AST] = {}
         self.handed_to: dict[ast.AST, str] = {}  # By argument, the name of what is called.
 
-    @staticmethod
-    def _module_at(path: str) -> Module:
-        name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        if not path.endswith(".py"):  # A notebook or a script, which nothing can import.
-            name = ".".join([*path.split("/")[:-1], "__main__"])
-        return Module(name, path, dated=False)
-
     def module(self, name: str, importer: Module) -> Module | None:
         """Look where Python might: at the root, under `src`, and above the importer's package."""
-        folder = posixpath.dirname(importer.path)
-        if (name, folder) not in self._found:
-            roots, above = ["", "src", "python", "lib"], folder
-            while above:
-                roots += [] if f"{above}/__init__.py" in self._by_path else [above]
-                above = posixpath.dirname(above)
-            stems = [posixpath.join(root, name.replace(".", "/")) for root in roots]
-            names = [stem.replace("/", ".") for stem in stems]
-            found = [self._by_name[n] for n in names if n in self._by_name] + [
-                Module(n, "", dated=False)
-                for n, stem in zip(names, stems, strict=True)
-                if stem in self._folders
-            ]
-            self._found[name, folder] = found[0] if found else None
-        return self._found[name, folder]
+        return self._find(name, posixpath.dirname(importer.path))
 
+    @memoized
+    def _find(self, name: str, folder: str) -> Module | None:
+        roots = ["", "src", "python", "lib"]
+        while folder:
+            roots += [] if f"{folder}/__init__.py" in self._by_path else [folder]
+            folder = posixpath.dirname(folder)
+        stems = [posixpath.join(root, name.replace(".", "/")) for root in roots]
+        for stem in stems:
+            if found := self._by_name.get(stem.replace("/", ".")):
+                return found
+        folders = (stem.replace("/", ".") for stem in stems if stem in self._folders)
+        return next((Module(dotted, "", dated=False) for dotted in folders), None)
+
+    @memoized
     def text(self, module: Module) -> str:
-        if module not in self._texts:
-            try:
-                self._texts[module] = self._read(module.path) if module.path else ""
-            except (OSError, SyntaxError, LookupError, ValueError, RecursionError) as error:
-                self._texts[module] = ""
-                self.unreadable[module.path] = f"cannot be read ({error})"
-        return self._texts[module]
+        try:
+            return self._read(module.path) if module.path else ""
+        except (OSError, SyntaxError, LookupError, ValueError, RecursionError) as error:
+            self.unreadable[module.path] = f"cannot be read ({error})"
+            return ""
 
     def _read(self, path: str) -> str:
         if not path.endswith(".ipynb"):
             return decode(self.tree.read(path), "replace")
         notebook = self.notebooks[path] = notebooks.read_notebook(self.tree.read(path))
-        if notebook.unparsed:
-            self.unreadable[path] = (
-                f"does not parse (cell {', '.join(map(str, notebook.unparsed))})"
-            )
+        if cells := ", ".join(map(str, notebook.unparsed)):
+            self.unreadable[path] = f"does not parse (cell {cells})"
         return "\n".join(notebook.lines)
 
     def syntax(self, module: Module) -> ast.Module | None:
@@ -122,13 +108,10 @@ class Project:
             try:
                 self._trees[module], self._parsed[module.path] = syntax.parse(self.text(module))
             except syntax.UNPARSABLE as error:
-                self._trees[module] = None
-                where = (
-                    f"line {error.lineno}: {error.msg}" if isinstance(error, SyntaxError) else None
-                )
-                self.unreadable[module.path] = (
-                    f"does not parse ({where or 'it is nested too deeply'})"
-                )
+                self._trees[module], why = None, "it is nested too deeply"
+                if isinstance(error, SyntaxError):
+                    why = f"line {error.lineno}: {error.msg}"
+                self.unreadable[module.path] = f"does not parse ({why})"
         return self._trees[module]
 
     def parsable_text(self, path: str) -> str:
@@ -150,10 +133,9 @@ class Project:
         importing = re.compile(rf"(?:from|import) [\w., ]*\b{stem}\b")
         return any(importing.search(self.text(other)) for other in self.checked)
 
+    @memoized
     def lines(self, path: str) -> list[str]:
-        if path not in self._lines:
-            self._lines[path] = self.text(self._by_path[path]).split("\n")
-        return self._lines[path]
+        return self.text(self._by_path[path]).split("\n")
 
     @functools.cached_property
     def mentioning(self) -> dict[Module, list[ast.AST]]:
@@ -178,21 +160,19 @@ class Project:
         return Carriers(self, self.importers)
 
     @functools.cached_property
-    def checked(self) -> list[Module]:
-        """Those that name vLLM, or what those take from it or build on it."""
-        classes = (
-            n for nodes in self.mentioning.values() for n in nodes if type(n) is ast.ClassDef
-        )
+    def checked(self) -> dict[Module, None]:
+        """Those that name vLLM, or what those take from it or build on it, as an ordered set."""
         bases = {
             last_name(base)
-            for node in classes
-            if MENTION.search(node.name)
+            for nodes in self.mentioning.values()
+            for node in nodes
+            if isinstance(node, ast.ClassDef) and MENTION.search(node.name)
             for base in node.bases
             if last_name(base) in self._class_names
         }
         self._near = self.importers | {m for m in self.mentioning if MENTION.search(m.path)}
-        return [
-            module
+        return {
+            module: None
             for module in self.modules
             if module in self._near
             or module in self.carriers.spans
@@ -203,13 +183,15 @@ class Project:
                 and self._calls_an_engine(self.text(module))
                 and self.syntax(module)
             )
-        ]
+        }
 
     def _calls_an_engine(self, text: str) -> bool:
         return not self.engine_methods.isdisjoint(METHOD_CALL.findall(text))
 
     def is_of_interest(self, function: Function) -> bool:
         """Return whether a function is near vLLM's imports, names it, uses a carrier or calls an engine."""
+        if function.module not in self.checked:
+            return False
         if function.module in self._near:
             return True
         if function.node not in self._interest:
@@ -224,10 +206,6 @@ class Project:
         return self._interest[function.node]
 
     @functools.cached_property
-    def checked_set(self) -> set[Module]:
-        return set(self.checked)
-
-    @functools.cached_property
     def engine_methods(self) -> set[str]:
         """The methods of classes that are named after vLLM, or lie in a file that is."""
         return {
@@ -239,11 +217,10 @@ class Project:
             if isinstance(member, FunctionNode) and not member.name.startswith("__")
         }
 
+    @memoized
     def reassigned_globals(self, module: Module) -> set[str]:
-        if module not in self._globals:
-            found = re.findall(r"\n[ \t]+global ([\w, ]+)", self.text(module))
-            self._globals[module] = {name.strip() for names in found for name in names.split(",")}
-        return self._globals[module]
+        found = re.findall(r"\n[ \t]+global ([\w, ]+)", self.text(module))
+        return {name.strip() for names in found for name in names.split(",")}
 
     @functools.cached_property
     def _class_names(self) -> set[str]:
@@ -297,42 +274,37 @@ class Project:
         pattern = re.compile(r"(?:def|class)\s+(\w+)")
         return {name for module in self.checked for name in pattern.findall(self.text(module))}
 
+    @memoized
     def is_named_elsewhere(self, name: str) -> bool:
         """Return whether a module that is not checked, and so guards nothing, calls it."""
-        if name not in self._elsewhere:
-            others = (
-                self.text(module) for module in self.modules if module not in self.checked_set
-            )
-            call = ("" if name.startswith(".") else r"(?<![\w.])(?<!def )") + re.escape(f"{name}(")
-            self._elsewhere[name] = any(name in text and re.search(call, text) for text in others)
-        return self._elsewhere[name]
+        others = (self.text(module) for module in self.modules if module not in self.checked)
+        call = ("" if name.startswith(".") else r"(?<![\w.])(?<!def )") + re.escape(f"{name}(")
+        return any(name in text and re.search(call, text) for text in others)
 
     def imports_of(self, name: str) -> Iterator[Reference]:
         """Yield the import statements that have `name` in them, parsing no further than is asked."""
-        if name not in self._importing:
-            word = re.escape(name)
-            line = re.compile(rf"(?:from|import) [\w., ]*\b{word}\b|import \([^)]*\b{word}\b")
-            found = (m for m in self.modules if name in self.text(m) and line.search(self.text(m)))
-            self._importing[name] = sorted(found, key=lambda module: len(self.text(module)))
-        for module in self._importing[name]:
+        for module in self._importing(name):
             yield from self.references(module).get(name, ())
 
+    @memoized
+    def _importing(self, name: str) -> list[Module]:
+        word = re.escape(name)
+        line = re.compile(rf"(?:from|import) [\w., ]*\b{word}\b|import \([^)]*\b{word}\b")
+        found = (m for m in self.modules if name in self.text(m) and line.search(self.text(m)))
+        return sorted(found, key=lambda module: len(self.text(module)))
+
+    @memoized
     def uses(self, name: str) -> list[Reference]:
         """Return where the client reads `name`, or imports a module of that name."""
-        if name not in self._uses:
-            modules = [m for m in self.modules if self._names_any(m, [re.escape(name)])]
-            self._uses[name] = [r for m in modules for r in self.references(m).get(name, ())]
-        return self._uses[name]
+        modules = [m for m in self.modules if self._names_any(m, [re.escape(name)])]
+        return [use for module in modules for use in self.references(module).get(name, ())]
 
+    @memoized
     def references(self, module: Module) -> dict[str, list[Reference]]:
-        if module not in self._references:
-            self._references[module] = {}
-            if tree := self.syntax(module):
-                self._index(tree, module)
-        return self._references[module]
-
-    def _index(self, tree: ast.Module, module: Module) -> None:
-        pending: list[tuple[ast.AST, ast.AST, ast.AST]] = [(tree, tree, tree)]
+        """Return the module's uses of each name, and enter its nodes in `parents` and `handed_to`."""
+        found: dict[str, list[Reference]] = {}
+        tree = self.syntax(module)
+        pending: list[tuple[ast.AST, ast.AST, ast.AST]] = [(tree, tree, tree)] if tree else []
         while pending:
             node, owner, parent = pending.pop()
             names: list[str] = []
@@ -347,7 +319,7 @@ class Project:
                 given = [*node.args, *(word.value for word in node.keywords)]
                 self.handed_to.update((argument, last_name(node)) for argument in given)
             for name in names:
-                self._references[module].setdefault(name, []).append(Reference(node, module, owner))
+                found.setdefault(name, []).append(Reference(node, module, owner))
             for part, children in ast.iter_fields(node):
                 if part in ("annotation", "returns"):
                     continue
@@ -358,3 +330,4 @@ class Project:
                     for child in (children if isinstance(children, list) else [children])
                     if isinstance(child, ast.AST)
                 ]
+        return found

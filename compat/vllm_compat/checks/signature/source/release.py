@@ -7,11 +7,11 @@ from pathlib import Path
 
 from vllm_compat.core import cache
 from vllm_compat.core.files import decode
-from vllm_compat.inputs.trees import SourceTree
+from vllm_compat.inputs.trees import SourceTree, parse_source
 from ..domain import outlines
 from ..domain.definitions import Function, Module
 from ..domain.outlines import FunctionNode, Outline
-from ..reuse.memory import Stale
+from ..reuse.memory import Stale, memoized
 
 OPAQUE = Outline(names={}, annotated=[], fields={}, dynamic=True)
 EMPTY = Outline(names={}, annotated=[], fields={}, dynamic=False)
@@ -27,18 +27,10 @@ def _format() -> str:
 class Release:
     def __init__(self, version: str, tree: SourceTree) -> None:
         self.version, self.tree = version, tree
-        self.visited: set[str] = set()
-        self.unparsed: set[str] = set()  # The visited files that this Python cannot parse.
-        self._modules: dict[str, Module | None] = {}
-        self._lines: dict[str, list[str]] = {}
-        self._outlines: dict[str, Outline] = {}
+        self.unparsed: set[str] = set()  # The files, of those read, that this Python cannot parse.
 
+    @memoized
     def module(self, name: str) -> Module | None:
-        if name not in self._modules:
-            self._modules[name] = self._find(name)
-        return self._modules[name]
-
-    def _find(self, name: str) -> Module | None:
         stem, names = name.replace(".", "/"), self.tree.names
         for path in (f"{stem}/__init__.py", f"{stem}.py"):
             if path in names:
@@ -52,19 +44,17 @@ class Release:
     def outline(self, module: Module) -> Outline:
         if not module.path.endswith(".py"):
             return OPAQUE if module.path else EMPTY
-        if module.path not in self._outlines:
-            if module.path not in self.tree.names:
-                raise Stale
-            self.visited.add(module.path)
-            self._outlines[module.path] = self._load(module.path)
-        return self._outlines[module.path]
+        return self._load(module.path)
 
+    @memoized
     def _load(self, path: str) -> Outline:
+        if path not in self.tree.names:
+            raise Stale
         key = f"outline-{_format()}-{self.tree.content_key(path)}"
         found: Outline | None = _kept.get(key) or cache.load("sources", key)
         if found is None:
             try:
-                body = outlines.parse(self.tree.read(path)).body
+                body = parse_source(self.tree.read(path)).body
             except (SyntaxError, ValueError):
                 # Not stored: a newer Python may share this cache, and may parse the file.
                 self.unparsed.add(path)
@@ -76,12 +66,11 @@ class Release:
         _kept[key] = found
         return found
 
+    @memoized
     def lines(self, module: Module) -> list[str]:
-        if module.path not in self._lines:
-            is_source = module.path.endswith(".py")
-            text = decode(self.tree.read(module.path), "replace") if is_source else ""
-            self._lines[module.path] = text.split("\n")
-        return self._lines[module.path]
+        is_source = module.path.endswith(".py")
+        text = decode(self.tree.read(module.path), "replace") if is_source else ""
+        return text.split("\n")
 
     def source(self, function: Function) -> str:
         if not function.lines:
@@ -90,9 +79,7 @@ class Release:
         return "\n".join(self.lines(function.module)[first - 1 : last])
 
     def whole(self, function: Function) -> FunctionNode:
-        """Return the function with its body."""
-        if not function.dated:
-            return function.node
+        """Return one of the release's functions with its body."""
         source = self.source(function)
         node = outlines.parse_statement(f"if 1:\n{source}" if source[0].isspace() else source)
         node = node.body[0] if isinstance(node, ast.If) else node

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from vllm_compat.inputs.trees import parse_source
 from ..domain import outlines
 
 if TYPE_CHECKING:
@@ -26,7 +27,7 @@ def parse(text: str) -> tuple[ast.Module, str]:
     if text.count("elif") > MAX_CHAIN and _has_long_chain(text):
         return _rewritten(text)
     try:
-        return outlines.parse(text), text
+        return parse_source(text), text
     except UNPARSABLE:
         return _rewritten(text)
 
@@ -48,7 +49,7 @@ def _rewritten(text: str) -> tuple[ast.Module, str]:
     parser = tree_sitter.Parser(tree_sitter.Language(tree_sitter_python.language()))
     cuts: set[int] = set()
     text = _older(parser.parse(source).root_node, source, cuts, whole=True).decode()
-    tree = outlines.parse(text)
+    tree = parse_source(text)
     for node in outlines.nodes_in(tree) if cuts else ():
         for part in ("body", "orelse", "finalbody"):
             if isinstance(body := getattr(node, part, None), list):
@@ -100,9 +101,8 @@ def _fields(node: "Node") -> Iterator["Node"]:
 
 def _edits_within(node: "Node", cuts: set[int]) -> Iterator[Edit]:
     if node.type == "if_statement":
-        for clause in [child for child in node.named_children if child.type == "elif_clause"][
-            MAX_CHAIN::MAX_CHAIN
-        ]:
+        clauses = [child for child in node.named_children if child.type == "elif_clause"]
+        for clause in clauses[MAX_CHAIN::MAX_CHAIN]:
             cuts.add(clause.start_point.row + 1)
             yield clause.start_byte, clause.start_byte + len("elif"), b"if"
     elif node.type == "except_clause":
@@ -123,16 +123,11 @@ def _joined(body: list[ast.stmt], cuts: set[int]) -> list[ast.stmt]:
             continue
         flag = f"none_taken_before_{node.lineno}"
         code = f"{flag} = False\n{flag} = True\nif {flag}: pass"
-        unset, set_, rest = (
-            _placed(statement, node.lineno) for statement in outlines.parse(code).body
-        )
+        added = parse_source(code).body
+        unset, set_, rest = (ast.increment_lineno(s, node.lineno - s.lineno) for s in added)
         while before.orelse and isinstance(before.orelse[0], ast.If):
             before = before.orelse[0]
         before.orelse = [set_]
         vars(rest)["body"] = [node]
         joined[-1:] = [unset, joined[-1], rest]
     return joined
-
-
-def _placed(statement: ast.stmt, line: int) -> ast.stmt:
-    return ast.increment_lineno(statement, line - statement.lineno)
