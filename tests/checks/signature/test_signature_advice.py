@@ -25,7 +25,9 @@ print(os.environ.get("VLLM_USE_V1"))
 def api(compat, tmp_path):
     def run(source, *releases):
         (tmp_path / "client.py").write_text(source)
-        return compat("api", "client.py", *(f"--vllm={own}" for own in releases), cwd=tmp_path)
+        return compat(
+            "api", "client.py", *(f"--vllm={release}" for release in releases), cwd=tmp_path
+        )
 
     return run
 
@@ -50,7 +52,7 @@ def test_a_variable_that_is_no_longer_read_is_a_warning(api):
     names = {"VLLM_USE_V1": 2, "VLLM_ATTENTION_BACKEND": 3}
     assert (run.status, found) == (
         0,
-        [("serve.variable", *own, ["0.35.0"]) for own in names.items()],
+        [("serve.variable", *pair, ["0.35.0"]) for pair in names.items()],
     )
 
 

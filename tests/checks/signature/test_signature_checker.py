@@ -8,7 +8,7 @@ from vllm_compat.core.errors import HarnessError
 
 def test_an_id_follows_the_replacement_and_not_the_sentence_about_it(monkeypatch):
     def finding_with(*hint):
-        monkeypatch.setattr(checker, "replacement", lambda fault, release: hint)
+        monkeypatch.setattr(checker, "replacement", lambda fault, release: ("moved", *hint))
         (outcome,) = outcomes("from vllm import Gone", [NEW])
         return outcome.findings[0].id
 

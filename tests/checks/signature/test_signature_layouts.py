@@ -88,7 +88,7 @@ def test_a_long_elif_chain_is_read_and_still_guards(length):
     chain = "".join(f" elif x == {n}: y = {n}\n" for n in range(length))
     source = f"{GUARD}{IMPORT}def f(x):\n if FIRST: pass\n{chain} else: {BREAK}"
     assert verdicts(source.replace("FIRST", "x is None")) == [[], ["best_of"]]
-    assert [own.status for own in outcomes(source.replace("FIRST", "is_new"))] == ["pass", "pass"]
+    assert [each.status for each in outcomes(source.replace("FIRST", "is_new"))] == ["pass", "pass"]
 
 
 @pytest.mark.parametrize(
