@@ -8,7 +8,7 @@ from pathlib import Path
 from . import shell
 from .documents import Node
 from .launches import Container, Host, mount_of, read_beside, variables_in
-from .words import Variable, Variables, Word, variable_of
+from .words import Variable, Variables, Word, variables_of
 
 INTERPOLATION = (
     r"\$(?:\$|(?P<bare>[A-Za-z_]\w*)|\{(?P<name>\w+)(?:(?P<how>:?[-?+])(?P<other>[^}]*))?\})"
@@ -24,10 +24,9 @@ def containers_in(document: Node) -> Iterator[Container]:
                 return word.group(found).part(1)
             if name in settings and "+" not in (found["how"] or ""):
                 return settings[name].value
-            has_default = "-" in (found["how"] or "")
-            return (
-                word.group(found, "other") if has_default else word.group(found).unknown(f"${name}")
-            )
+            if "-" in (found["how"] or ""):
+                return word.group(found, "other")
+            return word.group(found).unknown(f"${name}")
 
         return word.replacing(INTERPOLATION, value)
 
@@ -40,8 +39,7 @@ def containers_in(document: Node) -> Iterator[Container]:
         variables: Variables = {}
         for entry in service["env_file"].items() or [service["env_file"]]:
             variables |= _environment_file(entry.text or entry["path"].text, document.file)
-        for word in service["environment"].words():
-            variables |= variable_of(filled(word))
+        variables |= variables_of(*map(filled, service["environment"].words()))
         for name, node in service["environment"].pairs():
             word = node.word or name.unknown(f"${name.text}")
             variables[name.text] = Variable(name, filled(word))

@@ -14,7 +14,7 @@ from dockerfile_parse import DockerfileParser
 from . import shell
 from .documents import documents_in
 from .launches import Container, Host
-from .words import Variable, Variables, Word, variable_of
+from .words import Variable, Variables, Word, variables_of
 
 IMPLICIT_SHELL = "(shell)"
 
@@ -33,7 +33,7 @@ def container_in(file: Word) -> Container:
         elif name == "ARG":
             for word in shell.split(line, known):
                 if word.text not in arguments:  # A stage takes an outer one over by its name.
-                    arguments |= variable_of(word)
+                    arguments |= variables_of(word)
         elif name == "ENV":
             stage.variables = {**stage.variables, **_environment(line, known)}
         elif name == "ENTRYPOINT":
@@ -44,9 +44,8 @@ def container_in(file: Word) -> Container:
             directory = posixpath.join(stage.host.directory, line.text)
             stage.host = dataclasses.replace(stage.host, directory=directory)
         elif name in ("COPY", "ADD") and not re.search("--from|<<", line.text):
-            stage.host = _copying(
-                stage.host, [w.text for w in _without_flags(shell.split(line, known))]
-            )
+            paths = [word.text for word in _without_flags(shell.split(line, known))]
+            stage.host = _copying(stage.host, paths)
     if stage.entrypoint and stage.entrypoint[0].text == IMPLICIT_SHELL:
         stage.arguments = []  # Docker passes none to the shell form.
     return stage
@@ -75,7 +74,7 @@ def _environment(line: Word, known: Variables) -> Variables:
     if words and "=" not in words[0].text:  # The older form, with one name and no sign.
         value = line.joining(piece for word in words[1:] for piece in (word.saying(" "), word))
         return {words[0].text: Variable(words[0], value.part(1))}
-    return {name: variable for word in words for name, variable in variable_of(word).items()}
+    return variables_of(*words)
 
 
 def _copying(host: Host, paths: list[str]) -> Host:

@@ -56,11 +56,8 @@ def _variables(container: Node, maps: ConfigMaps) -> Variables:
     for entry in container["env"].items():
         if name := entry["name"].word:
             key = entry["valueFrom"]["configMapKeyRef"]
-            given = (
-                maps[key["name"].text][key["key"].text]
-                if key["name"].text in maps
-                else entry["value"]
-            )
+            source = maps.get(key["name"].text)
+            given = entry["value"] if source is None else source[key["key"].text]
             other = name.unknown(f"${name.text}") if entry["valueFrom"] else name.saying("")
             variables[name.text] = Variable(name, _filled(given.word or other, variables))
     return variables

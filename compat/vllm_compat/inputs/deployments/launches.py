@@ -13,7 +13,7 @@ from pathlib import Path
 from vllm_compat.core.files import read_text
 from vllm_compat_worker.protocol import MODULE, SERVE
 from . import shell
-from .words import MAX_CHARACTERS, UNKNOWN, Source, Variables, Word, variable_of
+from .words import MAX_CHARACTERS, UNKNOWN, Source, Variables, Word, variables_of
 
 # The entry point of vLLM's own image, which is one of the other two.
 IMAGE = "image"
@@ -27,7 +27,7 @@ DOCKER_SWITCH = re.compile(
 MAX_DEPTH = 5
 
 
-@dataclass(frozen=True)
+@dataclass
 class Host:
     """Where a command runs."""
 
@@ -46,17 +46,12 @@ class Host:
             return next(filter(os.path.exists, local), None)
         path = posixpath.normpath(posixpath.join(self.directory, path))
         for target in sorted(self.mounts, key=len, reverse=True):
-            mounted, rest = (
-                self.mounts[target],
-                posixpath.relpath(path, posixpath.join("/", target)),
-            )
-            if isinstance(mounted, Word) and rest == ".":
-                return mounted
-            if (
-                isinstance(mounted, Path)
-                and not rest.startswith("..")
-                and os.path.exists(mounted / rest)
-            ):
+            mounted = self.mounts[target]
+            rest = posixpath.relpath(path, posixpath.join("/", target))
+            if isinstance(mounted, Word):
+                if rest == ".":
+                    return mounted
+            elif not rest.startswith("..") and os.path.exists(mounted / rest):
                 return mounted / rest
         return None
 
@@ -76,10 +71,9 @@ def read_source(path: Path) -> Source:
 def read_beside(path: Path, source: Source) -> Word:
     """Read a further file of the deployment that `source` belongs to."""
     file = read_source(path)
-    text = source.edited.get(file.name, file.text)
-    return dataclasses.replace(
-        file, text=text, unknowns=source.unknowns, edited=source.edited
-    ).whole
+    file.text = source.edited.get(file.name, file.text)
+    file.unknowns, file.edited = source.unknowns, source.edited
+    return file.whole
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +128,7 @@ def in_command(
         if re.search(r"\s", word.text) and (MENTION.search(word.text) or names[at - 1][-1:] == "c"):
             yield from _in_inner_script(word, words[at + 1 :], variables, host, depth)
         elif re.match(r"[A-Za-z_]\w*=", word.text):
-            variables = {**variables, **variable_of(word)}
+            variables = {**variables, **variables_of(word)}
         elif host.mounts and name.endswith(".sh") and (script := host.read(word)):
             yield from _in_inner_script(script, words[at:], variables, host, depth)
 
@@ -176,13 +170,12 @@ def _docker_run(words: list[Word], variables: Variables, outer: Host) -> Contain
         if value is None and flag.text.startswith("-") and not DOCKER_SWITCH.fullmatch(flag.text):
             value = words.pop(0)
         given += [(flag.text, value)] if value else []
-    container = Container(Host(outer.folder, words[0] if words else None), None, words[1:])
     mounts: dict[str, Path | Word] = {}
-    changes: dict[str, object] = {"mounts": mounts}
+    container = Container(Host(outer.folder, words[0] if words else None, mounts), None, words[1:])
     for name, value in given:
         if name in ("-e", "--env"):
             inherited = {value.text: variables[value.text]} if value.text in variables else {}
-            container.variables |= inherited or variable_of(value)
+            container.variables |= inherited or variables_of(value)
         elif name == "--env-file":
             container.variables |= variables_in(outer.read(value))
         elif name == "--entrypoint":
@@ -190,10 +183,9 @@ def _docker_run(words: list[Word], variables: Variables, outer: Host) -> Contain
         elif name in ("-v", "--volume"):
             mounts |= mount_of(value, outer.folder)
         elif name in ("-w", "--workdir"):
-            changes["directory"] = value.text
+            container.host.directory = value.text
         elif name == "--gpus":
-            changes["gpus"] = count_devices(value.text)
-    container.host = dataclasses.replace(container.host, **changes)  # type: ignore[arg-type]
+            container.host.gpus = count_devices(value.text)
     return container
 
 
@@ -219,8 +211,7 @@ def count_devices(text: str) -> int | None:
 
 def variables_in(file: Word | None) -> Variables:
     """Return the variables of an environment file."""
-    variables: Variables = {}
-    for line in re.finditer(r"(?m)^[ \t]*(?:export )?(\w+=.*)$", file.text if file else ""):
-        assert file is not None
-        variables |= variable_of(file.group(line, 1).without(r"""(?<==)["']|["']$|\s+#.*"""))
-    return variables
+    if file is None:
+        return {}
+    lines = re.finditer(r"(?m)^[ \t]*(?:export )?(\w+=.*)$", file.text)
+    return variables_of(*(file.group(m, 1).without(r"""(?<==)["']|["']$|\s+#.*""") for m in lines))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -88,14 +89,11 @@ def settings_in(file: Word) -> Iterator[Option]:
 
 
 def _value_of(node: Node) -> Any:
-    chunks = json.JSONEncoder(default=str).iterencode
     try:
         value = yaml.constructor.SafeConstructor().construct_document(node.node)
         # Aliases can make a value endless.
-        text = "".join(
-            chunk for chunk, _ in zip(chunks(value), range(MAX_CONFIG_VALUES), strict=False)
-        )
-        return json.loads(text)
+        chunks = json.JSONEncoder(default=str).iterencode(value)
+        return json.loads("".join(itertools.islice(chunks, MAX_CONFIG_VALUES)))
     except (yaml.YAMLError, ValueError, TypeError):
         raise node.raw.refuse("this value is no plain data, or is too large") from None
 

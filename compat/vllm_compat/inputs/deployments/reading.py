@@ -1,7 +1,5 @@
 """Tell a deployment's form by its content, and list the servers that it starts."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re
@@ -54,11 +52,9 @@ class Deployment:
         words = [*self.launch.head, *(word for option in self.options for word in option.words)]
         words += [variable.name for variable in self.launch.variables.values()]
         files = {word.source.name: word.source.text for word in words}
-        values = (
-            [option.typed for option in self.options],
-            [v.value.text for v in self.launch.variables.values()],
-        )
-        return digest(self.name, files, values, self.notes, self.source.line_ending)
+        typed = [option.typed for option in self.options]
+        values = [variable.value.text for variable in self.launch.variables.values()]
+        return digest(self.name, files, (typed, values), self.notes, self.source.line_ending)
 
     def last(self, *flags: str) -> Option | None:
         return next((option for option in reversed(self.options) if option.name in flags), None)
@@ -121,9 +117,8 @@ def _launches(source: Source) -> Iterator[Launch]:
     else:
         # What is pasted from a page may bring a prompt, a fence, colours or a no-break space.
         pasted = file.without(r"\x1b\[[\d;]*m").without(r"(?m)^(\$ |```\w*$)")
-        yield from in_script(
-            pasted.replacing("\xa0", lambda m: pasted.group(m).saying(" ")), {}, host
-        )
+        script = pasted.replacing("\xa0", lambda m: pasted.group(m).saying(" "))
+        yield from in_script(script, {}, host)
 
 
 def _in_yaml(documents: list[Node], host: Host) -> list[Launch]:
@@ -176,12 +171,9 @@ def _deployment(given: str, source: Source, launches: list[Launch], number: int)
     )
     release = _release(source, launch, notes)
     notes += _unread(source, launches) if number == 0 else []
-    head = launch.head[0]
-    name = f"{head.source.name}:{head.line}" if launches[1:] else source.name
-    earlier_places = {
-        (other.head[0].source.name, other.head[0].line) for other in launches[:number]
-    }
-    if (head.source.name, head.line) in earlier_places:
+    places = [f"{other.head[0].source.name}:{other.head[0].line}" for other in launches]
+    name = places[number] if launches[1:] else source.name
+    if name in places[:number]:
         name += f" ({number + 1})"
     return Deployment(
         given,
@@ -221,6 +213,5 @@ def _unread(source: Source, launches: list[Launch]) -> list[str]:
         if found[0].lstrip()[:1] != "#"
     )
     lines = [str(line) for line in dict.fromkeys(map(source.line_of, starts)) if line not in read]
-    return [
-        f"what looks like a server's command on line {', '.join(lines)} was not read as one"
-    ] * bool(lines)
+    note = f"what looks like a server's command on line {', '.join(lines)} was not read as one"
+    return [note] if lines else []

@@ -1,7 +1,5 @@
 """List a shell script's commands, with its own variables put in."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator
@@ -87,9 +85,8 @@ class _Shell:
         """
         for name, value in list(self.values.items()):
             old, new = (" ".join(w.text for w in words) for words in (before.get(name, []), value))
-            if old != new and not (
-                new.startswith(old) and new[len(old) :].lstrip().startswith("-")
-            ):
+            adds_flags = new.startswith(old) and new[len(old) :].lstrip().startswith("-")
+            if old != new and not adds_flags:
                 del self.values[name]
 
     def _assign(self, node: tree_sitter.Node) -> Word:

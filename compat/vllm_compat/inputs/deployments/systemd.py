@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from . import shell
 from .launches import Host, Launch, in_command, variables_in
-from .words import Variables, Word, variable_of
+from .words import Variables, Word, variables_of
 
 SETTING = r"(?m)^[ \t]*(?P<key>\w+)[ \t]*=[ \t]*(?P<value>(?:.*\\[ \t]*\n)*.*)"
 SPECIFIER = r"%[%a-zA-Z]"
@@ -17,8 +17,7 @@ def launches_in(file: Word) -> Iterator[Launch]:
     for setting in re.finditer(SETTING, file.text):
         value = _plain(file.group(setting, "value"))
         if setting["key"] == "Environment":
-            for word in shell.split(value, {}):
-                variables |= variable_of(word)
+            variables |= variables_of(*shell.split(value, {}))
         elif setting["key"] == "EnvironmentFile":
             variables |= variables_in(host.read(value.without("^-")))
         elif setting["key"] == "ExecStart":  # An empty one takes back those before it.

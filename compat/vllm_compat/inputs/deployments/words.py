@@ -123,7 +123,9 @@ class Variable:
 Variables = dict[str, Variable]
 
 
-def variable_of(word: Word) -> Variables:
-    """Read `NAME=value`, or a bare name whose value comes from elsewhere."""
-    name, value = word.partition("=")
-    return {name.text: Variable(name, name.unknown(f"${name.text}") if value is None else value)}
+def variables_of(*words: Word) -> Variables:
+    """Read each `NAME=value`, or bare name whose value comes from elsewhere."""
+    return {
+        name.text: Variable(name, value or name.unknown(f"${name.text}"))
+        for name, value in (word.partition("=") for word in words)
+    }
