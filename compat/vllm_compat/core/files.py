@@ -127,9 +127,8 @@ def content_stamp(path: Path) -> object:
     except OSError:
         return None
     stamp = status.st_size, status.st_ctime_ns
-    return (
-        _content_digest(path, stamp) if path.is_file() and stamp[0] <= MAX_HASHED_BYTES else stamp
-    )
+    is_hashed = path.is_file() and status.st_size <= MAX_HASHED_BYTES
+    return _content_digest(path, stamp) if is_hashed else stamp
 
 
 @functools.lru_cache(maxsize=4096)

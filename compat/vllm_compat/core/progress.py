@@ -33,7 +33,7 @@ def showing(step: Step) -> Iterator[None]:
 
 def writing(title: str, folder: Path, total: float | None = None) -> Step:
     """A download by another program, which is measured by how far it has filled the disk."""
-    disk = next(own for own in (folder, *folder.absolute().parents) if own.exists())
+    disk = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     before = shutil.disk_usage(disk).used
 
     def measure() -> float:

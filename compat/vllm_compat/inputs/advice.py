@@ -13,6 +13,7 @@ from vllm_compat.core.files import decode, digest
 from vllm_compat.runtime.index import selection
 from . import server_options
 from .history import searched
+from .server_options import text_in
 from .trees import parse_source, release_tree
 
 POINTING = re.compile(
@@ -85,11 +86,8 @@ def _notices(module: ast.Module, name: str, mention: re.Pattern[str]) -> Iterato
     for node in ast.walk(module):
         texts = []
         if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name == name:
-            texts = [
-                *map(server_options.text_in, node.decorator_list),
-                ast.get_docstring(node) or "",
-            ]
-        elif isinstance(node, ast.Call) and mention.search(text := server_options.text_in(node)):
+            texts = [*map(text_in, node.decorator_list), ast.get_docstring(node) or ""]
+        elif isinstance(node, ast.Call) and mention.search(text := text_in(node)):
             texts = [text]
         yield from (" ".join(text.split()) for text in texts if server_options.ADVICE.search(text))
 

@@ -94,11 +94,9 @@ def registered(tree: SourceTree, left_out: re.Pattern[str] | None = None) -> set
 
 def _transformers_classes() -> frozenset[str]:
     # Classes are dropped at major releases, so the last of the series before counts too.
-    newest = Version(selection.select("transformers", ["latest"])[0])
-    versions = (
-        selection.select("transformers", [s])[-1] for s in (str(newest), f"<{newest.major}")
-    )
-    wheels = (projects.releases("transformers")[Version(v)].wheels[0] for v in versions)
+    (newest,) = selection.select("transformers", ["latest"])
+    earlier = selection.select("transformers", [f"<{Version(newest).major}"])[-1]
+    wheels = (projects.release("transformers", v).wheels[0] for v in (newest, earlier))
     return frozenset().union(*map(_classes, wheels))
 
 

@@ -16,7 +16,6 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
 
 from vllm_compat.core import cache, processes
 from vllm_compat.core.errors import HarnessError, UsageError, suggesting
@@ -90,10 +89,9 @@ def _from_index(source: str) -> Client:
         problem = f"The client {source!r} is neither a path nor a project with wheels on the index"
         raise suggesting(problem, wanted.name, [*WELL_KNOWN, "openai", ASYNC_ENGINE, *os.listdir()])
     exact = re.fullmatch(r"==([^,*=]+)", str(wanted.specifier))
-    version = selection.select(
-        wanted.name, [exact[1] if exact else str(wanted.specifier) or "latest"]
-    )[-1]
-    file = pick_wheel(projects.releases(wanted.name)[Version(version)])
+    spec = exact[1] if exact else str(wanted.specifier) or "latest"
+    version = selection.select(wanted.name, [spec])[-1]
+    file = pick_wheel(projects.release(wanted.name, version))
     path = cache.section("sources") / f"client-{digest(file.url)}.whl"
     if not path.exists():
         if (data := http.fetch(file.url, operator.attrgetter("content"))) is None:
@@ -148,11 +146,11 @@ def _declared_in_folder(folder: Path) -> SpecifierSet | None:
     for record in folder.glob("*.dist-info/METADATA"):
         return _declared(required_by(record.read_bytes()))
     return _declared_in_files(
-        [file for pattern in DECLARING_FILES for file in sorted(folder.glob(pattern))]
+        file for name in DECLARING_FILES for file in sorted(folder.glob(name))
     )
 
 
-def _declared_in_files(files: list[Path]) -> SpecifierSet | None:
+def _declared_in_files(files: Iterable[Path]) -> SpecifierSet | None:
     texts = (decode(file.read_bytes(), "replace") for file in files)
     return _declared(line for text in texts for line in VLLM_REQUIREMENT.findall(text))
 

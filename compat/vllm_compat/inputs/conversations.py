@@ -65,11 +65,9 @@ def _is_json(line: str) -> bool:
 
 def _is_message(value: Any) -> bool:
     """Return whether this is one message, and not a record with a `role` column beside its turns."""
-    keys = (
-        {key.strip().lower(): item for key, item in value.items()}
-        if isinstance(value, dict)
-        else {}
-    )
+    if not isinstance(value, dict):
+        return False
+    keys = {key.strip().lower(): item for key, item in value.items()}
     is_record = any(keys.get(key) for key in (*TURN_KEYS, "instruction", "body"))
     return not is_record and not keys.keys().isdisjoint(("role", "from", "content"))
 
@@ -118,11 +116,8 @@ def _turns_of(record: Any) -> list[Any]:
 
     Empty columns are passed over, since a table that joins datasets has null in those of the others.
     """
-    filled = (
-        {k: v for k, v in record.items() if v not in (None, "", [])}
-        if isinstance(record, dict)
-        else {}
-    )
+    columns = record.items() if isinstance(record, dict) else ()
+    filled = {key: value for key, value in columns if value not in (None, "", [])}
     given = [
         _parsed(filled[key], f"{key!r} is text, and not JSON") for key in TURN_KEYS if key in filled
     ]
@@ -138,9 +133,7 @@ def _turns_of(record: Any) -> list[Any]:
 
 def _from_alpaca(record: dict[str, Any]) -> list[Any]:
     history = record.get("history", [])
-    if not (
-        isinstance(history, list) and all(type(pair) is list and len(pair) == 2 for pair in history)
-    ):
+    if not isinstance(history, list) or any(type(p) is not list or len(p) != 2 for p in history):
         raise Malformed("an Alpaca record's 'history' must be a list of pairs")
     asked = [record[key] for key in ("instruction", "input") if key in record]
     answers = [record["output"]] if "output" in record else []
@@ -188,20 +181,13 @@ def _in_openai_terms(turn: dict[str, Any], earlier: list[Any]) -> dict[str, Any]
 def _from_sharegpt(role: str, text: Any, earlier: list[Any]) -> dict[str, Any]:
     if role == "function_call":
         calls = _parsed(text, "has a function call that is not JSON")
-        calls = calls if isinstance(calls, list) else [calls]
-        if not all(isinstance(call, dict) for call in calls):
-            raise Malformed("has a function call that is not an object")
-        tool_calls = [
-            {
-                "id": f"call{len(earlier):03}{index:02}",
-                "type": "function",
-                "function": {
-                    "name": call.get("name"),
-                    "arguments": _as_text(call.get("arguments", {})),
-                },
-            }
-            for index, call in enumerate(calls)
-        ]
+        tool_calls = []
+        for index, call in enumerate(calls if isinstance(calls, list) else [calls]):
+            if not isinstance(call, dict):
+                raise Malformed("has a function call that is not an object")
+            function = {"name": call.get("name"), "arguments": _as_text(call.get("arguments", {}))}
+            call_id = f"call{len(earlier):03}{index:02}"
+            tool_calls.append({"id": call_id, "type": "function", "function": function})
         return {"role": "assistant", "content": None, "tool_calls": tool_calls}
     message = {"role": SHAREGPT_ROLES.get(role, role), "content": text}
     if message["role"] == "tool" and earlier and earlier[-1].get("tool_calls"):

@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 
 from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from vllm_compat.core.errors import UsageError, suggesting
 from vllm_compat.core.files import decode
@@ -38,7 +37,7 @@ def find_exporter(source: str) -> Exporter:
             f"The export {source!r} must be peft, or have the form llamafactory==0.9.0:glm4."
         )
     version = selection.select("llamafactory", [named[2] or "latest"])[-1]
-    release = projects.releases("llamafactory")[Version(version)]
+    release = projects.release("llamafactory", version)
     tree = IndexTree(pick_wheel(release))
     if TEMPLATE_TABLE not in tree.names:
         raise UsageError(f"llamafactory {version} is too old to export with; use 0.8.0 or later.")

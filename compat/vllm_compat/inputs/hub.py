@@ -139,10 +139,8 @@ def _cached_commit(repository: str, revision: str) -> Commit | None:
     The user's own cache comes first, since that is what their server loads without the hub.
     """
     refs = (folder / "refs" / revision for folder in _folders(repository))
-    ids = [
-        revision,
-        *(decode(ref.read_bytes(), "replace").strip() for ref in refs if os.path.isfile(ref)),
-    ]
+    ids = [revision]
+    ids += [decode(ref.read_bytes(), "replace").strip() for ref in refs if os.path.isfile(ref)]
     ids.append(cache.load("index", f"commit-{digest(repository, revision)}") or "")
     for commit in filter(COMMIT_ID.fullmatch, ids):
         cached = _cached_names(repository, commit)

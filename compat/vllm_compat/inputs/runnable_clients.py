@@ -1,5 +1,6 @@
 """Work out how a client is run, and what has to be installed for it."""
 
+import contextlib
 import dataclasses
 import os
 import re
@@ -77,7 +78,7 @@ def find_runnable(client: Client) -> RunnableClient | None:
 
 
 def published(driver: drivers.Driver, version: str) -> RunnableClient:
-    uploaded = projects.releases(driver.distribution)[Version(version)].uploaded
+    uploaded = projects.release(driver.distribution, version).uploaded
     date = uploaded.isoformat() if uploaded else None
     return RunnableClient(driver, (f"{driver.distribution}=={version}",), date, version=version)
 
@@ -98,10 +99,8 @@ def _version_in(package: Path) -> Version | None:
     for pattern in ("version.py", "_version.py", "__init__.py", "*/env.py", "cli.py"):
         for file in package.glob(pattern):
             if found := VERSION_LINE.search(decode(file.read_bytes(), "replace")):
-                try:
+                with contextlib.suppress(InvalidVersion):
                     return Version(found[1])
-                except InvalidVersion:
-                    continue
     return None
 
 
@@ -121,9 +120,9 @@ def declared_requirements(root: Path) -> list[str]:
 
 
 def requirement_lines(path: Path, depth: int) -> Iterator[str]:
-    for line in (
-        read_text(path, "requirements").splitlines() if depth and os.path.isfile(path) else ()
-    ):
+    if not (depth and os.path.isfile(path)):
+        return
+    for line in read_text(path, "requirements").splitlines():
         if line.startswith("-r "):
             yield from requirement_lines(path.parent / line[3:].strip(), depth - 1)
         else:

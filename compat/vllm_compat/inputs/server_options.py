@@ -147,10 +147,8 @@ def _about(module: ast.Module, name: str, mention: re.Pattern[str]) -> Iterator[
                             yield text_in(after)
             case ast.Assign(targets=[ast.Attribute(value=holder, attr=key)]):
                 config = aliases.get(code := ast.unparse(holder), code).rpartition(".")[2]
-                if (
-                    config.endswith("_config")
-                    and ast.unparse(node.value) == f"self.{as_name(name)}"
-                ):
+                is_copied = ast.unparse(node.value) == f"self.{as_name(name)}"
+                if is_copied and config.endswith("_config"):
                     yield f"{MOVED} `{config}.{key}` instead."
             case ast.If(test=test) if mention.search(ast.unparse(test)):
                 # What a branch for this option logs or raises, if it names the option.

@@ -54,10 +54,8 @@ def template_of(model: Model) -> Template:
 
 def templates_in(folder: Path) -> dict[str, dict[str, str]]:
     """Return the templates that a model's folder holds, by file."""
-    found = {
-        name: read_variants(folder / name) for name in TEMPLATE_FILES if (folder / name).is_file()
-    }
-    return {name: variants for name, variants in found.items() if variants}
+    names = (name for name in TEMPLATE_FILES if (folder / name).is_file())
+    return {name: variants for name in names if (variants := read_variants(folder / name))}
 
 
 def read_variants(path: Path) -> dict[str, str]:

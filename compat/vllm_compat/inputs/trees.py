@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import errno
-import functools
 import hashlib
 import re
 import subprocess
@@ -12,9 +11,7 @@ import warnings
 import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Protocol
-
-from packaging.version import Version
+from typing import Any, Protocol
 
 from vllm_compat.core.errors import HarnessError, UsageError
 from vllm_compat.runtime.index import projects
@@ -63,28 +60,15 @@ class LocalTree:
         return hashlib.sha256(name.encode(errors="replace") + content).hexdigest()[:24]
 
 
-class IndexTree:
-    def __init__(self, file: projects.IndexFile) -> None:
-        self._wheel = RemoteWheel(file)
+class IndexTree(RemoteWheel):
+    """A wheel's sources, under the names that they have once it is installed."""
 
-    @functools.cached_property
-    def _members(self) -> dict[str, str]:
-        sources = (name for name in self._wheel.names if name.endswith(SOURCE_SUFFIXES))
-        return {DATA_FOLDER.sub("", name) if ".data/" in name else name: name for name in sources}
-
-    @property
-    def names(self) -> Collection[str]:
-        return self._members.keys()
-
-    @property
-    def downloaded(self) -> int:
-        return self._wheel.remote.downloaded
-
-    def read(self, name: str) -> bytes:
-        return self._wheel.read(self._members[name])
-
-    def content_key(self, name: str) -> str:
-        return self._wheel.content_key(self._members[name])
+    def _members(self) -> dict[str, Any]:
+        return {
+            DATA_FOLDER.sub("", name) if ".data/" in name else name: member
+            for name, member in super()._members().items()
+            if name.endswith(SOURCE_SUFFIXES)
+        }
 
 
 def pick_wheel(release: projects.Release) -> projects.IndexFile:
@@ -94,8 +78,8 @@ def pick_wheel(release: projects.Release) -> projects.IndexFile:
     )
 
 
-def release_tree(version: str) -> SourceTree:
-    return IndexTree(pick_wheel(projects.releases("vllm")[Version(version)]))
+def release_tree(version: str) -> IndexTree:
+    return IndexTree(pick_wheel(projects.release("vllm", version)))
 
 
 def parse_source(source: str | bytes) -> ast.Module:
@@ -106,10 +90,10 @@ def parse_source(source: str | bytes) -> ast.Module:
 
 def fetch_listing(version: str) -> int:
     """Put the release's list of files in the cache, and return the bytes that this took."""
-    wheel = RemoteWheel(pick_wheel(projects.releases("vllm")[Version(version)]))
-    if not wheel.is_listed and "vllm/__init__.py" in wheel.names:
-        wheel.read("vllm/__init__.py")
-    return wheel.remote.downloaded
+    tree = release_tree(version)
+    if not tree.is_listed and "vllm/__init__.py" in tree.names:
+        tree.read("vllm/__init__.py")
+    return tree.downloaded
 
 
 def installed_tree(python: str) -> SourceTree:
@@ -120,8 +104,7 @@ def installed_tree(python: str) -> SourceTree:
     # A folder that an uninstall left behind has no origin, and would name the working directory.
     if found.returncode or origin.name != "__init__.py":
         raise HarnessError(f"Cannot find vLLM's files for {python!r}.")
-    package = origin.parent
-    return LocalTree({f"vllm/{name}": path for name, path in files_in(package).files.items()})
+    return LocalTree({f"vllm/{name}": path for name, path in files_in(origin.parent).files.items()})
 
 
 @contextlib.contextmanager

@@ -71,10 +71,8 @@ class Weights:
         present, indexed = set(self.files), self.indexed_files
         if indexed and present.issuperset(indexed):
             # An index may have lost a shard that is still there.
-            shards = filter(None, map(SHARD.fullmatch, indexed[:1]))
-            return sorted(
-                {*indexed, *(n for s in shards for n in _all_shards(s, present))} & present
-            )
+            shard = SHARD.fullmatch(indexed[0])
+            return sorted({*indexed, *(_all_shards(shard, present) if shard else ())} & present)
         if self._single_name in present:
             return [self._single_name]
         series: dict[tuple[str, str], list[str]] = {}

@@ -52,15 +52,14 @@ def find_card(source: str) -> NamedCard:
     key = re.sub(r"^([ah]100)-80gb$", r"\1", text.replace(" ", "-"))
     if key in KNOWN:
         name, capability, size, processors = KNOWN[key]
-        return NamedCard(source, name, capability, int(size * GIB), processors)
-    if given := DESCRIPTION.fullmatch(text):
+    elif given := DESCRIPTION.fullmatch(text):
         capability = int(given["major"]), int(given["minor"])
         name = "GPU of capability {}.{}".format(*capability)
-        return NamedCard(
-            source, name, capability, int(float(given["size"]) * GIB), USUAL_PROCESSORS
+        size, processors = float(given["size"]), USUAL_PROCESSORS
+    else:
+        hint = f" (the nearest is {match!r})" if (match := nearest(text, KNOWN)) else ""
+        raise UsageError(
+            f"Unknown GPU {source!r}{hint}; use one of {', '.join(KNOWN)}, "
+            "or a compute capability and GiB of memory, such as 8.6:24."
         )
-    hint = f" (the nearest is {match!r})" if (match := nearest(text, KNOWN)) else ""
-    raise UsageError(
-        f"Unknown GPU {source!r}{hint}; use one of {', '.join(KNOWN)}, "
-        "or a compute capability and GiB of memory, such as 8.6:24."
-    )
+    return NamedCard(source, name, capability, int(size * GIB), processors)

@@ -83,13 +83,11 @@ class GpuWorker(Worker):
 
     @contextlib.contextmanager
     def job(self, seconds: float, *, uses_vllm: bool = True) -> Iterator[Job]:
-        before = gpus.free_memory(self.gpu)
+        enough = gpus.free_memory(self.gpu) - RELEASE_SLACK
         try:
             with super().job(seconds, uses_vllm=uses_vllm) as job:
                 yield job
         finally:
             deadline = time.monotonic() + RELEASE_SECONDS
-            while (
-                gpus.free_memory(self.gpu) < before - RELEASE_SLACK and time.monotonic() < deadline
-            ):
+            while gpus.free_memory(self.gpu) < enough and time.monotonic() < deadline:
                 time.sleep(POLL_SECONDS)

@@ -45,14 +45,11 @@ def find_gpus() -> list[Gpu] | str:
             lost[str(index)] = str(error)
     if lost and not cards:
         return f"no NVIDIA GPU answers ({min(lost.values())})"
-    if wanted is not None:
-        wanted = ",".join(e for e in wanted.split(",") if e.strip() not in lost) or wanted
     if wanted is None:
         return cards or "no NVIDIA GPU was found"
-    return (
-        _visible(cards, wanted)
-        or f"CUDA_VISIBLE_DEVICES={wanted} names no whole GPU of this machine"
-    )
+    wanted = ",".join(e for e in wanted.split(",") if e.strip() not in lost) or wanted
+    visible = _visible(cards, wanted)
+    return visible or f"CUDA_VISIBLE_DEVICES={wanted} names no whole GPU of this machine"
 
 
 def _describe(index: int) -> Gpu:

@@ -12,7 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 from vllm_compat.core import cache
 from vllm_compat.core.crash import Crash
@@ -74,6 +74,8 @@ class Worker:
                 start_new_session=True,
                 bufsize=0,
             )
+        self._requests = cast("IO[bytes]", self._server.stdin)
+        self._replies = cast("IO[bytes]", self._server.stdout)
 
     def _variables(self) -> dict[str, str]:
         variables = {**os.environ, **SETTINGS, **SINGLE_THREADED, "TMPDIR": str(self.scratch)}
@@ -89,9 +91,8 @@ class Worker:
                 variables.pop(name, None)
         if self.overlay:
             paths = [str(self.overlay.folder), variables.get("PYTHONPATH")]
-            variables.update(
-                PYTHONPATH=os.pathsep.join(filter(None, paths)), CUDA_VISIBLE_DEVICES=""
-            )
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+            variables["CUDA_VISIBLE_DEVICES"] = ""
         return variables
 
     def layered(self, overlay: Overlay) -> Worker:
@@ -165,27 +166,23 @@ class Worker:
         return self._job
 
     def send(self, message: dict[str, Any]) -> None:
-        assert self._server.stdin is not None
         data = memoryview(encode(message) + b"\n")
         with contextlib.suppress(BrokenPipeError, ValueError):  # `receive` reports the death.
             while data:
-                data = data[self._server.stdin.write(data) :]
+                data = data[self._requests.write(data) :]
 
     def receive(self, seconds: float) -> dict[str, Any]:
-        assert self._server.stdout is not None
         deadline = time.monotonic() + seconds
         while True:
-            line, newline, rest = self._pending.partition(b"\n")
-            if newline:
-                self._pending = rest
+            while b"\n" in self._pending:
+                line, _, self._pending = self._pending.partition(b"\n")
                 with contextlib.suppress(ValueError):
                     message: dict[str, Any] = json.loads(line)
                     return message
-                continue
             remaining = max(deadline - time.monotonic(), 0)
-            if not select.select([self._server.stdout], [], [], remaining)[0]:
+            if not select.select([self._replies], [], [], remaining)[0]:
                 raise TimeoutError
-            if not (data := self._server.stdout.read(2**20)):
+            if not (data := self._replies.read(2**20)):
                 raise self._why_it_stopped()
             self._pending += data
 
@@ -198,15 +195,13 @@ class Worker:
         words = f"by {signal.Signals(number).name}" if 0 < number < 32 else f"with status {status}"
         with contextlib.suppress(OSError, IndexError):
             if status == 1:  # An exception ends the log.
-                words = decode((self.scratch / "worker.log").read_bytes(), "replace").splitlines()[
-                    -1
-                ]
+                log = decode((self.scratch / "worker.log").read_bytes(), "replace")
+                words = log.splitlines()[-1]
         return HarnessError(f"The worker stopped: {words}")
 
     def stop(self) -> None:
         """End the worker and all that it started. This is safe from any thread."""
-        assert self._server.stdin is not None
-        self._server.stdin.close()
+        self._requests.close()
         for worker in list(self._layered.values()):
             worker.stop()
         try:
@@ -216,11 +211,10 @@ class Worker:
             self._server.wait()
 
     def close(self) -> None:
-        assert self._server.stdout is not None
         self.stop()
         for worker in self._layered.values():
             worker.close()
-        self._server.stdout.close()
+        self._replies.close()
         self._scratch.cleanup()
 
 

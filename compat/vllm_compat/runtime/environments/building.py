@@ -13,7 +13,6 @@ from datetime import date
 from pathlib import Path
 
 from filelock import FileLock
-from packaging.version import Version
 
 from vllm_compat.core import cache, progress
 from vllm_compat.core.errors import HarnessError, Unsupported
@@ -83,7 +82,7 @@ def _folder(request: Request, is_lean: bool) -> Path:
 def _build(request: Request, folder: Path, base: Environment | None, say: Progress) -> Environment:
     added = [f"transformers=={request.transformers}"] if request.transformers else []
     name = " with ".join([f"vLLM {request.vllm}", *added, *request.extras[:1]])
-    release = projects.releases("vllm")[Version(request.vllm)]
+    release = projects.release("vllm", request.vllm)
     python = folder / "bin" / "python"
     shutil.rmtree(folder, ignore_errors=True)
     try:
@@ -103,7 +102,7 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Progre
             needed = _announce_and_check_disk(name, resolution, folder, say)
             if resolution.pins:
                 with progress.showing(progress.writing(f"installing {name}", folder, needed)):
-                    _install(name, folder, resolution, [] if base else _donors(), say)
+                    _install(name, folder, resolution, bool(base), say)
         if base:
             _stack(folder, Path(base.python).parents[1])
     except BaseException as error:
@@ -128,10 +127,8 @@ def _avoiding_unbuildable(request: Request, error: BaseException) -> Request | N
     A client's dependency may lack a wheel in just one version, and need C libraries to build.
     """
     unbuilt = re.search(r"Failed to build `([\w.-]+)==([^`]+)`", str(error))
-    if (
-        not (unbuilt and request.extras)
-        or sum("!=" in e for e in request.extras[-MAX_AVOIDED:]) == MAX_AVOIDED
-    ):
+    avoided = sum("!=" in extra for extra in request.extras[-MAX_AVOIDED:])
+    if not (unbuilt and request.extras) or avoided == MAX_AVOIDED:
         return None
     return dataclasses.replace(request, extras=(*request.extras, f"{unbuilt[1]}!={unbuilt[2]}"))
 
@@ -147,9 +144,7 @@ def _announce_and_check_disk(
 ) -> float:
     """Return the bytes that the install will take."""
     kept = {pin for other in filter(None, map(read, folders())) for pin in other.packages.items()}
-    new = [
-        package for package, version in resolution.pins.items() if (package, version) not in kept
-    ]
+    new = [package for package, _ in resolution.pins.items() - kept]
     download = float(sum(resolution.sizes[package] for package in new))
     if "torch" in new and not resolution.sizes["torch"]:  # The index gives no sizes.
         download = USUAL_DOWNLOAD
@@ -168,13 +163,10 @@ def _announce_and_check_disk(
     return needed
 
 
-def _donors() -> list[Path]:
-    return sorted(filter(read, folders()), key=last_used)[-BYTECODE_DONORS:]
-
-
 def _install(
-    name: str, folder: Path, resolution: Resolution, donors: list[Path], say: Progress
+    name: str, folder: Path, resolution: Resolution, is_layer: bool, say: Progress
 ) -> None:
+    donors = [] if is_layer else sorted(filter(read, folders()), key=last_used)[-BYTECODE_DONORS:]
     python = str(folder / "bin" / "python")
     command = ["pip", "install", "--python", python, "--no-deps", "--only-binary", "vllm"]
     # NVIDIA's libraries are most of the download and have no Python, so they come while the rest compiles.

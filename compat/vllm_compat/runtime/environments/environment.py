@@ -106,10 +106,8 @@ def inspect_interpreter(python: str) -> Environment:
     executable = os.path.abspath(found)
     try:
         command = [executable, "-c", LIST_PACKAGES]
-        output = subprocess.run(
-            command, capture_output=True, check=True, cwd="/", timeout=120
-        ).stdout
-        report = json.loads(output.splitlines()[-1])
+        ran = subprocess.run(command, capture_output=True, check=True, cwd="/", timeout=120)
+        report = json.loads(ran.stdout.splitlines()[-1])
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
         raise UsageError(f"{python!r} is not a working Python 3.9 or newer.") from None
     packages = {str(canonicalize_name(n)): version for n, version in report["packages"].items()}

@@ -12,7 +12,6 @@ import tomli
 from packaging import tags
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
-from packaging.version import Version
 
 from vllm_compat.core.errors import HarnessError, Unsupported, Untested
 from .. import uv
@@ -40,9 +39,8 @@ class Resolution:
 def python_request(release: projects.Release) -> str:
     """Return this interpreter if the release supports it, or else a range for uv to find or fetch."""
     # Compiled dependencies trail a new Python (3.N is from October 2011 + N) by about a year.
-    newest = (
-        (release.uploaded - timedelta(days=273)).year - 2012 if release.uploaded else SAFE_PYTHON
-    )
+    uploaded = release.uploaded
+    newest = (uploaded - timedelta(days=273)).year - 2012 if uploaded else SAFE_PYTHON
     usable = [minor for minor in range(OLDEST_PYTHON, 30) if _has_wheel(release, minor)]
     if not usable:
         raise Untested(f"vLLM {release.version} has no official wheel for this platform.")
@@ -80,7 +78,7 @@ def resolve_layer(
     dates = [request.extras_date and datetime.fromisoformat(request.extras_date)]
     if request.transformers:
         wanted.append(f"transformers=={request.transformers}")
-        dates.append(projects.releases("transformers")[Version(request.transformers)].uploaded)
+        dates.append(projects.release("transformers", request.transformers).uploaded)
     latest = cutoff and max([cutoff, *(timestamp(date + GRACE) for date in dates if date)])
     # uv keeps the pins of the lock file that is already there, wherever it can.
     base_lock = Path(base.python).parents[1] / LOCK
@@ -140,9 +138,7 @@ def _required_by(
     listing.write_text("".join(f"{name}=={version}\n" for name, version in pins.items()))
     options = ["-o", str(listing), "--annotation-style", "line", *options]
     _compile(python, wanted, options, HarnessError)
-    lines = re.findall(
-        r"^([\w.-]+)==\S+\s+# via (.*)", listing.read_text(encoding="utf-8"), re.MULTILINE
-    )
+    lines = re.findall(r"(?m)^([\w.-]+)==\S+\s+# via (.*)", listing.read_text(encoding="utf-8"))
     asked = {canonicalize_name(re.split(r"[^\w.-]", text)[0]) for text in wanted}
     return {name: set(via.split(", ")) for name, via in lines if name not in asked}
 
@@ -161,19 +157,16 @@ def _compile(
     )
     if result.returncode:
         # A package that the index lacks or withholds is no conflict.
-        is_absent = re.search(
-            r"not found in|could not be queried|returned a 40", " ".join(result.stderr.split())
-        )
+        words = " ".join(result.stderr.split())
+        is_absent = re.search(r"not found in|could not be queried|returned a 40", words)
         kind = conflict if "No solution found" in result.stderr and not is_absent else HarnessError
         names = " with ".join(requirement for requirement in wanted if "==" in requirement)
         raise kind(f"Cannot install {names}: {uv.complaint(result)}")
 
 
 def read_lock(lock: Path) -> dict[str, Any]:
-    return {
-        package["name"]: package
-        for package in tomli.loads(lock.read_text(encoding="utf-8"))["packages"]
-    }
+    packages = tomli.loads(lock.read_text(encoding="utf-8"))["packages"]
+    return {package["name"]: package for package in packages}
 
 
 def _size(package: dict[str, Any]) -> int:

@@ -1,5 +1,6 @@
 """The environments that are kept: what they take on disk, and which go when room is short."""
 
+import contextlib
 import glob
 import json
 import os
@@ -48,11 +49,9 @@ def size(tops: Iterable[Path]) -> int:
     sizes = {}
     for parent, _, names in (entry for top in tops for entry in os.walk(top)):
         for name in names:
-            try:
+            with contextlib.suppress(FileNotFoundError):  # Another run removed it.
                 file = os.lstat(os.path.join(parent, name))
-            except FileNotFoundError:  # Another run removed it.
-                continue
-            sizes[file.st_ino] = file.st_size
+                sizes[file.st_ino] = file.st_size
     return sum(sizes.values())
 
 
@@ -114,11 +113,9 @@ def _drop_downloads(unwanted: set[tuple[str, str]]) -> None:
         if (canonicalize_name(name), _public(version)) in unwanted:
             # In one step, because uv fetches a missing wheel again but trusts a partial one.
             discarded = info.parent.with_name(f"{info.parent.name}.discarded")
-            try:
+            with contextlib.suppress(FileNotFoundError):
                 info.parent.rename(discarded)
-            except FileNotFoundError:
-                continue
-            shutil.rmtree(discarded, ignore_errors=True)
+                shutil.rmtree(discarded, ignore_errors=True)
 
 
 def _public(version: str) -> str:

@@ -53,13 +53,12 @@ def describe(urls: Iterable[str]) -> tuple[Index, ...]:
 def owner_of(url: str, indexes: Iterable[Index]) -> Index | None:
     """Return the index whose login is for this URL: the one on its server with the nearest path."""
     wanted = urlsplit(url)
+    parts = wanted.path.split("/")
 
     def nearness(index: Index) -> tuple[int, int]:
         index_parts = urlsplit(index.url).path.rstrip("/").split("/")
-        parts = wanted.path.split("/")
-        return sum(index_parts[:n] == parts[:n] for n in range(1, len(index_parts) + 1)), -len(
-            index_parts
-        )
+        shared = sum(index_parts[:n] == parts[:n] for n in range(1, len(index_parts) + 1))
+        return shared, -len(index_parts)
 
     on_server = [index for index in indexes if urlsplit(index.url)[:2] == wanted[:2]]
     on_server.sort(key=nearness, reverse=True)

@@ -1,5 +1,6 @@
 """List a project's files, as the index serves them."""
 
+import contextlib
 import functools
 import time
 from dataclasses import asdict, dataclass
@@ -54,11 +55,13 @@ def releases(project: str) -> dict[Version, Release]:
     listings = (_listing(index, name) for index in settings.configured().indexes)
     grouped: dict[Version, list[IndexFile]] = {}
     for file in next(filter(None, listings), []):
-        try:
+        with contextlib.suppress(InvalidVersion):
             grouped.setdefault(Version(file.version), []).append(file)
-        except InvalidVersion:
-            continue
     return {version: Release(version, tuple(grouped[version])) for version in sorted(grouped)}
+
+
+def release(project: str, version: str) -> Release:
+    return releases(project)[Version(version)]
 
 
 def _listing(index: Index, name: str) -> list[IndexFile]:

@@ -23,13 +23,12 @@ def select(project: str, specs: Iterable[str]) -> list[str]:
 
 def release_before(project: str, version: str) -> str | None:
     """Return the release that an installer would take for a range that ends below `version`."""
-    wanted, listed = Version(version), reversed(projects.releases(project).items())
-    earlier = (
-        v
-        for v, release in listed
-        if v < wanted and release.wheels and not (release.yanked or v.is_prerelease)
-    )
-    return next(map(str, earlier), None)
+    current, wanted = _current(projects.releases(project)), Version(version)
+    return next((str(other) for other in reversed(current) if other < wanted), None)
+
+
+def _current(releases: dict[Version, projects.Release]) -> list[Version]:
+    return [v for v, r in releases.items() if r.wheels and not (r.yanked or v.is_prerelease)]
 
 
 def _select_one(
@@ -38,7 +37,7 @@ def _select_one(
     if len(spec) > MAX_SPEC:
         raise UsageError(f"A {project} release or range has at most {MAX_SPEC} characters.")
     text = spec.strip().lower()
-    current = [v for v, release in published.items() if not (release.yanked or v.is_prerelease)]
+    current = _current(published)
     if not current and text in KEYWORDS:
         raise UsageError(f"Every {project} release is yanked or a pre-release; name one exactly.")
     if text == "all":

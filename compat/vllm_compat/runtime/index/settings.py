@@ -2,7 +2,9 @@
 
 import configparser
 import functools
+import itertools
 import os
+import re
 import sys
 import tempfile
 from dataclasses import dataclass, field
@@ -42,14 +44,9 @@ def configured() -> Indexes:
         result = uv.run("pip", "compile", "-", *arguments, listing)
         if result.returncode:
             raise UsageError(f"uv cannot read its settings: {uv.complaint(result)}")
-        lines = [
-            line.split(maxsplit=1)
-            for line in listing.read_text(encoding="utf-8").splitlines()
-            if line.strip()
-        ]
-    extras = [url for flag, url in lines if flag == "--extra-index-url"]
-    stock = _stock_index()
-    default = next((url for flag, url in lines if flag == "--index-url"), stock)
+        listed = listing.read_text(encoding="utf-8")
+    extras, stock = re.findall(r"(?m)^--extra-index-url (.+)", listed), _stock_index()
+    default = next(iter(re.findall(r"(?m)^--index-url (.+)", listed)), stock)
     from_pip = _pip_index() if default.rstrip("/") == stock.rstrip("/") else None
     return Indexes(describe([*extras, from_pip or default]), from_pip)
 
@@ -82,7 +79,5 @@ def _pip_index() -> str | None:
             settings.read_string(read_text(Path(file), "settings file of pip"), file)
     except configparser.Error as error:
         raise UsageError(f"Cannot read pip's settings ({' '.join(str(error).split())}).") from None
-    places = [
-        (section, key) for section in ("install", "global") for key in ("index-url", "index_url")
-    ]
+    places = itertools.product(("install", "global"), ("index-url", "index_url"))
     return next((settings.get(*place) for place in places if settings.has_option(*place)), None)

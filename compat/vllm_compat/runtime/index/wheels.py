@@ -7,6 +7,7 @@ import struct
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Collection
 from typing import IO, Any, NamedTuple
 
 import requests
@@ -65,9 +66,8 @@ class RangeFile(io.RawIOBase):
 
     def read(self, size: int = -1) -> bytes:
         assert self.size is not None
-        data = self.span(
-            self.position, self.size if size < 0 else min(self.position + size, self.size)
-        )
+        end = self.size if size < 0 else min(self.position + size, self.size)
+        data = self.span(self.position, end)
         self.position += len(data)
         return data
 
@@ -114,6 +114,9 @@ class RemoteWheel:
 
     @functools.cached_property
     def _listing(self) -> dict[str, Any]:
+        return self._members()
+
+    def _members(self) -> dict[str, Any]:
         listing: dict[str, Any] | None = cache.load("sources", self._key)
         if listing is None:
             listing = self._read_directory()
@@ -121,9 +124,13 @@ class RemoteWheel:
         return listing
 
     @property
-    def names(self) -> Any:
+    def names(self) -> Collection[str]:
         """Python sources, metadata and compiled modules. The last cannot be read."""
         return self._listing.keys()
+
+    @property
+    def downloaded(self) -> int:
+        return self.remote.downloaded
 
     def content_key(self, name: str) -> str:
         _, _, crc, size = self._listing[name]
