@@ -11,7 +11,7 @@ import pytest
 from vllm_compat.core.errors import HarnessError, UsageError
 from vllm_compat.triage import intake, reply, scope
 from vllm_compat.triage.answer import Account, Answer
-from vllm_compat.triage.reading.report import read
+from vllm_compat.triage.reading.report import Report
 from vllm_compat.triage.sentences import sentence
 
 ISSUE = "/repos/owner/name/issues/7"
@@ -41,7 +41,7 @@ def test_other_faults_that_are_not_about_compatibility(triage, reports, name):
     ],
 )
 def test_what_a_message_only_warns_of_has_not_happened(message, is_the_machines):
-    report = read(f'File "/v/site-packages/vllm/a.py", line 1, in f\nValueError: {message}')
+    report = Report(f'File "/v/site-packages/vllm/a.py", line 1, in f\nValueError: {message}')
     assert bool(scope.machine_trouble(report.failures[0])) == is_the_machines
 
 
@@ -157,7 +157,7 @@ def github(monkeypatch):
 def test_an_issue_is_read_with_its_comments_and_no_address_in_it(github, triage):
     address = f"{github.url}/owner/name/issues/7#issuecomment-1"
     assert triage(address).triage["packages"] == {"vllm": "0.8.5", "torch": "2.6.0"}
-    assert read(intake.fetch(address)).architectures == ["Qwen2ForCausalLM", "LlamaForCausalLM"]
+    assert Report(intake.fetch(address)).architectures == ["Qwen2ForCausalLM", "LlamaForCausalLM"]
     assert {path for path, _ in github.asked} == {f"/api/v3{ISSUE}", *github.pages}
 
 

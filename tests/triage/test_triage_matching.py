@@ -4,7 +4,7 @@ from vllm_compat.core.results import CellResult, Finding, Outcome
 from vllm_compat.run.session import Judged
 from vllm_compat.triage.case import Case
 from vllm_compat.triage.matching import is_same_crash
-from vllm_compat.triage.reading.report import read
+from vllm_compat.triage.reading.report import Report
 from vllm_compat.triage.routes import runs
 
 ERROR = "ValueError: size 64 does not fit the tensor in /tmp/model-1"
@@ -22,7 +22,7 @@ COMPREHENSION = ("vllm/layers/b.py", 51, "<listcomp>")
 
 def matches(frames, error, ours=ERROR):
     lines = [f'File "/v/site-packages/{f}", line {n}, in {name}' for f, n, name in frames]
-    (failure,) = read("\n".join([*lines, error])).failures
+    (failure,) = Report("\n".join([*lines, error])).failures
     details = {"frames": [dict(zip(("file", "line", "function"), f, strict=True)) for f in OURS]}
     return is_same_crash(failure, Finding("", "", "error", "", "", ours, details=details))
 
@@ -93,7 +93,7 @@ def test_the_class_that_lacks_an_attribute_may_differ_but_not_the_attribute():
 def test_only_a_faithful_run_without_the_error_is_not_reproduced(
     status, error, is_faithful, verdict
 ):
-    report = read(ERROR)
+    report = Report(ERROR)
     case = Case(report, None, True, *[None] * 5)
     findings = [Finding("", "load.crash", "error", "vllm", "", error)] if error else []
     cell = Judged(

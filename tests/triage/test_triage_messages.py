@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from vllm_compat.triage.reading.report import read
+from vllm_compat.triage.reading.report import Report
 from vllm_compat.triage.routes import template
 from vllm_compat.triage.sentences import CATALOGUES
 
@@ -142,12 +142,12 @@ def test_a_message_dates_a_report_without_a_version(triage):
     ],
 )
 def test_a_version_is_read_wherever_it_is_stated(text, versions):
-    assert read(text).versions.get("vllm") == versions
+    assert Report(text).versions.get("vllm") == versions
 
 
 def test_no_path_and_no_code_in_a_command_is_passed_on():
     words = "--config own --chat-template /a.jinja --worker-cls a.B --max-model-len 8 \\\n --enforce-eager"
-    flags = read(f"vllm serve m {words}").flags
+    flags = Report(f"vllm serve m {words}").flags
     assert {flag: value for flag, value in flags.items() if value is not None} == {
         "--max-model-len": "8",
         "--enforce-eager": "",
@@ -173,7 +173,7 @@ def test_a_refused_choice_is_passed_on_unless_it_is_a_path(triage, tmp_path, val
 @pytest.mark.parametrize(("file", "renders"), [("hf.py", True), ("registry.py", False)])
 def test_loading_the_tokenizer_is_no_rendering(file, renders):
     text = FRAME.format(f"vllm/renderers/{file}", 1, "f", "g()") + "ValueError: No file found."
-    assert template.is_about_template(read(text).failures[0]) == renders
+    assert template.is_about_template(Report(text).failures[0]) == renders
 
 
 def test_the_command_and_the_card_are_rebuilt(triage, reports):

@@ -11,7 +11,7 @@ from vllm_compat.triage import reply, scope
 from vllm_compat.triage.answer import Account, Answer
 from vllm_compat.triage.error_messages import misfit_of
 from vllm_compat.triage.intake import decode
-from vllm_compat.triage.reading.report import read
+from vllm_compat.triage.reading.report import Report
 from vllm_compat.triage.sentences import Text
 
 REPORTS = [p.read_text(encoding="utf-8") for p in sorted(Path(__file__).parent.glob("reports/*"))]
@@ -92,7 +92,7 @@ def test_versions_survive_any_way_of_listing_them(packages, data):
     form, separator = data.draw(st.sampled_from(LISTINGS))
     entries = [form.format(data.draw(st.sampled_from(NAMES[n])), v) for n, v in packages.items()]
     opening, ending = data.draw(st.sampled_from([("", ""), ("I have ", "."), ("环境：", "。")]))
-    report = read(opening + separator.join(entries) + ending)
+    report = Report(opening + separator.join(entries) + ending)
     assert report.versions == {name: [version] for name, version in packages.items()}
 
 
@@ -125,7 +125,7 @@ def test_a_traceback_survives_reformatting(stack, error, data):
         "json": json.dumps({"log": "\n".join(lines) + "\n"}),
     }[layout]
     text = pick(text, text.translate(FULL_WIDTH), text.replace("<", "&lt;").replace(">", "&gt;"))
-    (failure,) = read(
+    (failure,) = Report(
         pick("{}", "It fails:\n```\n{}\n```\nThanks", "报错如下：{}").format(text)
     ).failures
     assert [(f.file, f.line, f.function, f.code) for f in failure.frames] == stack
@@ -137,10 +137,10 @@ def test_a_traceback_survives_reformatting(stack, error, data):
 def test_a_traceback_that_is_cut_off_keeps_its_whole_frames(stack, separator, data):
     text = separator.join(traceback_lines(stack, "", ROOTS[0]))
     kept = text[: data.draw(st.integers(0, len(text)))]
-    found = [(f.file, f.line) for failure in read(kept).failures for f in failure.frames]
+    found = [(f.file, f.line) for failure in Report(kept).failures for f in failure.frames]
     whole = kept.count(", in ")
     assert found[:whole] == [(file, line) for file, line, *_ in stack[:whole]]
-    assert all(failure.error is None for failure in read(kept).failures)
+    assert all(failure.error is None for failure in Report(kept).failures)
 
 
 @given(
@@ -151,7 +151,7 @@ def test_a_traceback_that_is_cut_off_keeps_its_whole_frames(stack, separator, da
 )
 def test_whole_reports_survive_reformatting(text, prefix, newline, is_wide):
     changed = newline.join(prefix + line for line in text.split("\n"))
-    assert read(changed.translate(FULL_WIDTH) if is_wide else changed) == read(text)
+    assert vars(Report(changed.translate(FULL_WIDTH) if is_wide else changed)) == vars(Report(text))
 
 
 pieces = st.sampled_from([line for text in REPORTS for line in text.splitlines(keepends=True)])
@@ -169,7 +169,7 @@ def decoded(data):
 @settings(max_examples=200)
 @given(st.one_of(st.lists(scraps).map("".join), st.binary().map(decoded)))
 def test_no_text_crashes_the_reader(text):
-    report = read(text)
+    report = Report(text)
     for failure in report.failures:
         assert failure.frames or failure.error
         (

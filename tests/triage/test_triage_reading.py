@@ -7,7 +7,7 @@ from vllm_compat.core.errors import UsageError
 from vllm_compat.triage.intake import decode
 from vllm_compat.triage.reading.frames import frame_at
 from vllm_compat.triage.reading.privacy import redact
-from vllm_compat.triage.reading.report import read
+from vllm_compat.triage.reading.report import Report
 
 REPORTS = Path(__file__).parent / "reports"
 HEADER = "Traceback (most recent call last):\n"
@@ -20,7 +20,7 @@ def frame(file, function="run", code="go()"):
 
 
 def errors(text):
-    return [str(failure.error) for failure in read(text).failures]
+    return [str(failure.error) for failure in Report(text).failures]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def errors(text):
     ],
 )  # fmt: skip
 def test_versions(text, expected):
-    assert read(text).versions == expected
+    assert Report(text).versions == expected
 
 
 @pytest.mark.parametrize(
@@ -63,12 +63,12 @@ def test_versions(text, expected):
     ],
 )
 def test_revisions(text, expected):
-    assert read(text).revisions == expected
+    assert Report(text).revisions == expected
 
 
 def test_the_version_of_any_package_in_a_traceback_is_read():
     text = f"my-server==1.2.0\nprivate-thing==3.0\n{frame('my_server/app.py')}KeyError: 'a'"
-    assert read(text).versions == {"my-server": ["1.2.0"]}
+    assert Report(text).versions == {"my-server": ["1.2.0"]}
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_paths(path, file, package):
 
 def test_the_root_of_a_chain_is_the_one_that_the_worker_would_name():
     inner, outer = f"{HEADER}{frame('vllm/a.py')}KeyError: 'a'", f"{HEADER}{frame('vllm/b.py')}"
-    (failure,) = read(f"{inner}{CAUSE}{outer}RuntimeError: it died").failures
+    (failure,) = Report(f"{inner}{CAUSE}{outer}RuntimeError: it died").failures
     assert str(failure.error) == "KeyError: 'a'"
     assert [f.file for f in failure.frames] == ["vllm/b.py", "vllm/a.py"]
     assert errors(f"{inner}{CONTEXT}{outer}ValueError: no such type") == [
@@ -113,7 +113,7 @@ def test_the_error_inside_pydantics_is_taken_out():
         f"{frame('pydantic/a.py')}pydantic_core._pydantic_core.ValidationError: 1 validation error "
         "for ModelConfig\n  Value error, It is not supported. [type=value_error, input_value=1]"
     )
-    (failure,) = read(text).failures
+    (failure,) = Report(text).failures
     assert (str(failure.error), failure.lacks_inner_frames) == (
         "ValueError: It is not supported.",
         True,
@@ -130,16 +130,16 @@ def test_the_error_inside_pydantics_is_taken_out():
     ids=["ipython", "rich", "pytest"],
 )  # fmt: skip
 def test_other_printers(text):
-    assert read(text).failures == read(f"{frame('vllm/a.py')}KeyError: 'a'").failures
+    assert Report(text).failures == Report(f"{frame('vllm/a.py')}KeyError: 'a'").failures
 
 
 def test_a_title_completes_a_traceback_that_is_cut_off():
-    (failure,) = read(f"`KeyError: 'a'` at start\n\n{HEADER}{frame('vllm/a.py')}").failures
+    (failure,) = Report(f"`KeyError: 'a'` at start\n\n{HEADER}{frame('vllm/a.py')}").failures
     assert (str(failure.error), failure.lacks_inner_frames) == ("KeyError: 'a'", True)
 
 
 def test_commands_and_yaml():
-    report = read(
+    report = Report(
         "vllm serve /data/Qwen2.5-7B --task=classify --worker-cls evil.Worker -tp 4\n"
         "model_name_or_path: THUDM/glm-4-9b-chat\ntemplate: glm4\nnum_labels: 2\n"
         'Later: config.json has "architectures": ["ChatGLMModel"]'
@@ -151,20 +151,20 @@ def test_commands_and_yaml():
 
 def test_the_architectures_that_an_error_lists_as_supported_are_not_the_reporters():
     listed = "['AquilaForCausalLM', 'BloomForCausalLM', 'GemmaForCausalLM', 'LlamaForCausalLM']"
-    report = read(f"Qwen3ForCausalLM is not supported. Supported: {listed}")
+    report = Report(f"Qwen3ForCausalLM is not supported. Supported: {listed}")
     assert report.architectures == ["Qwen3ForCausalLM"]
 
 
 def test_messages_are_read_as_literals_and_never_evaluated():
     message = {"role": "user", "content": "a ] b"}
-    assert read(f"messages = [{message}]").conversations == [{"messages": [message]}]
-    assert read("[{'role': 'user', 'content': str(1)}]").conversations == []
+    assert Report(f"messages = [{message}]").conversations == [{"messages": [message]}]
+    assert Report("[{'role': 'user', 'content': str(1)}]").conversations == []
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "gb18030"])
 def test_encodings(encoding):
     text = (REPORTS / "reward-model.zh.txt").read_text(encoding="utf-8")
-    assert read(decode(text.replace("\n", "\r\n").encode(encoding))) == read(text)
+    assert vars(Report(decode(text.replace("\n", "\r\n").encode(encoding)))) == vars(Report(text))
 
 
 def test_a_stray_byte_does_not_turn_utf8_into_another_encoding():
@@ -179,7 +179,7 @@ def test_every_report_is_read_as_it_is_and_a_stray_byte_in_a_log_does_no_harm(pa
     assert decode(text.encode()) == text
     if text.isascii():
         with contextlib.suppress(UsageError):  # A short text may be refused, with the advice.
-            assert read(decode(text.encode() + b"\n\xe4\n")).failures == read(text).failures
+            assert Report(decode(text.encode() + b"\n\xe4\n")).failures == Report(text).failures
 
 
 @pytest.mark.parametrize(

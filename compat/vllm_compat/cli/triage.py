@@ -31,9 +31,9 @@ def execute(arguments: argparse.Namespace) -> int:
     from vllm_compat.triage.case import Case
     from vllm_compat.triage.folder import REPLY_FILE, Folder
     from vllm_compat.triage.investigation import investigate
-    from vllm_compat.triage.reading.report import read
+    from vllm_compat.triage.reading.report import Report
 
-    report, client = read(intake.fetch(arguments.report)), arguments.client
+    report, client = Report(intake.fetch(arguments.report)), arguments.client
     if client:
         find_client(client, Path())
         # The matrix lies elsewhere, and its paths are relative to it.
