@@ -7,7 +7,7 @@ import pytest
 from vllm_compat.runtime.environments import building
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.workers import Worker
-from vllm_compat.table import recording, records, release_names
+from vllm_compat.table import recording, records
 from vllm_compat_worker import protocol
 
 FURTHER = [pytest.param(v, marks=pytest.mark.thorough) for v in ("0.5.3", "0.8.5", "0.11.0")]
@@ -23,7 +23,7 @@ def test_the_source_shows_what_the_release_has(release, newest):
     ):
         flags = job.call(protocol.describe_flags(protocol.SERVE))
         architectures = job.call(protocol.describe_release())["architectures"]
-    read = release_names.read(release)
+    read = recording.release_names(release)
     assert read[records.ARCHITECTURE] == set(architectures)
     negations = {f"--no-{flag[2:]}" for flag in read[records.FLAG]}
     assert read[records.FLAG] - negations == flags.keys() - negations - {"-h", "--help"}

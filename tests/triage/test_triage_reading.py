@@ -6,8 +6,8 @@ import pytest
 from vllm_compat.core.errors import UsageError
 from vllm_compat.triage.intake import decode
 from vllm_compat.triage.reading.frames import frame_at
-from vllm_compat.triage.reading.privacy import redact
 from vllm_compat.triage.reading.report import Report
+from vllm_compat.triage.reading.text import redact
 
 REPORTS = Path(__file__).parent / "reports"
 HEADER = "Traceback (most recent call last):\n"

@@ -27,10 +27,10 @@ def execute(arguments: argparse.Namespace) -> int:
     from vllm_compat.inputs.clients import find_client
     from vllm_compat.report.content import printable
     from vllm_compat.run.output import Output
-    from vllm_compat.triage import intake, saving
+    from vllm_compat.triage import intake
     from vllm_compat.triage.case import Case
     from vllm_compat.triage.folder import REPLY_FILE, Folder
-    from vllm_compat.triage.investigation import investigate
+    from vllm_compat.triage.investigation import investigate, save
     from vllm_compat.triage.reading.report import Report
 
     report, client = Report(intake.fetch(arguments.report)), arguments.client
@@ -43,7 +43,7 @@ def execute(arguments: argparse.Namespace) -> int:
     judge = functools.partial(running.judge_cells, settings, output)
     case = Case(report, client, not arguments.no_run, settings, folder, output, judge, running.say)
     answer = investigate(case)
-    results, reply = saving.save(case, answer)
+    results, reply = save(case, answer)
     print(f"{reply}Reply: {printable(str(folder.path / REPLY_FILE))}")
     if isinstance(case.trouble, NoVerdict):
         return 3

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 from collections.abc import Callable, Iterator
 from datetime import date
 from pathlib import Path
@@ -10,18 +11,45 @@ from packaging.version import Version
 
 from vllm_compat.core.results import Results
 from vllm_compat.core.settings import Settings
+from vllm_compat.inputs import architectures, parsers, server_options
 from vllm_compat.inputs.models import ARCH_PREFIX
+from vllm_compat.inputs.trees import SourceTree, release_tree
 from vllm_compat.run.output import Output
 from vllm_compat.run.planning import plan
 from vllm_compat.run.session import Session
 from vllm_compat.runtime.index import selection
-from . import release_names, verdicts
-from .records import KINDS, Table
+from . import verdicts
+from .records import ARCHITECTURE, FLAG, REASONING_PARSER, TOOL_PARSER, VARIABLE, Table
 
 Say = Callable[[str], None]
 # Runs of these stay, however old. Of the others, the latest do, which keeps the file small.
 ALWAYS_KEPT = ("0.8.5", "0.11.0")
 LATEST_KEPT = 10
+READ_DIRECTLY = re.compile(rb"""(?:environ\.get\(|getenv\()\s*['"](VLLM_\w+)['"]""")
+# By content key. Most files are the same in many releases.
+_variables_by_file: dict[str, set[str]] = {}
+
+
+def release_names(version: str) -> dict[str, set[str]]:
+    """Return the release's names by kind, from the readers that the checks use.
+
+    The table also has the variables that are read outside `envs.py`, which takes the whole source.
+    """
+    tree = release_tree(version)
+    return {
+        ARCHITECTURE: architectures.registered(tree),
+        FLAG: set(server_options.flags_in(tree)),
+        VARIABLE: server_options.variables_in(tree).union(*_read_directly(tree)),
+        TOOL_PARSER: set(parsers.names_in("tool", version)),
+        REASONING_PARSER: set(parsers.names_in("reasoning", version)),
+    }
+
+
+def _read_directly(tree: SourceTree) -> Iterator[set[str]]:
+    for path in (path for path in tree.names if path.endswith(".py")):
+        if (key := tree.content_key(path)) not in _variables_by_file:
+            _variables_by_file[key] = set(map(bytes.decode, READ_DIRECTLY.findall(tree.read(path))))
+        yield _variables_by_file[key]
 
 
 def read_sources(table: Table, say: Say) -> None:
@@ -29,9 +57,8 @@ def read_sources(table: Table, say: Say) -> None:
     for release in selection.select("vllm", ["all"]):
         if release not in table.releases:
             say(f"vLLM {release}: reading its source")
-            found = release_names.read(release)
-            for kind in KINDS:
-                for name in found[kind]:
+            for kind, names in release_names(release).items():
+                for name in names:
                     table.names[kind].setdefault(name, []).append(release)
             table.releases = sorted([*table.releases, release], key=Version)
             table.date = str(date.today())
@@ -46,8 +73,8 @@ def not_yet_run(table: Table) -> list[str]:
     return [release for release in series if Version(release) > Version(newest)]
 
 
-def run(release: str, architectures: list[str], out: Path, is_fresh: bool, say: Say) -> Results:
-    settings, models = Settings(fresh=is_fresh), [ARCH_PREFIX + name for name in architectures]
+def run(release: str, names: list[str], out: Path, is_fresh: bool, say: Say) -> Results:
+    settings, models = Settings(fresh=is_fresh), [ARCH_PREFIX + name for name in names]
     cells = plan([], {"vllm": release, "models": models, "checks": ["load", "pooling"]}, settings)
     say(f"vLLM {release}: running {len(cells)} cells")
     output = Output(out)
@@ -82,9 +109,8 @@ def rerun_sample(
     drawn = random.Random(seed).sample(cells, min(count, len(cells)))
     for release in table.runs:
         if names := [name for version, name in drawn if version == release]:
-            found = verdicts.of_results(run(release, names, out / release, True, say), "").get(
-                release
-            )
+            results = run(release, names, out / release, True, say)
+            found = verdicts.of_results(results, "").get(release)
             for name in names:
                 fresh = found and found.verdicts.get(name)
                 recorded = table.runs[release].verdicts[name]

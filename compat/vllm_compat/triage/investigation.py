@@ -1,13 +1,16 @@
-"""Take a report through the routes, cheapest first, to one answer."""
+"""Take a report through the routes, cheapest first, to one answer, and save that."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from vllm_compat.core.errors import NoVerdict, UsageError
-from . import models, scope, sources
+from vllm_compat.core.results import Results
+from . import models, reply, scope, sources
 from .answer import Answer, Fix, Group
 from .callers import projects_in
 from .case import Case
 from .error_messages import misfit_of
+from .folder import MATRIX_FILE, REPLY_FILE, matrix_text
 from .reading.report import Report
 from .reading.tracebacks import Failure
 from .routes import (
@@ -146,7 +149,34 @@ def _ask_what_is_missing(case: Case, result: Answer) -> None:
         ask(sentence("ask-input") if any(models.on_hub(case)) else sentence("ask-script"))
 
 
-def groups_to_keep(case: Case, result: Answer) -> tuple[list[Group], str]:
+def save(case: Case, answer: Answer) -> tuple[Results, str]:
+    """Write the matrix, the reply and `results.json`, and return the results and the reply."""
+    text = reply.render(answer, case.account, case.report.is_chinese)
+    case.output.triage = _as_json(case, answer)
+    results = case.output.save()
+    case.folder.write(MATRIX_FILE, matrix_text(*_groups_to_keep(case, answer)))
+    case.folder.write(REPLY_FILE, text)
+    return results, text
+
+
+def _as_json(case: Case, answer: Answer) -> dict[str, Any]:
+    failure, finding = answer.failure, answer.finding
+    error = (failure and failure.error) or (finding and finding.error)
+    return {
+        "packages": case.account.packages,
+        "verdict": answer.verdict,
+        "cause": answer.cause.en,
+        "layer": answer.layer,
+        "error": str(error) if error else None,
+        "finding": finding.id if finding else None,
+        "affected": answer.affected,
+        "fix": answer.fix and {**answer.fix.details, "summary": answer.fix.summary.en},
+        "questions": [question.en for question in case.account.questions],
+        **case.account.notes,
+    }
+
+
+def _groups_to_keep(case: Case, result: Answer) -> tuple[list[Group], str]:
     """Return the groups of the matrix to save, and a comment for its first line."""
     if result.groups:
         return result.groups, "The smallest matrix that shows the reported failure."

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from vllm_compat.core.results import Finding
 from .error_messages import misfit_of
 from .reading.frames import Frame, frame_at, same_function
-from .reading.privacy import redact
-from .reading.text import plain
+from .reading.text import plain, redact
 from .reading.tracebacks import Error, Failure
 
 # These only carry a call along: the standard library, web servers, process pools, and torch.

@@ -1,6 +1,7 @@
-"""Choose the model to try: the reporter's if the hub has it, or else the nearest miniature."""
+"""Choose the model to try, with its options: the reporter's from the hub, or the nearest miniature."""
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -8,11 +9,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from vllm_compat.checks.serve.carrying import CARRIED, ELSEWHERE
+from vllm_compat.checks.serve.rewriting import literal
 from vllm_compat.core.errors import NoVerdict, UsageError
 from vllm_compat.inputs import architectures
 from vllm_compat.inputs.model_lookup import find_adapter, find_model
 from vllm_compat.inputs.models import Model
-from . import engine_options, model_types
+from vllm_compat.inputs.server_options import as_flag, as_name
+from vllm_compat.matrix.setups import ANY_CARD
+from . import model_types
 from .case import Case
 from .reading.tracebacks import Failure
 
@@ -24,6 +29,11 @@ LOCAL = re.compile(
 MAX_LOOKUPS = 2
 MODEL_FILE = re.compile(r"vllm/model_executor/models/(\w+)\.py")
 STAND_INS = {"generate": "llama", "classify": "qwen2", "embed": "qwen2"}
+SHORT = {"-tp": "tensor_parallel_size", "-pp": "pipeline_parallel_size", "-q": "quantization"}
+# These size the engine for the real weights, and an override of the config may name code.
+LEFT_OUT = ("gpu_memory_utilization", "cpu_offload_gb", "hf_overrides", "mm_processor_kwargs")
+MAX_NAMED = 3
+NEED_A_CARD = {"tensor_parallel_size", "pipeline_parallel_size", "dtype", "kv_cache_dtype"}
 
 
 @dataclass(frozen=True)
@@ -40,7 +50,7 @@ class Choice:
 
 def choose(case: Case, failure: Failure | None) -> Choice:
     report, note = case.report, case.account.note
-    rebuilt, axes = engine_options.rebuild(case)
+    rebuilt, axes = _engine_options(case)
     options: dict[str, Any] = {"options": rebuilt} if rebuilt else {}
     kind = _kind(case, failure)
     if model := next((m for m in on_hub(case) if _can_stand_for(m, case, kind)), None):
@@ -69,6 +79,31 @@ def choose(case: Case, failure: Failure | None) -> Choice:
     if report.writer:
         entry["config"] = {**entry.get("config", {}), "transformers_version": report.writer}
     return Choice(entry, is_stand_in, is_named, axes)
+
+
+def _engine_options(case: Case) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the report's engine options, and the `gpus` axis if one of them depends on a card.
+
+    The flags that cannot be rebuilt are added to `case.left_out`.
+    """
+    given = {SHORT.get(flag, as_name(flag)): text for flag, text in case.report.flags.items()}
+    options = {}
+    for name, text in given.items():
+        if name in CARRIED and name not in LEFT_OUT and text is not None:
+            value = literal(text or "true")
+            # Only the command line understands a value such as `32k`, and TOML has no null.
+            has_unit = isinstance(value, str) and value[:1].isdigit()
+            if not has_unit and "null" not in json.dumps(value):
+                options[name] = value
+    if any(name.endswith("_parallel_size") and size != 1 for name, size in options.items()):
+        case.mark_rebuilt("several GPUs")
+    elif not case.report.card:
+        options = {name: value for name, value in options.items() if name not in NEED_A_CARD}
+    options |= case.report.options
+    known = *options, *case.report.revisions, *ELSEWHERE
+    dropped = [f"`{as_flag(name)}`" for name in given if name not in known]
+    case.left_out = list(dict.fromkeys([*case.left_out, *dropped[:MAX_NAMED]]))
+    return options, {"gpus": case.report.card or ANY_CARD} if NEED_A_CARD & options.keys() else {}
 
 
 def _adapters(case: Case) -> dict[str, Any]:

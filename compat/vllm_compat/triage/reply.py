@@ -8,7 +8,7 @@ from vllm_compat.report.content import printable
 from vllm_compat.report.markdown import escape
 from .answer import Account, Answer, Fix
 from .folder import MATRIX_FILE
-from .reading.privacy import redact
+from .reading.text import redact
 from .sentences import Text, sentence
 
 MEANINGS = {

@@ -7,7 +7,7 @@ import re
 import warnings
 from typing import Any
 
-from .privacy import redact
+from .text import redact
 
 MAX_TRIES = 6
 MAX_CHARACTERS = 50_000

@@ -4,8 +4,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from .privacy import redact
-from .text import plain, undecorated
+from .text import plain, redact, undecorated
 from .tracebacks import MAX_MESSAGE, Error, Failure
 
 USAGE, HTTP, LOG, QUOTE = "usage", "http", "log", "quote"

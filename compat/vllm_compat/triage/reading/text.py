@@ -1,7 +1,9 @@
-"""Undo what editors, terminals, loggers and web pages do to text."""
+"""Undo what editors, terminals, loggers and web pages do to text, and make it safe to quote."""
 
 import html
 import re
+
+from vllm_compat.core.secrets import scrub_stranger
 
 PLAIN_CHARACTERS = {
     **{code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)},  # The full-width forms of ASCII.
@@ -23,6 +25,10 @@ LOG_PREFIX = re.compile(
 # Left where a logger played a traceback down, since the program then went on.
 HARMLESS = "\x01"
 MARGIN = re.compile(r"(?m)^(?: {0,12}[>|](?: |$)){1,5}")
+HOME = re.compile(
+    r"(?:(?:/[\w.-]{1,40}){0,3}/(?:home\d?|Users)/|(?:[A-Za-z]:)?\\{1,2}Users\\{1,2})"
+    r"""[^\s/\\'"]{1,80}|(?<![\w.])/root(?![\w-])"""
+)
 
 
 def undecorated(text: str) -> str:
@@ -56,3 +62,8 @@ def without_prefix(line: str, prefix: str) -> str:
     """Strip an unknown logger's `prefix` from the line, whatever digits it has there."""
     shape, start = (re.sub(r"\d", "0", part) for part in (prefix, line[: len(prefix)]))
     return line[len(prefix) :] if shape == start else line
+
+
+def redact(text: str) -> str:
+    """Take home folders and credentials out of text that will be quoted."""
+    return HOME.sub("~", scrub_stranger(text))

@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from .frames import Frame, frame_at
-from .privacy import redact
-from .text import HARMLESS, without_prefix
+from .text import HARMLESS, redact, without_prefix
 
 MAX_TOKENS = 20_000
 MAX_FAILURES = 8
