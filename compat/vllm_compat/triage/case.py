@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from vllm_compat.core.results import CellResult, Finding, Outcome
 from vllm_compat.core.settings import Settings
@@ -56,23 +57,24 @@ class Case:
             self.judged.update({j.result.id: j for j in self.judge(new)})
         return [self.judged[cell.id] for cell in cells if cell.id in self.judged]
 
-    def explained(self, answer: Answer, code: str, cause: object, status: str = "fail") -> Answer:
-        """Give an answer from the sources its finding and its cell, if the release is known.
+    def explained(self, answer: Answer, code: str, key: object, status: str = "fail") -> Answer:
+        """Record an answer from the sources for the reported set-up, if its release is known."""
+        if release := self.releases.known("vllm"):
+            self.record(answer, code, key, release, "the reported set-up", status)
+        return answer
 
-        The finding's id is made of `cause`, which is data from the report or the sources.
+    def record(
+        self, answer: Answer, code: str, key: object, vllm: str, row: str, status: str, **more: Any
+    ) -> None:
+        """Give the answer a finding and a cell. No check made them, as they rest on the report too.
+
+        The finding's id is made of `key`, which is data from the report or the sources.
         """
         assert answer.failure
         assert answer.layer
-        if release := self.releases.known("vllm"):
-            severity = "error" if status == "fail" else "note"
-            texts = {"message": answer.cause.en, "error": str(answer.failure.error)}
-            answer.finding = Finding.of(code, cause, severity, answer.layer, **texts)
-            self.record(answer.finding, release, "the reported set-up", status)
-        return answer
-
-    def record(self, finding: Finding, vllm: str, row: str, status: str) -> None:
-        """Add a cell for a finding that no check made, since it rests on the report as well."""
-        check = finding.code.partition(".")[0]
+        severity, check = "error" if status == "fail" else "note", code.partition(".")[0]
+        more |= {"message": answer.cause.en, "error": str(answer.failure.error)}
+        answer.finding = finding = Finding.of(code, key, severity, answer.layer, **more)
         result = CellResult(
             f"{check}[{row}, vllm {vllm}]", check, status, finding.message, vllm, "source", row=row
         )

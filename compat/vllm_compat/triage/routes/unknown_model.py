@@ -5,7 +5,6 @@ import re
 from packaging.version import Version
 
 from vllm_compat.core.ranges import as_ranges
-from vllm_compat.core.results import Finding
 from vllm_compat.inputs import architectures
 from vllm_compat.inputs.history import releases_with
 from .. import message_origins, model_types, source_search, sources
@@ -13,7 +12,7 @@ from ..answer import Answer, Fix
 from ..case import Case
 from ..reading import launch
 from ..reading.tracebacks import Failure
-from ..sentences import Text, sentence
+from ..sentences import sentence
 
 QUOTED = re.compile(r"""[`'"]([a-z][\w-]{1,40})[`'"]""", re.ASCII)
 # Where a release looks for a model's class or config, as opposed to using it.
@@ -36,22 +35,20 @@ def answer(case: Case, failure: Failure) -> Answer | None:
     types = [name.replace("-", "_") for name in launch.find_model_types(message)]
     if raiser and FINDS_CONFIG.fullmatch(raiser):
         types = types or QUOTED.findall(message)
-    elif raiser or not (types and _is_from_transformers(failure)):
+    elif raiser or not (types and _origin("transformers", failure)):
         return None
     release = [*releases.versions, *sources.current("vllm")[-1:]][0]
     return _not_in_transformers(case, failure, types[0], release) if types else None
 
 
-def _is_from_transformers(failure: Failure) -> bool:
-    return bool(
-        message_origins.find("transformers", source_search.samples("transformers"), failure)
-    )
+def _origin(project: str, failure: Failure) -> message_origins.Origin | None:
+    return message_origins.find(project, source_search.samples(project), failure)
 
 
 def _lacking(case: Case, failure: Failure, name: str) -> str | None:
     """Return the newest release that lacks the class, and refuses a missing one in the report's words."""
     assert failure.error is not None
-    origin = message_origins.find("vllm", source_search.samples("vllm"), failure)
+    origin = _origin("vllm", failure)
     if origin is None or not FINDS_CLASS.fullmatch(origin.path) or origin.statement.conditions:
         return None
     saying = message_origins.history_of(origin, failure.error.message).found
@@ -67,7 +64,8 @@ def _not_in_vllm(case: Case, failure: Failure, name: str, release: str) -> Answe
         return None
     having = releases_with(name, architectures.has)
     cause = sentence("no-architecture", release=release, name=name)
-    result = _explained(case, failure, "vllm", name, release, cause)
+    result = Answer("explained", cause, "vllm", failure)
+    case.record(result, "load.crash", name, release, name, "unsupported", name=name)
     result.evidence = f"The model registries of {len(having.releases)} releases were read."
     result.affected = f"vLLM {as_ranges({*having.releases} - {*having.found}, having.releases)}"
     if first := having.first_after(release):
@@ -91,7 +89,8 @@ def _not_in_transformers(case: Case, failure: Failure, name: str, release: str) 
     is_stated = case.releases.of("transformers").basis == "stated"
     releases = f"transformers {version}" if is_stated else before
     cause = sentence("unknown-model-type", name=name, releases=releases)
-    result = _explained(case, failure, "transformers", name, release, cause)
+    result = Answer("explained", cause, "transformers", failure)
+    case.record(result, "load.crash", name, release, name, "unsupported", name=name)
     result.evidence = f"The model tables of transformers {version} to {first} were read."
     result.affected, result.fix = before.en, Fix(sentence("first-with-model-type", first=first))
     cls = model_types.architecture(name, "generate")
@@ -99,13 +98,3 @@ def _not_in_transformers(case: Case, failure: Failure, name: str, release: str) 
         if vllm := releases_with(cls, architectures.has).first_after(release):
             result.fix.summary += sentence("upgrade-vllm-too", name=cls, first=vllm)
     return result
-
-
-def _explained(
-    case: Case, failure: Failure, layer: str, name: str, release: str, cause: Text
-) -> Answer:
-    finding = Finding.of(
-        "load.crash", name, "note", layer, message=cause.en, error=str(failure.error), name=name
-    )
-    case.record(finding, release, name, "unsupported")
-    return Answer("explained", cause, layer, failure, finding=finding)

@@ -9,7 +9,6 @@ from vllm_compat.checks.signature.domain.outlines import FunctionNode, last_name
 from vllm_compat.checks.signature.domain.parameters import Arguments, mismatches, signature_of
 from vllm_compat.checks.signature.domain.values import UNKNOWN
 from vllm_compat.core.ranges import as_ranges
-from vllm_compat.core.results import Finding
 from vllm_compat.inputs.history import read_each
 from .. import sources
 from ..answer import Answer, Fix
@@ -32,43 +31,35 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         return None
     nearest = case.releases.of(project).versions
     homes = sources.files_defining(project, nearest[0], cls) if nearest else []
-    vllm = case.releases.of("vllm")
-    release = (vllm.versions or sources.current("vllm")[-1:])[0]
+    release = (case.releases.of("vllm").versions or sources.current("vllm")[-1:])[0]
     if len(homes) != 1 or sources.files_defining("vllm", release, cls):
         return None
     current = sources.current(project)
     states = read_each(current, lambda v: _state(project, v, homes[0], frame, misfit))
     if states.get(nearest[0]) == ABSENT:
         return None  # It may be inherited from another package.
-    by_state = {s: [v for v in current if states[v] == s] for s in (MISMATCHED, FITS, OPEN)}
     caller = frame.function or sentence("its-caller")
     cause = sentence("call-within-client", method=misfit.owner, caller=caller, project=project)
-    key = project, misfit.owner, frame.file
-    finding = Finding.of(
-        "signature.override", key, "error", "client", message=cause.en, name=method
-    )
-    finding.error, finding.file, finding.line = str(failure.error), frame.file, frame.line
-    case.record(finding, release, f"the reporter's copy of {project}", "fail")
-    result = Answer("explained", cause, "client", failure, finding=finding)
-    result.evidence = (
-        f"The method and its caller were read in {len(current)} releases of {project}."
-    )
-    _describe_releases(result, project, by_state, current, nearest[0])
-    if not by_state[MISMATCHED]:
+    result = Answer("explained", cause, "client", failure)
+    key, row = (project, misfit.owner, frame.file), f"the reporter's copy of {project}"
+    place = {"name": method, "file": frame.file, "line": frame.line}
+    case.record(result, "signature.override", key, release, row, "fail", **place)
+    result.evidence = f"The method and its caller were read in {len(states)} releases of {project}."
+    _describe_releases(result, project, states, nearest[0])
+    if MISMATCHED not in states.values():
         if project not in case.report.versions:
             case.account.packages.pop(project, None)
         result.remarks.append("To reproduce it, rerun triage with `--client` on that source.")
     return result
 
 
-def _describe_releases(
-    result: Answer, project: str, by_state: dict[str, list[str]], current: list[str], nearest: str
-) -> None:
+def _describe_releases(result: Answer, project: str, states: dict[str, str], nearest: str) -> None:
+    by_state = {s: [v for v in states if states[v] == s] for s in (MISMATCHED, FITS, OPEN)}
     if by_state[MISMATCHED]:
-        result.affected = f"{project} {as_ranges(by_state[MISMATCHED], current)}"
+        result.affected = f"{project} {as_ranges(by_state[MISMATCHED], states)}"
     elif by_state[OPEN]:
         result.affected = (
-            f"unknown: in {project} {as_ranges(by_state[OPEN], current)} it depends on the "
+            f"unknown: in {project} {as_ranges(by_state[OPEN], states)} it depends on the "
             "arguments that are passed through"
         )
     else:
