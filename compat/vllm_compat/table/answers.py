@@ -36,13 +36,10 @@ def presence(table: Table, match: Match) -> list[Line]:
     """Return the lines on which releases have the name."""
     present, releases = having(table, match), table.releases
     is_architecture = match.kind == ARCHITECTURE
-    lines = [
-        Line("registered" if is_architecture else "in", as_ranges(present, releases) or "none")
-    ]
+    has, lacks = ("registered", "unregistered") if is_architecture else ("in", "not in")
+    lines = [Line(has, as_ranges(present, releases) or "none")]
     if present and (absent := [release for release in releases if release not in present]):
-        lines.append(
-            Line("unregistered" if is_architecture else "not in", as_ranges(absent, releases))
-        )
+        lines.append(Line(lacks, as_ranges(absent, releases)))
     if is_architecture and releases[-1] not in present:
         lines.append(Line("", UNREGISTERED))
     if match.is_negated:
@@ -52,15 +49,15 @@ def presence(table: Table, match: Match) -> list[Line]:
 
 def verdicts(table: Table, match: Match) -> list[Line]:
     """Return the lines on how an architecture ran. No range spans a release that was not run."""
-    found = table.verdicts_on(match.name) if match.kind == ARCHITECTURE else {}
-    groups = sorted(
-        by_verdict(found).items(), key=lambda group: list(LABELS).index(group[0].status)
-    )
+    if match.kind != ARCHITECTURE:
+        return []
+    found, order = table.verdicts_on(match.name), list(LABELS)
+    groups = sorted(by_verdict(found).items(), key=lambda group: order.index(group[0].status))
     lines = []
     for verdict, releases in groups:
         lines.append(Line(LABELS[verdict.status], as_ranges(releases, table.releases)))
         lines += details(verdict)
-    if match.kind == ARCHITECTURE and (rest := {*having(table, match)} - {*found}):
+    if rest := {*having(table, match)} - {*found}:
         lines.append(Line("not run", as_ranges(rest, table.releases)))
     return lines
 

@@ -1,7 +1,5 @@
 """The table as it is shipped, in `table.json`."""
 
-from __future__ import annotations
-
 import itertools
 import json
 from dataclasses import asdict, dataclass, field

@@ -58,9 +58,9 @@ def callers(case: Case, failure: Failure, only_runnable: bool = False) -> Iterat
     framed = projects_in(failure)
     for project in (framed or _named(case, failure))[:MAX_PROJECTS]:
         is_runnable = project in drivers() and not drivers()[project].is_route
-        for version in (
-            case.releases.of(project).versions if is_runnable or not only_runnable else ()
-        ):
+        if only_runnable and not is_runnable:
+            continue
+        for version in case.releases.of(project).versions:
             if _is_the_package(project, version, failure, bool(framed)):
                 source = f"{project}=={version}"
                 yield Caller(source, project, version, bool(framed), is_runnable=is_runnable)

@@ -48,9 +48,7 @@ class Releases:
         """Keep to these versions, unless the report states one or its frames show one."""
         usable = [version for version in sources.current(project) if version in versions]
         if usable and self.of(project).basis in (None, "dates"):
-            self._found[project] = Candidates(
-                tuple(self._by_date(project, usable)[:MAX_CANDIDATES]), "dates"
-            )
+            self._found[project] = Candidates(self._by_date(project, usable), "dates")
 
     def known(self, project: str) -> str | None:
         """Return the release that the report states, or that its frames show."""
@@ -84,7 +82,10 @@ class Releases:
             return Candidates(tuple(sorted(fit, key=versions.index)), "stated")
         is_published = Version(stated[0]).public in versions
         if scored and is_published and project == "vllm":
-            self._ask_if_frames_fit_others(project, versions[0])
+            if others := self._fitting(project):
+                releases = release_ranges(project, as_ranges(others, sources.current(project)))
+                doubt = sentence("lines-fit-others", releases=releases, version=versions[0])
+                self.account.ask(doubt + sentence("ask-same-environment"))
         elif scored and not is_published and (placed := self._by_frames(project)):
             return placed
         versions.sort(key=lambda version: -sum(scored.get(version, [])))
@@ -108,43 +109,38 @@ class Releases:
         self.account.ask(sentence("ask-unpublished", project=project, version=spelling))
         return []
 
-    def _ask_if_frames_fit_others(self, project: str, version: str) -> None:
-        current = sources.current(project)
-        if fit := frame_fit.fitting(frame_fit.scores(project, current, self._frames(project))):
-            releases = release_ranges(project, as_ranges(fit, current))
-            doubt = sentence("lines-fit-others", releases=releases, version=version)
-            self.account.ask(doubt + sentence("ask-same-environment"))
+    def _fitting(self, project: str) -> list[str]:
+        """Return the current releases that the traceback's frames fit best."""
+        if not (frames := self._frames(project)):
+            return []
+        return frame_fit.fitting(frame_fit.scores(project, sources.current(project), frames))
 
     def _by_frames(self, project: str) -> Candidates | None:
-        if not (frames := self._frames(project)):
-            return None
-        current = sources.current(project)
-        fit = frame_fit.fitting(frame_fit.scores(project, current, frames))
-        if not fit:
+        if not (fit := self._fitting(project)):
             return None
         # A post-release that fits as well as its release differs from it elsewhere.
         distinct = [
             v for v in fit if v == Version(v).base_version or Version(v).base_version not in fit
         ]
-        versions = self._by_date(project, distinct)[:MAX_CANDIDATES]
+        versions = self._by_date(project, distinct)
         self.account.note(
             "inferred",
             f"{project} {versions[0]}: the traceback's files, lines and functions fit "
-            f"{as_ranges(fit, current)}.",
+            f"{as_ranges(fit, sources.current(project))}.",
         )
-        return Candidates(tuple(versions), "frames")
+        return Candidates(versions, "frames")
 
     def _by_other_versions(self, project: str) -> Candidates | None:
         moment = self._earliest_date(project)
         if moment is None or not (current := sources.current(project)):
             return None
-        versions = self._by_date(project, current)[:MAX_CANDIDATES]
+        versions = self._by_date(project, current)
         self.account.note(
             "inferred",
             f"{project} {', '.join(versions)}: the releases nearest to {moment:%Y-%m-%d}, when the "
             "newest of the other versions came out.",
         )
-        return Candidates(tuple(versions), "dates")
+        return Candidates(versions, "dates")
 
     def _earliest_date(self, project: str) -> datetime | None:
         """Return when the newest of the other packages came out, as the environment is no older."""
@@ -159,11 +155,11 @@ class Releases:
         ]
         return max(filter(None, dates), default=None)
 
-    def _by_date(self, project: str, versions: list[str]) -> list[str]:
-        """Order the versions: the newest that was out by then, the next, the one before, and so on."""
+    def _by_date(self, project: str, versions: list[str]) -> tuple[str, ...]:
+        """Return the likeliest: the newest that was out by then, the next, and the one before."""
         moment, releases = self._earliest_date(project), sources.published(project)
         dates = [releases[version].uploaded for version in versions]
         out = [i for i, date in enumerate(dates) if not (moment and date and date > moment)]
         newest = max(out, default=0)
         order = sorted(range(len(versions)), key=lambda i: (abs(i - newest), i < newest))
-        return [versions[index] for index in order]
+        return tuple(versions[index] for index in order[:MAX_CANDIDATES])

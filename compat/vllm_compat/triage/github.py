@@ -85,9 +85,8 @@ def _get(url: str, limit: int, redirects: int = MAX_REDIRECTS) -> tuple[Any, str
             url, headers=headers, timeout=TIMEOUT, stream=True, allow_redirects=False
         ) as response:
             if response.is_redirect and redirects:  # The repository was renamed.
-                return _get(
-                    _on_same_origin(url, response.headers["Location"]), limit, redirects - 1
-                )
+                target = _on_same_origin(url, response.headers["Location"])
+                return _get(target, limit, redirects - 1)
             if response.status_code in (404, 410):
                 return None, None
             if response.status_code != 200:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from vllm_compat.core.results import Finding
 from .error_messages import misfit_of
@@ -40,18 +41,16 @@ def library_frames(frames: Iterable[Frame]) -> list[Frame]:
     return [frame for frame in kept[:-1] if not DEVICE_OR_SERVER.match(frame.file)] + kept[-1:]
 
 
-def frames_of(finding: Finding) -> list[Frame]:
-    def whole(file: str) -> str:
-        return file if file.startswith(("/", "<")) else f"site-packages/{file}"
-
-    frames = finding.details.get("frames", [])
-    return [frame_at(whole(f["file"]), f["line"], f["function"]) for f in frames]
+def _frame_of(entry: dict[str, Any]) -> Frame:
+    folder = "" if entry["file"].startswith(("/", "<")) else "site-packages/"
+    return frame_at(folder + entry["file"], entry["line"], entry["function"])
 
 
 def is_same_crash(failure: Failure, finding: Finding) -> bool:
     if not finding.error or "frames" not in finding.details or failure.is_raised_by_reporter:
         return False
-    error, ours = Error.from_line(finding.error), library_frames(frames_of(finding))
+    error = Error.from_line(finding.error)
+    ours = library_frames(map(_frame_of, finding.details["frames"]))
     theirs = library_frames(failure.frames)
     if failure.error is None:
         theirs = [frame for frame in theirs if not DEVICE_OR_SERVER.match(frame.file)]

@@ -131,10 +131,10 @@ def on_hub(case: Case) -> Iterator[Model]:
 
 def _can_stand_for(model: Model, case: Case, kind: str) -> bool:
     """Return whether a hub model, often just the base of the reporter's, is of the right kind."""
-    named = case.report.architectures
-    is_same = (
-        model.architecture in named if named else kind == "generate" or model.kind != "generate"
-    )
+    if named := case.report.architectures:
+        is_same = model.architecture in named
+    else:
+        is_same = kind == "generate" or model.kind != "generate"
     return is_same and not (model.has_own_code or model.is_bare_adapter)
 
 

@@ -133,10 +133,8 @@ def _by_clash(origin: Origin, nodes: list[ast.AST]) -> Iterator[Remedy]:
     if is_there and origin.statement.function == "register" and NAME.fullmatch(name):
         having = source_search.trace_name(origin.project, name, origin.release)
         if (first := having.first_after(None)) in having.releases[1:]:
-            project, before = (
-                title(origin.project),
-                having.releases[having.releases.index(first) - 1],
-            )
+            project = title(origin.project)
+            before = having.releases[having.releases.index(first) - 1]
             cause = sentence("name-clashes", project=project, name=name, first=first)
             yield Remedy(sentence("install-or-upgrade", project=project, version=before), cause)
 

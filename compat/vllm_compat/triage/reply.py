@@ -32,9 +32,8 @@ def render(answer: Answer, account: Account, is_chinese: bool = False) -> str:
         blocks += [f"### {sentence('heading-questions').en}", _numbered([q.en for q in questions])]
     blocks += ["### Details", f"**Verdict: {answer.verdict}** ({MEANINGS[answer.verdict]})."]
     facts = {"Layer": answer.layer, "Affected": answer.affected, "Evidence": answer.evidence}
-    blocks.append(
-        "\n".join(f"- **{name}:** {_prose(text)}" for name, text in facts.items() if text)
-    )
+    listing = [f"- **{name}:** {_prose(text)}" for name, text in facts.items() if text]
+    blocks.append("\n".join(listing))
     blocks += _failure(answer)
     blocks += map(_prose, answer.remarks)
     blocks += _reproduction(answer)
@@ -99,11 +98,8 @@ def _fix(answer: Answer) -> list[str]:
         for key, kind in LANGUAGES.items()
         if fix.get(key)
     ]
-    if fix.get("script"):
-        blocks += [
-            "This script applies it:",
-            _block([shlex.join(["uv", "run", fix["script"]])], "sh"),
-        ]
+    if script := fix.get("script"):
+        blocks += ["This script applies it:", _block([shlex.join(["uv", "run", script])], "sh")]
     return blocks
 
 

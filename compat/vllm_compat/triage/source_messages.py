@@ -59,12 +59,9 @@ def _within(
         conditions = [*conditions, negated(node.test)]
     elif isinstance(node, ast.Call):
         is_warning = bool(WARNING.search(getattr(node.func, "attr", "")))
-        if (
-            node.args[1:]
-            and isinstance(node.args[0], ast.Constant)
-            and "%" in str(node.args[0].value)
-        ):
-            formatted = ast.BinOp(node.args[0], ast.Mod(), ast.Tuple(node.args[1:]))
+        first = node.args[0] if node.args[1:] else None
+        if isinstance(first, ast.Constant) and "%" in str(first.value):
+            formatted = ast.BinOp(first, ast.Mod(), ast.Tuple(node.args[1:]))
             yield from _within(ast.copy_location(formatted, node), function, conditions, is_warning)
             return
     for child in ast.iter_child_nodes(node):

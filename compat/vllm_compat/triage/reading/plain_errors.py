@@ -27,14 +27,13 @@ PATTERNS = {
 def find(pasted: str) -> dict[str, list[Failure]]:
     """Return the errors by form. A log line or a quotation counts only if a release has its words."""
     text, raw = plain(pasted), undecorated(pasted)
-    return {form: _first(form, raw if form in (LOG, QUOTE) else text) for form in PATTERNS}
-
-
-def _first(form: str, text: str) -> list[Failure]:
-    messages = list(dict.fromkeys(_messages(form, text)))
-    if form == QUOTE:
-        messages = sorted(messages, key=lambda message: not REFUSING.search(message))
-    return [Failure(error=Error("", message), form=form) for message in messages[:MAX_EACH]]
+    found = {}
+    for form in PATTERNS:
+        messages = list(dict.fromkeys(_messages(form, raw if form in (LOG, QUOTE) else text)))
+        if form == QUOTE:
+            messages.sort(key=lambda message: not REFUSING.search(message))
+        found[form] = [Failure(error=Error("", words), form=form) for words in messages[:MAX_EACH]]
+    return found
 
 
 def _messages(form: str, text: str) -> Iterator[str]:
@@ -46,9 +45,8 @@ def _messages(form: str, text: str) -> Iterator[str]:
     # In prose, a message follows a colon or stands in quotes.
     parts = (p for line in lines for p in (QUOTED.findall(line) if form == QUOTE else []) or [line])
     for part in parts:
-        message = re.sub(r"\\n", " ", part)
+        message = part.replace("\\n", " ")
         message = " ".join(re.sub(r"""\\(['"])""", r"\1", message).split()).rstrip("`")
-        if form == USAGE or (
-            len(message.split()) >= LEAST_WORDS and not message.startswith(FRAMES)
-        ):
+        is_message = len(message.split()) >= LEAST_WORDS and not message.startswith(FRAMES)
+        if form == USAGE or is_message:
             yield redact(message)[:MAX_MESSAGE]

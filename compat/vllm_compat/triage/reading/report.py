@@ -24,21 +24,15 @@ class Report:
         text = plain(pasted)
         stated, raised = plain_errors.find(pasted), find_failures(text)
         # A client's exception only carries the server's answer.
-        carriers = [
-            f for f in raised if stated[HTTP] and f.error and HTTP_ERROR.match(f.error.type)
-        ]
-        failures = [
-            *stated[USAGE],
-            *(f for f in raised if f not in carriers),
-            *stated[HTTP],
-            *carriers,
-        ]
-        innermost_first = (frame for failure in failures for frame in reversed(failure.frames))
+        of_http = [f for f in raised if f.error and HTTP_ERROR.match(f.error.type)]
+        carriers = of_http if stated[HTTP] else []
+        others = [failure for failure in raised if failure not in carriers]
+        self.failures = [*stated[USAGE], *others, *stated[HTTP], *carriers]
+        innermost_first = (frame for failure in self.failures for frame in reversed(failure.frames))
         packages = [f.package for f in innermost_first if f.package and f.package != "python"]
         self.versions = find_versions(text, list(dict.fromkeys(packages))[:MAX_PACKAGES])
-        self.failures = failures
         # What may be a message, if a release turns out to have its words.
-        self.quoted = [] if failures else [*stated[LOG], *stated[QUOTE]]
+        self.quoted = [] if self.failures else [*stated[LOG], *stated[QUOTE]]
         self.flags = command.find_flags(text)
         self.adapters = command.find_adapters(text)
         self.card = command.find_card(text)

@@ -113,9 +113,8 @@ def find_failures(text: str) -> list[Failure]:
         found[failure] = failure if "(" in failure.code else found.get(failure, failure)
     framed = [failure for failure in found.values() if failure.frames]
     loose = [failure for failure in found.values() if failure.error and not failure.frames]
-    if any(failure.error for failure in framed):
+    if whole := [failure for failure in framed if failure.error]:
         # Several processes print the same traceback, and a paste may end inside any of them.
-        whole = [failure for failure in framed if failure.error]
         return whole[:MAX_FAILURES]
     # A title often has the error that the traceback below it lacks. A web client's is not it.
     told = [f.error for f in loose if f.error and re.match(r"\w+$|jinja2\.", f.error.type)]

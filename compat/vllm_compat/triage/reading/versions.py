@@ -99,14 +99,12 @@ def _weigh(found: re.Match[str]) -> list[tuple[int, str]]:
     clause = f"{END_OF_CLAUSE.split(before)[-1]} {END_OF_CLAUSE.split(after)[0]}"
     if WORKS.search(clause):
         failing = FAILING.match(after)
-        is_same_project = failing and not re.search(
-            names.pattern_for(list(names.KNOWN)), failing[0], re.IGNORECASE
-        )
-        others = [(STATED, failing["version"])] if failing and is_same_project else []
-        return [(DOUBTED, version), *others]
-    return [
-        (STATED if re.search(r"[^\W\d]", re.sub(r"\[pip3?\]", "", clause)) else LISTED, version)
-    ]
+        any_name = names.pattern_for(list(names.KNOWN))
+        if failing and not re.search(any_name, failing[0], re.IGNORECASE):
+            return [(DOUBTED, version), (STATED, failing["version"])]
+        return [(DOUBTED, version)]
+    has_words = re.search(r"[^\W\d]", re.sub(r"\[pip3?\]", "", clause))
+    return [(STATED if has_words else LISTED, version)]
 
 
 def _normal(spelling: str) -> str | None:

@@ -1,6 +1,5 @@
 """A crash in a running engine: the load and pooling checks, with the client if we can drive it."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ from vllm_compat.inputs.server_options import as_flag
 from vllm_compat.run.session import Judged
 from .. import matching, models
 from ..answer import Answer, Fix, Group
-from ..callers import Caller, callers
+from ..callers import callers
 from ..case import Case
 from ..error_messages import gist
 from ..reading.tracebacks import Error, Failure
@@ -21,15 +20,15 @@ CHECKS = ["load", "pooling"]
 
 
 def answer(case: Case, failure: Failure) -> Answer | None:
-    clients = list(itertools.islice(callers(case, failure, only_runnable=True), 1))
+    client = next((caller.source for caller in callers(case, failure, only_runnable=True)), None)
     is_in_engine = failure.within("vllm", "transformers") or _is_bare(failure)
-    if not (is_in_engine or clients) or not runs.releases(case):
+    if not (is_in_engine or client) or not runs.releases(case):
         return None
     model = models.choose(case, failure)
     if model.is_stand_in and not _has_something_to_match(failure):
         return None
     tried: list[Judged] = []
-    for group in _groups(case, failure, model, clients):
+    for group in _groups(case, failure, model, client):
         cells = case.attempt(group)
         if result := _reproduced(case, failure, group, cells):
             return result
@@ -51,8 +50,8 @@ def confirmed(case: Case, failure: Failure, read: Answer) -> Answer:
     return read
 
 
-def drive(case: Case, failure: Failure, caller: Caller, release: str) -> Answer | None:
-    group = group_for(case, release, models.choose(case, failure), caller.source)
+def drive(case: Case, failure: Failure, client: str, release: str) -> Answer | None:
+    group = group_for(case, release, models.choose(case, failure), client)
     return _reproduced(case, failure, group, case.attempt(group))
 
 
@@ -74,14 +73,14 @@ def group_for(case: Case, release: str, model: models.Choice, client: str | None
 
 
 def _groups(
-    case: Case, failure: Failure, model: models.Choice, clients: list[Caller]
+    case: Case, failure: Failure, model: models.Choice, client: str | None
 ) -> Iterator[Group]:
     in_server = any("entrypoints/openai" in frame.file for frame in failure.frames)
     for release in runs.releases(case):
-        yield group_for(case, release, model, clients[0].source if clients else None)
+        yield group_for(case, release, model, client)
         if parsers := _parsers(case, failure) if model.is_on_hub else None:
             yield {**group_for(case, release, model, None), **parsers, "checks": "tools"}
-        if not clients and (in_server or case.report.uses_server):
+        if not client and (in_server or case.report.uses_server):
             yield group_for(case, release, model, "openai")
 
 

@@ -44,15 +44,10 @@ def answer(case: Case, failure: Failure) -> Answer | None:
     flags, found = _explain(case, failure.error.message)
     result = None
     if found:
-        cause, change = (
-            sum((e.cause for e in found), Text()),
-            sum((e.change for e in found), Text()),
-        )
-        result = Answer("explained", cause, "client", failure, Fix(change))
-        result.evidence, result.affected = (
-            "The flags of every release were read.",
-            found[0].affected,
-        )
+        cause = sum((e.cause for e in found), Text())
+        fix = Fix(sum((e.change for e in found), Text()))
+        result = Answer("explained", cause, "client", failure, fix, affected=found[0].affected)
+        result.evidence = "The flags of every release were read."
         case.explained(result, "serve.flag", flags)
     if release := case.releases.runnable("vllm"):
         # A command without the flag is no fix where the advice is to upgrade.

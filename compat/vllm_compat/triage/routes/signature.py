@@ -51,7 +51,13 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         return None
     if not set(releases) & set(of_line.failing):
         is_sure = (line.is_exact or of_line.failing) and has_name(releases[0], misfit)
-        return _not_in_this_release(case, failure, of_line) if is_sure else None
+        if not (is_sure and reported and set(reported) <= set(of_line.fitting)):
+            return None
+        cause = sentence("source-has-it", versions=", ".join(reported))
+        if of_line.failing:
+            cause += sentence("would-arise-on", releases=of_line.text)
+        case.account.ask(sentence("ask-vllm-file"))
+        return Answer("not-reproduced", cause, failure=failure)
     caller = Caller(case.folder.write_input("reported", ".py", line.source), is_minimal=True)
     case.account.note("inferred", f"The failing use of vLLM is restated in {caller.source}.")
     found = next(_matches(case, failure, caller, releases), None)
@@ -80,17 +86,6 @@ def _matches(case: Case, failure: Failure, caller: Caller, releases: list[str]) 
             # vLLM's call to an override has no frame in it.
             elif alike and (not caller.has_frames or alike[0].code == "signature.override"):
                 yield Match(caller, judged, alike[0])
-
-
-def _not_in_this_release(case: Case, failure: Failure, of_line: AffectedReleases) -> Answer | None:
-    reported = _reported_releases(case)
-    if not reported or not set(reported) <= set(of_line.fitting):
-        return None
-    cause = sentence("source-has-it", versions=", ".join(reported))
-    if of_line.failing:
-        cause += sentence("would-arise-on", releases=of_line.text)
-    case.account.ask(sentence("ask-vllm-file"))
-    return Answer("not-reproduced", cause, failure=failure)
 
 
 def _explained(case: Case, failure: Failure, match: Match, of_line: AffectedReleases) -> Answer:
@@ -156,7 +151,7 @@ def _run(case: Case, failure: Failure, match: Match, result: Answer) -> None:
     """Run the client if we can drive it, or else the finding's reproduction, and update `result`."""
     caller, finding, release = match.caller, match.finding, match.judged.result.vllm
     try:
-        if caller.is_runnable and (driven := engine.drive(case, failure, caller, release)):
+        if caller.is_runnable and (driven := engine.drive(case, failure, caller.source, release)):
             result.verdict, result.evidence = driven.verdict, driven.evidence
             result.groups += driven.groups
             result.fix = driven.fix or result.fix

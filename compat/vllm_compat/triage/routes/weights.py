@@ -18,14 +18,10 @@ Rules = dict[str, tuple[str, str]]
 
 def answer(case: Case, failure: Failure) -> Answer | None:
     tensor = TENSOR.search(failure.error.message) if failure.error else None
-    loaders = [
-        f.file
-        for f in failure.frames
-        if f.function == "load_weights" and MODEL_FILE.fullmatch(f.file)
-    ]
-    if not (tensor and loaders and (release := case.releases.known("vllm"))):
+    files = (frame.file for frame in failure.frames if frame.function == "load_weights")
+    path = next(filter(MODEL_FILE.fullmatch, files), None)
+    if not (tensor and path and (release := case.releases.known("vllm"))):
         return None
-    path = loaders[0]
     known = _rules(release, path)
 
     def look(version: str, file: str) -> tuple[str, Rules] | None:
