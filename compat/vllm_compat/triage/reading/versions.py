@@ -45,6 +45,7 @@ WORKS = re.compile(
     r"(?i)\b(?:work(?:s|ed)|fine|ok(?:ay)?|no (?:problem|issue|error)s?|try|fixed|requires?|supports)\b"
     r"|(?<!不)正常|没有?问题|(?<!不)可以|试试"
 )
+ANY_PROJECT = re.compile(names.pattern_for(list(names.KNOWN)), re.IGNORECASE)
 LISTED, STATED, UNSURE, DOUBTED = range(4)
 
 
@@ -99,8 +100,7 @@ def _weigh(found: re.Match[str]) -> list[tuple[int, str]]:
     clause = f"{END_OF_CLAUSE.split(before)[-1]} {END_OF_CLAUSE.split(after)[0]}"
     if WORKS.search(clause):
         failing = FAILING.match(after)
-        any_name = names.pattern_for(list(names.KNOWN))
-        if failing and not re.search(any_name, failing[0], re.IGNORECASE):
+        if failing and not ANY_PROJECT.search(failing[0]):
             return [(DOUBTED, version), (STATED, failing["version"])]
         return [(DOUBTED, version)]
     has_words = re.search(r"[^\W\d]", re.sub(r"\[pip3?\]", "", clause))
