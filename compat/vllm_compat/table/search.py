@@ -25,7 +25,11 @@ def every(table: Table) -> list[Match]:
     """Return every name in the table, with the converted classifiers, which no registry has."""
     ran = {name for run in table.runs.values() for name in run.verdicts}
     names = {**table.names, ARCHITECTURE: ran | table.names[ARCHITECTURE].keys()}
-    return [Match(kind, name) for kind in KINDS for name in sorted(names[kind], key=str.lower)]
+    return [
+        Match(kind, name)
+        for kind in KINDS
+        for name in sorted(names[kind], key=lambda name: (name.lower(), name))
+    ]
 
 
 def find(table: Table, text: str) -> list[Match]:

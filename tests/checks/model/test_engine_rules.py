@@ -44,6 +44,12 @@ def trial(no_reference=None, control=None, **model):
             "generated-tokenizer",
             "untested",
         ),
+        (
+            trial(),
+            crash("a_library", message="/scratch/x.model", on_purpose=False),
+            "generated-tokenizer",
+            "untested",
+        ),
         (trial(), crash("vllm.x", "load_weights"), "default-tensor-names", "untested"),
         (
             trial("no class", **EDITED),

@@ -175,10 +175,11 @@ def is_about_media(crash: Crash) -> bool:
 
 
 def generated_tokenizer(failure: TrialFailure) -> NoVerdict | None:
-    """The release refuses the tokenizer that we generated."""
+    """The release refuses the tokenizer that we generated, or looks for a file in its place."""
     files, crash = failure.trial.files, failure.crash
     is_about_tokenizer = crash.involves_tokenizer or "tokeniz" in failure.raising_code.lower()
-    if files.has_generated_tokenizer and crash.deliberate and is_about_tokenizer:
+    wants_file = f"{files.model.source}/" in crash.message
+    if files.has_generated_tokenizer and (wants_file or (crash.deliberate and is_about_tokenizer)):
         return Untested(
             f"This needs a checkpoint's own tokenizer ({crash}); "
             "name a checkpoint, or add its tokenizer's files to the folder."
