@@ -56,6 +56,11 @@ class Expected:
     shapes: Shapes
     tied: dict[str, str]
 
+    def misfits(self, real: Shapes) -> set[str]:
+        """Return the names of tensors that are missing, unexpected or of another shape."""
+        wanted = {**{name: self.shapes[kept] for name, kept in self.tied.items()}, **self.shapes}
+        return {n for n in real if real[n] != wanted.get(n)} | (self.shapes.keys() - real.keys())
+
 
 class FullSize:
     """One model on one release. Raises `Crash` where vLLM does not even import."""

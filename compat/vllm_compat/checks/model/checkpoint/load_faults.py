@@ -10,7 +10,7 @@ from vllm_compat.inputs.weights import Weights
 from vllm_compat_worker.weights.names import lora_pairs, pattern
 from ..answers import Note
 from ..miniature.tensor_names import separate_head, unwrapped
-from . import config_search, file_causes, tensor_causes
+from . import file_causes, tensor_causes
 from .faults import Cause, Sign, Symptom, fault_of, some_of
 from .full_size import FullSize, Load
 from .tensor_causes import DERIVED, LAYER
@@ -82,10 +82,8 @@ def _unfilled(full: FullSize, weights: Weights, load: Load) -> Fault[Sign] | Non
 
 def _cut(full: FullSize, weights: Weights, load: Load) -> Fault[Sign] | None:
     names = [name for _, name in load.used_in_part]
-    if not names:
-        return None
-    if full.expected:
-        wrong = config_search.misfits(weights.shapes, full.expected)
+    if names and full.expected:
+        wrong = full.expected.misfits(weights.shapes)
         names = [name for name in names if name in wrong]
     if not names:
         return None
@@ -152,8 +150,8 @@ def _unused(full: FullSize, weights: Weights, load: Load) -> Iterator[Fault[Sign
         yield fault_of(Sign(Symptom.UNUSED, names[0]), cause, consequence)
         return
     if full.expected:
-        known = set(map(unwrapped, [*full.expected.shapes, *full.expected.tied]))
         media, exact = full.files.media, {*full.expected.shapes, *full.expected.tied}
+        known = set(map(unwrapped, exact))
         # A tower's last layers may go unused, under the names of any version of transformers.
         names = [n for n in names if not (n in exact or (media and unwrapped(n) in known))]
     used = [name for _, name in load.used]

@@ -1,16 +1,19 @@
 """Causes that show in how a checkpoint's tensors differ from those that its config calls for."""
 
+import itertools
 import json
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 from vllm_compat.checks.change import Change
 from vllm_compat.inputs.models import ADAPTER_CONFIG, label_names
 from vllm_compat.inputs.repairs import Repair
 from vllm_compat.inputs.weights import Shapes, Weights
 from vllm_compat_worker.weights.names import lora_pairs, pattern
-from . import config_search, renames
+from . import renames
 from .faults import Cause, some_of
 from .full_size import Expected, FullSize
 
@@ -21,6 +24,23 @@ DERIVED = re.compile(
 QUANTIZED = re.compile(r"\.(qweight|qzeros|g_idx|SCB|weight_packed|absmax|quant_\w+|\w*scale\w*)\b")
 LAYER = re.compile(r"(.*?\.)(\d+)\.")
 NOT_GATHERED = "Save it again with the parameters gathered, or run DeepSpeed's zero_to_fp32.py."
+MAX_KEYS_TRIED = 16
+# A size of the tensors, and the size that the config calls for in its place.
+SizePair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class KeyChange:
+    scope: str | None  # A table within the config.
+    key: str
+    old: Any
+    new: Any
+    # With whatever must change along with it.
+    changes: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return f"{self.scope}.{self.key}" if self.scope else self.key
 
 
 def explain(full: FullSize, weights: Weights, current: str | None) -> Cause | None:
@@ -49,7 +69,8 @@ def _causes(full: FullSize, weights: Weights) -> Iterator[Cause]:
     yield from filter(None, [emptied(real), _unmerged(weights)])
     if expected is None:
         return
-    mapping = renames.match_names(real, [*expected.shapes, *expected.tied])
+    known = [*expected.shapes, *expected.tied]
+    mapping = renames.match_names(real, known)
     # safetensors saves tied tensors once, and may keep the name that loaders skip.
     after = {mapping.get(name, name): name for name in real}
     for name, kept in expected.tied.items():
@@ -58,8 +79,7 @@ def _causes(full: FullSize, weights: Weights) -> Iterator[Cause]:
     if mapping:
         yield _renamed(mapping, real, expected)
     real = {mapping.get(name, name): shape for name, shape in real.items()}
-    wrong = config_search.misfits(real, expected)
-    known = [*expected.shapes, *expected.tied]
+    wrong = expected.misfits(real)
     missing = [name for name in expected.shapes if name not in real]
     extra = [name for name in real if name not in expected.shapes and name not in expected.tied]
     if scales := [name for name in extra if QUANTIZED.search(name)]:
@@ -146,8 +166,8 @@ def _misshaped(full: FullSize, real: Shapes, names: list[str]) -> Cause:
         for size, called_for in zip(real[other], shapes[tied.get(other, other)], strict=False)
         if size != called_for and called_for
     ]
-    candidates = config_search.sizes_to_try(full, list(dict.fromkeys(gaps)))
-    if key := config_search.find_key(full, real, set(names), candidates):
+    candidates = _sizes_to_try(full, list(dict.fromkeys(gaps)))
+    if key := _find_key(full, real, set(names), candidates):
         if (has[0], wanted[0]) == (key.new, key.old):
             sentence = f"{name} has {has[0]} rows and config.json says {key.name} {key.old}"
         else:
@@ -211,10 +231,10 @@ def surplus(full: FullSize, real: Shapes, extra: list[str]) -> Cause:
     beyond = [match for match in map(LAYER.match, learnt) if match and match[0] not in layers]
     if inside:
         words = {word for n in inside for word in re.split(r"[._]", n)}
-        candidates = config_search.switches_to_try(full, words)
+        candidates = _switches_to_try(full, words)
     elif beyond and (count := sum(layer.startswith(beyond[0][1]) for layer in layers)):
         gap = max(int(match[2]) for match in beyond) + 1, count
-        candidates = config_search.sizes_to_try(full, [gap])
+        candidates = _sizes_to_try(full, [gap])
         sentence += f": config.json has {count} layers"
     else:
         is_value_head = re.search(r"\bv(alue)?_head\b", name)
@@ -222,10 +242,67 @@ def surplus(full: FullSize, real: Shapes, extra: list[str]) -> Cause:
         return Cause(
             name, f"{sentence}: {what}, which serving does not need.", drop, tensors=tensors
         )
-    if key := config_search.find_key(full, real, set(inside or learnt), candidates):
+    if key := _find_key(full, real, set(inside or learnt), candidates):
         sentence += f", and the weights fit {key.name} {json.dumps(key.new)}."
         return Cause(name, sentence, Change.in_config(key.changes), tensors=tensors)
     if inside:  # Without them, its layers would compute something else.
         advice = "Use the config.json, and the class, that these weights were saved with."
         return Cause(name, f"{sentence}.", advice=advice, tensors=tensors)
     return Cause(name, f"{sentence}.", drop, tensors=tensors)
+
+
+def _find_key(
+    full: FullSize, real: Shapes, wrong: set[str], candidates: Iterator[KeyChange]
+) -> KeyChange | None:
+    """Return the first config change that makes all of `wrong` fit, and breaks no other tensor."""
+    assert full.expected is not None
+    others = full.expected.misfits(real) - wrong
+    with full.expecting() as expect:
+        for candidate in itertools.islice(candidates, MAX_KEYS_TRIED):
+            expected = expect(candidate.changes)
+            if expected and expected.misfits(real) <= others:
+                return candidate
+    return None
+
+
+def _sizes_to_try(full: FullSize, gaps: list[SizePair]) -> Iterator[KeyChange]:
+    """Yield keys that equal an expected size, then those that are a factor or a part of it."""
+    keys = [entry for entry in _entries(full) if type(entry[2]) is int and entry[2] > 0]
+    keys = [entry for entry in keys if not re.search(r"_(id|index)$", entry[1])]
+    if labels := len(full.files.settings.get("id2label") or ()):
+        for real in {real for real, wanted in gaps if wanted == labels}:
+            yield KeyChange(None, "num_labels", labels, real, label_names(real))
+    for is_equal in (True, False):
+        for (real, wanted), (scope, key, value) in itertools.product(gaps, keys):
+            is_factor = wanted % value == 0 and value * real % wanted == 0
+            if is_factor and (value == wanted) == is_equal:
+                yield _change(full, scope, key, value, value * real // wanted)
+
+
+def _switches_to_try(full: FullSize, words: set[str]) -> Iterator[KeyChange]:
+    """Yield each switch turned over, first those that share a word with the tensors' names."""
+    keys = [entry for entry in _entries(full) if type(entry[2]) is bool]
+    for scope, key, value in sorted(keys, key=lambda e: words.isdisjoint(e[1].split("_"))):
+        yield _change(full, scope, key, value, not value)
+
+
+def _entries(full: FullSize) -> Iterator[tuple[str | None, str, Any]]:
+    """Yield the table, key and value of the file's own settings, and then of transformers' defaults."""
+    saved = full.files.config
+    defaults = {key: value for key, value in full.files.settings.items() if key not in saved}
+    for key, value in {**saved, **defaults}.items():
+        if isinstance(value, dict) and key.endswith("_config"):
+            yield from ((key, *entry) for entry in value.items())
+        else:
+            yield None, key, value
+
+
+def _change(full: FullSize, scope: str | None, key: str, old: Any, new: Any) -> KeyChange:
+    changes = {key: new}
+    # Lists with an entry for each layer go on as they were.
+    if "layer" in key and type(old) is int:
+        table = full.files.config.get(scope, {}) if scope else full.files.config
+        for name, value in table.items():
+            if isinstance(value, list) and len(value) == old and "layer" in name:
+                changes[name] = list(itertools.islice(itertools.cycle(value), new))
+    return KeyChange(scope, key, old, new, {scope: changes} if scope else changes)

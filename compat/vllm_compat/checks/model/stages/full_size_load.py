@@ -9,7 +9,7 @@ from vllm_compat.inputs.weights import Weights
 from vllm_compat_worker import protocol
 from ..answers import Answer, Gap, Held, NotApplicable, errors_in
 from ..blame.engine import rule_out_others
-from ..checkpoint import config_search, load_faults
+from ..checkpoint import load_faults
 from ..checkpoint.faults import Cause, Sign, Symptom, fault_of
 from ..checkpoint.full_size import has_quantized_files
 from ..checkpoint.tensor_causes import DERIVED
@@ -34,12 +34,8 @@ def run(subject: Subject) -> Iterator[Answer]:
     full, layout = subject.full, subject.layout
     load = full.load(full.stage(weights))
     if load.crash is None:
-        for found_in_load in load_faults.silent_faults(full, weights, load):
-            yield (
-                layout.reproducing(found_in_load)
-                if isinstance(found_in_load, Fault)
-                else found_in_load
-            )
+        for answer in load_faults.silent_faults(full, weights, load):
+            yield layout.reproducing(answer) if isinstance(answer, Fault) else answer
         # The adapter's script loads the base too.
         yield Held(script=None if subject.adapter else layout.repeating(load), evidence=load)
     elif any(fault.crash for fault in errors_in(subject.answers["config-keys"])):
@@ -65,7 +61,7 @@ def _unexplained(subject: Subject, weights: Weights, crash: Crash) -> Iterator[A
         return
     if crash.ending == "timeout":
         raise Untested(f"{could_not}; try a longer --timeout.")
-    misfits = config_search.misfits(weights.shapes, full.expected) if full.expected else None
+    misfits = full.expected.misfits(weights.shapes) if full.expected else None
     has_expected_tensors = misfits is not None and all(map(DERIVED.search, misfits))
     small = protocol.load_at_full_size(trial.files.folder, trial.options, None)
     if not (full.is_our_limit(crash) or full.report(subject.workspace.worker, small)["crash"]):

@@ -1,20 +1,28 @@
 """Rope scaling, sliding windows and chunked prefill agree with transformers, tried with short prompts."""
 
+import contextlib
+import json
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from vllm_compat.checks import blame
 from vllm_compat.checks.fault import Fault
 from vllm_compat.checks.script import Script, assertion, literal
 from vllm_compat.core.errors import NoUsableGpu, Untested
 from vllm_compat.inputs.models import Model
+from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
+from vllm_compat_worker.comparing import generation_gap
 from ..answers import Answer, Gap, Held, NotApplicable, Note
+from ..attempt import Attempt
 from ..blame.engine import cpu_only_refusal
 from ..miniature import long_runs
-from ..miniature.long_measures import Measure, measure
+from ..miniature.long_runs import LongRun, Rope
+from ..miniature.options import engine_options
+from ..miniature.reference import rounding_at, tolerance
 from ..miniature.scripts import MISMATCH, in_reference, starting, with_model
-from ..miniature.trial import control
+from ..miniature.trial import Trial, control
 from ..stage import Stage, Subject
 from .engine import guesses
 
@@ -27,6 +35,34 @@ TOPICS = {
 # One has a window in every layer, and the other in every second.
 KNOWN_GOOD = [Model(f"arch:{name}ForCausalLM", name, None) for name in ("Mistral", "Gemma2")]
 SHORT_TABLE = "AssertionError: vLLM accepts positions that it has no rotations for"
+# The control asks only whether both sides spread alike. A real fault has begun to show in it.
+CONTROL_SLACK = 10
+# As long as an engine is started for, since its cache must hold that many tokens.
+LONGER_ENGINE = 8192
+
+
+@dataclass
+class Measure:
+    """How one long run fared."""
+
+    trial: Trial  # With the config and the options under which it ran.
+    run: LongRun
+    gap: float = 0
+    allowed: float = 0
+    # Why it shows nothing.
+    obstacle: str | None = None
+    # By how many tokens vLLM's window is the longer, if that is the whole difference.
+    offset: int = 0
+
+    @property
+    def has_short_table(self) -> bool:
+        rows, length = self.run.report.get("rows"), self.trial.length
+        return bool(rows) and isinstance(length, int) and rows < length  # type: ignore[operator]
+
+    @property
+    def is_wrong(self) -> bool:
+        is_off = bool(self.run.crash) or self.has_short_table or self.gap > self.allowed
+        return is_off and not (self.obstacle or self.offset)
 
 
 def run(subject: Subject) -> Iterator[Answer]:
@@ -36,7 +72,7 @@ def run(subject: Subject) -> Iterator[Answer]:
         return
     if length is None or not trial.long_runs:
         raise Untested("It was not run past short prompts, since an earlier step did not finish.")
-    measures = measure(trial, length)
+    measures = _measure(trial, length)
     _rule_out_our_limits(measures)
     gaps = {TOPICS[m.run.kind]: m.obstacle for m in reversed(measures) if m.obstacle}
     rope = long_runs.rope_of(trial.files)
@@ -53,12 +89,111 @@ def run(subject: Subject) -> Iterator[Answer]:
     yield Note(details={"long_context": reached})
     yield from (_offset_fault(found) for found in measures if found.offset)
     # A wrong rotation shows a little in every prompt, so it explains the other runs too.
-    if wrong := sorted(
-        (m for m in measures if m.is_wrong), key=lambda m: m.run.kind != "positions"
-    ):
-        yield replace(_fault(wrong[0]), changes=guesses(subject))
+    if wrong := [m for m in measures if m.is_wrong]:
+        first = min(wrong, key=lambda m: m.run.kind != "positions")
+        yield replace(_fault(first), changes=guesses(subject))
     elif not gaps:
         yield Held(script=_script(held[-1])) if held else NotApplicable()
+
+
+def _measure(trial: Trial, length: int) -> list[Measure]:
+    found = _compared(trial, trial.long_runs)
+    if rope := long_runs.rope_of(trial.files):
+        found = _with_longer_engine(trial, rope, length, found)
+    if windows := long_runs.windows_of(trial.files, length):
+        found.append(_past_windows(trial, windows))
+    return found
+
+
+def _with_longer_engine(
+    trial: Trial, rope: Rope, length: int, found: list[Measure]
+) -> list[Measure]:
+    """Add runs in a second engine, where the rotations depend on an engine's `max_model_len`."""
+    files = trial.files
+    if rope.needs_own_engine(length):
+        longer = _started_for(trial, (rope.original_length or length) + 1)
+        return found + _in_new_engine(longer, long_runs.far_runs(files, rope, length))
+    if short := next((m for m in found if m.has_short_table), None):
+        length = min(length, LONGER_ENGINE)
+        longer = replace(_started_for(trial, length), length=length)
+        again = _in_new_engine(longer, long_runs.far_runs(files, rope, length))
+        if again[0].run.report.get("rows") != short.run.report["rows"]:
+            return [m for m in found if m.run.kind == "chunks"] + again
+    return found
+
+
+def _started_for(trial: Trial, length: int) -> Trial:
+    files = trial.files
+    model = replace(files.model, options={"max_model_len": length, **files.model.options})
+    options = engine_options(
+        replace(files, model=model), trial.workspace.gpu, trial.release["options"]
+    )
+    return replace(trial, options=options)
+
+
+def _past_windows(trial: Trial, windows: dict[str, Any]) -> Measure:
+    files = trial.files
+    run = long_runs.window_run(files, decodes_exactly=trial.choices.get("engine") != "V0")
+    with _with_config(trial, long_runs.with_short_windows(files, windows)) as narrowed:
+        (found,) = _in_new_engine(narrowed, [replace(run)])
+        if found.run.crash and "attention_chunk_size" in windows:
+            options = {"block_size": long_runs.BLOCK, **trial.options}
+            (found,) = _in_new_engine(replace(narrowed, options=options), [run])
+    for offset in (1, -1) if found.is_wrong and not found.run.crash else ():
+        with _with_config(trial, long_runs.with_short_windows(files, windows, offset)) as other:
+            (again,) = _compared(other, [found.run])
+        if not (again.is_wrong or again.obstacle):
+            return replace(found, offset=offset)
+    return found
+
+
+@contextlib.contextmanager
+def _with_config(trial: Trial, config: dict[str, Any]) -> Iterator[Trial]:
+    path = trial.files.folder / "config.json"
+    saved = path.read_bytes()
+    path.write_text(json.dumps(config))
+    try:
+        yield replace(trial, files=replace(trial.files, config=config))
+    finally:
+        path.write_bytes(saved)
+
+
+def _in_new_engine(trial: Trial, runs: list[LongRun]) -> list[Measure]:
+    """Send the runs to an engine with the trial's new settings. The first answers for its start."""
+    with Attempt(is_under_test=True) as attempt, trial.engine() as job:
+        long_runs.send(job, runs)
+    if attempt.crash:
+        return [Measure(trial, replace(runs[0], crash=attempt.crash))]
+    return _compared(trial, runs)
+
+
+def _compared(trial: Trial, runs: list[LongRun]) -> list[Measure]:
+    # Without chunks, that run only repeats the short prompts.
+    runs = [run for run in runs if run.kind != "chunks" or run.report.get("is_chunked", True)]
+    if not runs:
+        return []
+    with trial.text_reference_job() as job:
+        return [_compare(job, Measure(trial, run)) for run in runs]
+
+
+def _compare(job: Job, found: Measure) -> Measure:
+    trial, run = found.trial, found.run
+    if not run.report:
+        obstacle = None if run.crash else "an earlier request ended the engine"
+        return replace(found, obstacle=obstacle)
+    answers = run.report["answers"]
+
+    def compute(dtype: str) -> list[Any]:
+        terms = trial.reference_terms(dtype)
+        return job.call(protocol.long_log_probabilities(terms, run.prompts, answers, run.stride))
+
+    with Attempt() as attempt:
+        expected = compute("float32")
+        allowed = tolerance(trial.options["dtype"], expected, compute) + rounding_at(run.reach)
+    if attempt.crash:
+        return replace(found, obstacle=f"transformers gives no answer ({attempt.crash})")
+    allowed *= CONTROL_SLACK if run.kind == "control" else 1
+    return replace(found, gap=generation_gap(answers, expected), allowed=round(allowed, 3))
 
 
 def _rule_out_our_limits(measures: list[Measure]) -> None:
@@ -94,7 +229,7 @@ def _why_our_crash(found: Measure) -> str | None:
 def _fails_for_known_good(found: Measure) -> bool:
     for model in KNOWN_GOOD:
         with control(found.trial.workspace, model) as good:
-            measures = measure(good, good.length) if isinstance(good.length, int) else []
+            measures = _measure(good, good.length) if isinstance(good.length, int) else []
         if any(m.is_wrong and m.run.kind == found.run.kind for m in measures):
             return True
     return False
@@ -115,16 +250,12 @@ def _fault(found: Measure) -> Fault[None]:
     script = _script(found)
     if crash := run.crash:
         message = f"Short prompts are right, and the engine fails {when}."
-        return Fault(
-            "load.crash", crash.cause, message, name=name, crash=crash, script=script, advice=advice
-        )
-    error, message = (
-        MISMATCH,
-        (
-            f"Short prompts are right, but {when}, vLLM's log-probabilities for "
-            f"{model.architecture} differ from {trial.reference_name} by up to {found.gap:.2g}, "
-            f"where {found.allowed:.2g} is allowed."
-        ),
+        return Fault.of_crash("load.crash", crash, message, name=name, script=script, advice=advice)
+    error = MISMATCH
+    message = (
+        f"Short prompts are right, but {when}, vLLM's log-probabilities for "
+        f"{model.architecture} differ from {trial.reference_name} by up to {found.gap:.2g}, "
+        f"where {found.allowed:.2g} is allowed."
     )
     if found.has_short_table:
         rows, error = run.report["rows"], SHORT_TABLE
