@@ -66,11 +66,8 @@ def _gaps(answers: Answers) -> Iterator[Gap]:
                 yield Gap(answer.reason, answer.status, answer.name or stage, answer.rule)
             elif isinstance(answer, Fault) and not answer.is_error:
                 if answer.crash and answer.crash.ending:
-                    yield Gap(
-                        f"A step ended without an answer ({answer.crash}).",
-                        name=stage,
-                        rule=NO_ANSWER,
-                    )
+                    reason = f"A step ended without an answer ({answer.crash})."
+                    yield Gap(reason, name=stage, rule=NO_ANSWER)
 
 
 def _covered(answers: Answers, status: str) -> list[str]:

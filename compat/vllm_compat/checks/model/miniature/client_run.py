@@ -1,16 +1,15 @@
 """Put a trial's model to a client, record what came of it, and write the script that does so again."""
 
-import dataclasses
 import itertools
 import json
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from vllm_compat.checks.flags import flag_words
 from vllm_compat.checks.script import Name, Script, indent, literal, pins_of
-from vllm_compat.core.crash import Crash, Frame
+from vllm_compat.core.crash import Crash
 from vllm_compat.inputs.runnable_clients import MODEL_VARIABLE, RunnableClient, copy_package
 from vllm_compat.inputs.templates import templates_in
 from vllm_compat.runtime.environments.environment import Environment
@@ -91,10 +90,8 @@ class ClientRun:
 
 
 def drive(runnable: RunnableClient, trial: Trial, environment: Environment) -> ClientRun:
-    files, options = (
-        trial.files,
-        options_for_clients(trial.files, trial.options, trial.workspace.gpu),
-    )
+    files = trial.files
+    options = options_for_clients(files, trial.options, trial.workspace.gpu)
     client_run = ClientRun(runnable, trial, environment, _describe(trial, options), options)
     worker, driver = trial.workspace.worker, runnable.driver
     with (
@@ -113,21 +110,12 @@ def drive(runnable: RunnableClient, trial: Trial, environment: Environment) -> C
     if "answers" in ended or not (driver or ended["status"]):
         client_run.answers = ended.get("answers", [])
     elif "crash" in ended:
-        client_run.crash = Crash.from_json(ended["crash"])
-        client_run.crash.frames = [
-            _relative_frame(folder, frame) for frame in client_run.crash.frames
-        ]
+        client_run.crash = crash = Crash.from_json(ended["crash"])
+        # The client's folder is temporary, and would make each run's traceback differ.
+        crash.frames = [replace(f, file=f.file.removeprefix(f"{folder}/")) for f in crash.frames]
     else:
         client_run.crash = Crash.from_exit(ended["status"])
     return client_run
-
-
-def _relative_frame(folder: str, frame: Frame) -> Frame:
-    """Return the frame with its path relative to the client's folder.
-
-    The folder is temporary, and would make each run's traceback differ.
-    """
-    return dataclasses.replace(frame, file=frame.file.removeprefix(f"{folder}/"))
 
 
 def options_for_clients(

@@ -196,8 +196,8 @@ def build(laid_out: ModelFolder, worker: Worker, size: str, seconds: float) -> M
     if laid_out.media and not laid_out.has_own_processor:
         _add_processor(laid_out, worker, seconds)
     for builder in reference.candidates(worker, model):
-        lists = {"notes": list(laid_out.notes), "gaps": list(laid_out.gaps)}
-        files = dataclasses.replace(laid_out, overlay=builder.overlay, **lists)  # type: ignore[arg-type]
+        notes, gaps = list(laid_out.notes), list(laid_out.gaps)
+        files = dataclasses.replace(laid_out, overlay=builder.overlay, notes=notes, gaps=gaps)
         with builder.job(seconds) as job, Attempt() as attempt:
             write_config(job, files, size)
             add_weights(job, files)

@@ -152,10 +152,8 @@ def with_memory_share(files: ModelFolder, options: dict[str, Any], gpu: Gpu) -> 
     if needed > (free := min(gpus.free_memory(gpu), gpu.memory * MAX_SHARE)):
         sizes = f"{needed / GIB:.1f} GiB, and the {gpu} can spare {free / GIB:.1f} GiB"
         raise NoUsableGpu(f"This cell needs {sizes}.")
-    return {
-        **options,
-        "gpu_memory_utilization": asked or math.ceil(needed / gpu.memory * 100) / 100,
-    }
+    share = asked or math.ceil(needed / gpu.memory * 100) / 100
+    return {**options, "gpu_memory_utilization": share}
 
 
 def needed_bytes(files: ModelFolder, options: dict[str, Any]) -> float:

@@ -52,7 +52,7 @@ def with_model(trial: Trial, with_tokenizer: bool = False) -> Script:
     script.places[files.folder] = "folder"
     if model.reference:  # An export's files exist only in our cache.
         _copy_export(script, model)
-        script.add('folder = new_folder(copy_of=BESIDE / "model")')
+        script.add(_new_folder(script))
     elif model.real_weights:
         script.copies = {f"model/{name}": model.small_files[name] for name in model.rewritten}
         source = folder_code(model, with_weights=True)
@@ -77,11 +77,8 @@ def with_model(trial: Trial, with_tokenizer: bool = False) -> Script:
 
 
 def _new_folder(script: Script) -> str:
-    return (
-        'folder = new_folder(copy_of=BESIDE / "model")'
-        if script.copies
-        else "folder = new_folder()"
-    )
+    arguments = 'copy_of=BESIDE / "model"' if script.copies else ""
+    return f"folder = new_folder({arguments})"
 
 
 def _copy_export(script: Script, model: Model) -> None:

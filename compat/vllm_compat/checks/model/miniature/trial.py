@@ -232,9 +232,8 @@ def control(workspace: Workspace, model: Model) -> Iterator[Trial]:
 def _run_trial(workspace: Workspace, model: Model, takes_text: bool) -> Trial:
     """Try the smallest copy that serves. A crash that our sizes may cause is tried at larger ones."""
     if model.repair or (model.own_adapter and model.own_adapter.repair):
-        model = replace(
-            model, real_weights=False
-        )  # Only the fix's script writes the repaired copy.
+        # Only the fix's script writes the repaired copy.
+        model = replace(model, real_weights=False)
     if not (model.real_weights and workspace.gpu):
         model = model.unquantized
     ending = None

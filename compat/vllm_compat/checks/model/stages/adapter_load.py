@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from vllm_compat.checks import blame
 from vllm_compat.checks.change import Change
@@ -209,14 +208,12 @@ class AdapterLoad:
     def _rank_limit(self) -> Cause | None:
         shapes = self.adapter.shapes
         rank = max((shapes[p["A"]][0] for p in self.pairs.values() if shapes[p["A"]]), default=0)
-        options: dict[str, Any] = {
-            "max_lora_rank": max_rank_for(max(rank, self.config.get("r") or 0))
-        }
-        again, crash = self.full.load(*self._folders, **options), self.load.crash
+        limit = max_rank_for(max(rank, self.config.get("r") or 0))
+        again, crash = self.full.load(*self._folders, max_lora_rank=limit), self.load.crash
         if again.crash and crash and again.crash.cause == crash.cause:
             return None
         sentence = f"The adapter has rank {rank}, which is more than max_lora_rank allows."
-        return Cause("max_lora_rank", sentence, Change(options=options))
+        return Cause("max_lora_rank", sentence, Change(options={"max_lora_rank": limit}))
 
     def _other_names(self) -> Cause | None:
         modules = [name.removesuffix(".weight") for name in self._base_shapes]
@@ -240,13 +237,9 @@ class AdapterLoad:
         return Cause(old, sentence, Change("Rename its tensors.", repair=repair, of_adapter=True))
 
     def _no_place(self, unused: list[str]) -> Cause:
-        match = LORA.fullmatch(unused[0])
-        if (
-            match
-            and match["module"] in self.pairs
-            and (cause := self._absent_module([match["module"]]))
-        ):
-            return cause
+        if (match := LORA.fullmatch(unused[0])) and match["module"] in self.pairs:
+            if cause := self._absent_module([match["module"]]):
+                return cause
         sentence = f"The adapter has {unused[0]}, which this release does not apply."
         return Cause(unused[0], sentence, MERGE, MERGE_IT, layer="vllm")
 

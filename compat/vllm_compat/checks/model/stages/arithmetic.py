@@ -154,14 +154,10 @@ def _describe_mismatch(
     if len(set(flatten(answers))) == 1:
         logits = ", ".join(f"{flatten(values)[0]:.2f}" for values in expected)
         why = ", as a softmax over one label does" if got == [1] else ""
-        return (
-            "constant",
-            f"vLLM returns {got[0]} for every input{why}; transformers gives {logits}.",
-        )
-    return (
-        architecture,
-        f"vLLM's results for {architecture} differ from transformers' by up to {gap:.2g}.",
-    )
+        message = f"vLLM returns {got[0]} for every input{why}; transformers gives {logits}."
+        return "constant", message
+    message = f"vLLM's results for {architecture} differ from transformers' by up to {gap:.2g}."
+    return architecture, message
 
 
 def _with_ignored_setting(subject: Subject, fault: Fault[None]) -> Fault[None]:

@@ -70,11 +70,8 @@ def _require_what_a_client_needs(subject: Subject, environment: Environment) -> 
         raise Untested(
             f"No weights can be made for a client to load: {files.no_reference}; try --real-weights."
         )
-    if (
-        subject.cell.environment.python
-        and runnable.driver
-        and not (runnable.path or runnable.is_route)
-    ):
+    is_published = not (runnable.path or runnable.is_route)
+    if subject.cell.environment.python and runnable.driver and is_published:
         name, wanted = runnable.driver.distribution, runnable.requirements[0]
         if f"{name}=={environment.packages.get(name)}" != wanted:
             raise Untested(f"--python installs nothing, and that interpreter lacks {wanted}.")

@@ -136,11 +136,10 @@ def _oddly_saved(subject: Subject) -> Fault[None] | Gap:
     names = sorted(model.oddly_saved, key=lambda name: name != "config.json")
     summary = f"Save {', '.join(names)} as UTF-8 without a byte order mark."
     plain = full.layer_settings({})
+    plain_cause = plain.cause if isinstance(plain, Crash) else None
     for name in [name for name in names if "/" not in name]:
         crash = full.layer_settings({}, saved=model.folder / name)
-        if isinstance(crash, Crash) and not (
-            isinstance(plain, Crash) and plain.cause == crash.cause
-        ):
+        if isinstance(crash, Crash) and crash.cause != plain_cause:
             folder, options = folder_code(model, with_weights=False), subject.layout.options
             building = f"FullSizeLoad({folder}, {as_arguments(options)}).build()"
             return Fault(

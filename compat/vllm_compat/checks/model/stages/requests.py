@@ -194,7 +194,7 @@ def _send_generation_request(trial: Trial) -> Iterator[Fault[None]]:
         "A generation request to this pooling model crashes inside the engine instead of "
         "being refused, so a client that sends one gets no clear error."
     )
-    yield Fault("pooling.crash", crash.cause, message, "warning", crash=crash, script=script)
+    yield Fault.of_crash("pooling.crash", crash, message, severity="warning", script=script)
 
 
 def _is_our_limit(trial: Trial, crash: Crash) -> bool:

@@ -144,7 +144,7 @@ class MediaCheck:
                 f"vLLM stops with the generated processor ({crash}); {NAME_A_CHECKPOINT}"
             )
         what = f"The engine runs text, then fails on {self.name}"
-        script = comparing.script_for_crash(trial, sent, crash)
+        script = comparing.script_for_sending(trial, sent, [sent.failing], crash)
         if cause := cause or causes.misfit(trial, self.most):
             return cause.as_fault(trial.model, what, script, crash)
         if not (sent.failing or is_import):
@@ -176,10 +176,8 @@ class MediaCheck:
             yield cause.as_fault(trial.model, f"With {self.name}, {result.difference}", script)
             return
         start = f"This release takes {self.name}, and transformers refuses them"
-        fault = cause.as_fault(
-            trial.model, start, comparing.script_for_refusal(trial, sent, refusal)
-        )
-        fault = replace(fault, error=refusal.summary)
+        script = comparing.script_for_refusal(trial, sent, refusal)
+        fault = replace(cause.as_fault(trial.model, start, script), error=refusal.summary)
         # A wrong id marks other tokens as the image for whatever trains or runs the model.
         yield fault if cause.is_token else replace(fault, severity="warning", changes=())
         yield from self._agreed(sent, result)
@@ -205,10 +203,9 @@ class MediaCheck:
         else:
             where = " in a chat" if sent.requests[result.worst]["is_chat"] else ""
             message = f"For {model.architecture} with {name}{where}, {result.difference}."
-            cause_of = model.architecture, name
             yield Fault(
                 "load.wrong-result",
-                cause_of,
+                (model.architecture, name),
                 message,
                 error=MISMATCH,
                 script=script,

@@ -33,9 +33,9 @@ class Cause:
     layer: str
     name: str  # A file, or a key in one.
     why: str  # The end of the finding's sentence.
-    # Changes with which transformers takes the media, or else advice.
-    mends: list[Misfit] = field(default_factory=list)
+    # Advice, or else changes with which transformers takes the media.
     advice: str | None = None
+    mends: list[Misfit] = field(default_factory=list)
 
     @property
     def is_token(self) -> bool:
@@ -106,30 +106,26 @@ def unreadable_processor(trial: Trial) -> Cause | None:
     if crash is None or crash.involves_tokenizer:
         return None
     trial.hide_folder(crash)
-
-    def cause(layer: str, name: str, why: str, advice: str) -> Cause:
-        return Cause(layer, name, why, advice=advice)
-
     if blame.is_missing_package(crash):
         why = "its processor needs a package that vLLM does not install"
-        return cause("transformers", MAIN_FILE, why, f"Install what it asks for ({crash}).")
+        return Cause("transformers", MAIN_FILE, why, f"Install what it asks for ({crash}).")
     names = sorted(path.name for path in files.folder.glob(PROCESSOR_FILES))
     if damaged := [name for name in names if _read(files, name) is None]:
         why = f"{damaged[0]} is damaged"
-        return cause("checkpoint", damaged[0], why, COPY_THEM.format(damaged[0]))
+        return Cause("checkpoint", damaged[0], why, COPY_THEM.format(damaged[0]))
     is_joint = any(isinstance(part, dict) for part in (_read(files, JOINT_FILE) or {}).values())
     if MAIN_FILE not in names and not is_joint:
         why = f"the checkpoint has no {MAIN_FILE}"
-        return cause("checkpoint", MAIN_FILE, why, COPY_THEM.format(MAIN_FILE))
+        return Cause("checkpoint", MAIN_FILE, why, COPY_THEM.format(MAIN_FILE))
     if MAIN_FILE not in names:
         why = f"this transformers looks for {MAIN_FILE}, which newer ones put into {JOINT_FILE}"
-        return cause("transformers", MAIN_FILE, why, COPY_THEM.format(MAIN_FILE))
+        return Cause("transformers", MAIN_FILE, why, COPY_THEM.format(MAIN_FILE))
     if (writer := files.overlay_pin("transformers")) and _opens_for_writer(trial):
         why = f"this transformers cannot read the {MAIN_FILE} that {writer} wrote"
-        return cause("transformers", MAIN_FILE, why, COPY_THEM.format(MAIN_FILE))
+        return Cause("transformers", MAIN_FILE, why, COPY_THEM.format(MAIN_FILE))
     why = f"this release's transformers cannot make a processor from its {MAIN_FILE}"
     advice = f"Bring {MAIN_FILE} up to date with that of the model that this one was made from."
-    return cause("checkpoint", MAIN_FILE, why, advice)
+    return Cause("checkpoint", MAIN_FILE, why, advice)
 
 
 def _read(files: ModelFolder, name: str) -> dict[str, object] | None:
@@ -151,15 +147,13 @@ def misfit(trial: Trial, most: dict[str, int]) -> Cause | None:
     for mends in _candidates(trial, most):
         if _takes_media(trial, most, mends):
             first = mends[0]
-            name, found, wanted = (
-                first["keys"][-1],
-                *map(json.dumps, (first["found"], first["wanted"])),
-            )
+            name = first["keys"][-1]
+            found, wanted = json.dumps(first["found"]), json.dumps(first["wanted"])
             if first["file"] == "config.json":
                 why = f"config.json has {name} {found}, and the tokenizer's id for it is {wanted}"
             else:
                 why = f"{first['file']} has {name} {found}, and the config calls for {wanted}"
-            return Cause("checkpoint", name, why, mends)
+            return Cause("checkpoint", name, why, mends=mends)
     return None
 
 
@@ -219,7 +213,7 @@ def _unstated_scaling(trial: Trial, sent: MediaRun, most: dict[str, int]) -> Cau
         return None
     file, name = mends[0]["file"], mends[0]["keys"][-1]
     why = f"{file} has no {name}, and vLLM does not take transformers' default"
-    return Cause("vllm", name, why, mends)
+    return Cause("vllm", name, why, mends=mends)
 
 
 def _unstated_sections(trial: Trial, sent: MediaRun, most: dict[str, int]) -> Cause | None:
@@ -230,22 +224,16 @@ def _unstated_sections(trial: Trial, sent: MediaRun, most: dict[str, int]) -> Ca
     within = ["text_config"] if "text_config" in files.config else []
     text = files.config["text_config"] if within else files.config
     key = "rope_parameters" if text.get("rope_parameters") else "rope_scaling"
+    found = text.get(key)
     for form in ({"mrope_interleaved": True}, {}):
-        wanted = {
-            "rope_type": "default",
-            **(text.get(key) or {}),
-            "mrope_section": sections,
-            **form,
-        }
-        mends = [
-            Misfit(file="config.json", keys=[*within, key], found=text.get(key), wanted=wanted)
-        ]
+        wanted = {"rope_type": "default", **(found or {}), "mrope_section": sections, **form}
+        mends = [Misfit(file="config.json", keys=[*within, key], found=found, wanted=wanted)]
         if _agrees(trial, most, mends):
             why = (
                 f"config.json has no mrope_section, so transformers takes {sections} and vLLM "
                 "gives an image's tokens the positions of text"
             )
-            return Cause("checkpoint", "mrope_section", why, mends)
+            return Cause("checkpoint", "mrope_section", why, mends=mends)
     return None
 
 

@@ -81,18 +81,28 @@ def compare(sent: MediaRun, answers: list[MediaAnswer]) -> Comparison:
         return causal if causal.agrees else result
 
 
-def script_for_crash(trial: Trial, sent: MediaRun, crash: Crash) -> Script:
-    script = _with_copy(trial, sent)
-    lines = starting(script, sent.trial) + _send(script, [sent.failing])
-    return script.add(*lines, ending_in=crash)
+def script_for_sending(
+    trial: Trial, sent: MediaRun, batches: list[list[MediaRequest]], crash: Crash | None = None
+) -> Script:
+    """Return a script that starts the engine on the same files, and gets its `answers`."""
+    script = with_model(trial, with_tokenizer=True)
+    script.places[sent.trial.files.folder] = "folder"
+    script.add(script.call(sent.mend_call()) if sent.mends else "")
+    start = starting(script, sent.trial)
+    sending = script.call(protocol.send_media(LLM, [], SAMPLING), requests="batch")
+    return script.add(
+        *start,
+        f"batches, answers = {literal(batches)}, []",
+        f"for batch in filter(None, batches):\n    answers += {sending}",
+        ending_in=crash,
+    )
 
 
 def script_for_comparison(
     trial: Trial, sent: MediaRun, result: Comparison, mended: MediaRun | None = None
 ) -> Script:
     """Return a script that compares the two. With `mended`, transformers reads the mended files."""
-    script = _with_copy(trial, sent)
-    script.add(*starting(script, sent.trial), *_send(script, sent.batches))
+    script = script_for_sending(trial, sent, sent.batches)
     if mended:
         script.add(script.call(protocol.mend_misfits(trial.files.folder, mended.mends)))
     return script.add(
@@ -105,23 +115,8 @@ def script_for_comparison(
 
 def script_for_refusal(trial: Trial, sent: MediaRun, crash: Crash) -> Script:
     """Return a script in which vLLM answers, and transformers then turns the same files down."""
-    script = _with_copy(trial, sent)
-    script.add(*starting(script, sent.trial), *_send(script, sent.batches))
+    script = script_for_sending(trial, sent, sent.batches)
     return script.add(_expect(script, sent, False), ending_in=crash)
-
-
-def _with_copy(trial: Trial, sent: MediaRun) -> Script:
-    script = with_model(trial, with_tokenizer=True)
-    script.places[sent.trial.files.folder] = "folder"
-    return script.add(script.call(sent.mend_call()) if sent.mends else "")
-
-
-def _send(script: Script, batches: list[list[MediaRequest]]) -> list[str]:
-    sending = script.call(protocol.send_media(LLM, [], SAMPLING), requests="batch")
-    return [
-        f"batches, answers = {literal(batches)}, []",
-        f"for batch in filter(None, batches):\n    answers += {sending}",
-    ]
 
 
 def _expect(script: Script, sent: MediaRun, is_causal: bool) -> str:

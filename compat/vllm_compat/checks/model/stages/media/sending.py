@@ -99,8 +99,7 @@ def copy_of(trial: Trial, mends: list[Misfit]) -> Iterator[MediaRun]:
     with tempfile.TemporaryDirectory(dir=trial.workspace.worker.scratch) as scratch:
         folder = Path(scratch)
         shutil.copytree(files.folder, folder, copy_function=_copy_or_link, dirs_exist_ok=True)
-        copy = replace(trial, files=replace(files, folder=folder))
-        sent = MediaRun(copy, mends)
+        sent = MediaRun(replace(trial, files=replace(files, folder=folder)), mends)
         if sent.mends:
             sent.ask_reference(sent.mend_call())
         yield sent
@@ -144,14 +143,12 @@ def prepare(sent: MediaRun, job: Job, most: dict[str, int]) -> None:
 
 
 def _options(sent: MediaRun, needed: int, context: int) -> dict[str, Any]:
-    trial = sent.trial
+    trial, gpu = sent.trial, sent.trial.workspace.gpu
     files, users = trial.files, trial.files.model.options
     counts = {request["kind"]: request["count"] for request in sent.requests}
     limits = {**dict.fromkeys(("image", "video", "audio"), 0), **counts}
-    options = {
-        name: value for name, value in trial.options.items() if name != "language_model_only"
-    }
-    options["limit_mm_per_prompt"] = limits
+    options = {**trial.options, "limit_mm_per_prompt": limits}
+    options.pop("language_model_only", None)
     if "skip_mm_profiling" in trial.release["options"]:
         options.setdefault("skip_mm_profiling", True)  # It sends the largest items there can be.
     if "max_model_len" not in users and not files.settings.get("is_encoder_decoder"):
@@ -160,9 +157,7 @@ def _options(sent: MediaRun, needed: int, context: int) -> dict[str, Any]:
             options["num_gpu_blocks_override"] = max(
                 CACHE_BLOCKS, (needed + SPARE_TOKENS) // BLOCK_TOKENS
             )
-    return (
-        with_memory_share(files, options, trial.workspace.gpu) if trial.workspace.gpu else options
-    )
+    return with_memory_share(files, options, gpu) if gpu else options
 
 
 def run(sent: MediaRun, most: dict[str, int]) -> None:

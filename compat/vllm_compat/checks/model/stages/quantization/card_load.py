@@ -1,5 +1,6 @@
 """Put a quantized model to the release's loader, for a described card."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 from typing import TypedDict
@@ -14,6 +15,7 @@ from ...checkpoint.full_size import FullSize, Load
 from ...checkpoint.scripts import Layout
 from ...miniature.options import needed_options
 from ...stage import Subject
+from .modules import Module, modules_in
 from .settings import settings_of
 
 STAGES = ("engine", "model", "weights", "done")
@@ -68,6 +70,10 @@ class CardLoad:
             card=card,
             pins=overlay.pins if overlay else (),
         )
+
+    @functools.cached_property
+    def modules(self) -> dict[str, Module]:
+        return modules_in(self.weights) if self.weights else {}
 
     def after(self, change: Change) -> "CardLoad":
         return CardLoad(self.subject, change.applied_to(self.model), self.card)

@@ -15,7 +15,7 @@ from ...checkpoint.faults import Cause, Sign, Symptom, fault_of
 from ...checkpoint.full_size import FullSize
 from . import causes
 from .card_load import CardLoad
-from .modules import as_unquantized, module_of, modules_in
+from .modules import as_unquantized, module_of
 
 # Where a release reads the config, before it asks about the card.
 READING = ("_verify_quantization", "from_config")
@@ -90,7 +90,6 @@ def _helps(tried: CardLoad, change: Change) -> bool:
 
 def _disagreements(tried: CardLoad, plain: FullSize) -> Iterator[Cause]:
     load, weights, settings = tried.load, tried.weights, tried.settings
-    assert load.crash is not None
     if settings is None or load.stage == "engine":
         return
     if weights is None:
@@ -101,7 +100,7 @@ def _disagreements(tried: CardLoad, plain: FullSize) -> Iterator[Cause]:
         yield from filter(None, [found])
     if load.method is None:
         return
-    modules = modules_in(weights)
+    modules = tried.modules
     current = load.current and module_of(load.current[1])
     # While it builds, only a list that splits the module makes a mixture matter.
     if current or causes.split_list(settings):
@@ -159,7 +158,7 @@ def unseen_quantization(tried: CardLoad) -> Cause | None:
     settings, weights = tried.settings, tried.weights
     if settings is None or tried.load.method is not None:
         return None
-    if weights and not any(module.is_quantized for module in modules_in(weights).values()):
+    if weights and not any(module.is_quantized for module in tried.modules.values()):
         return None
     sentence = (
         f"{settings.name} says that it is quantized, and this release takes no method from it."

@@ -90,18 +90,18 @@ class Settings:
             steps.insert(0, f"add {_listed(new)} to {key}")
         if removed:
             steps.insert(0, f"take {_listed(removed)} out of {key}")
-        return self._change(dict.fromkeys(keys, entries), ", and ".join(steps))
+        return self.with_values(dict.fromkeys(keys, entries), ", and ".join(steps))
 
-    def with_values(self, values: dict[str, Any], words: str = "") -> Change:
-        return self._change(values, words or f"set {json.dumps(values)[1:-1]}")
+    def with_values(self, values: dict[str, Any], words: str) -> Change:
+        whole = {"quantization": {**self.table, **values}} if self.is_nested else values
+        return self._placed(whole, words)
 
     def with_method(self) -> Change:
         """Return the change that names the method in the place where every release looks."""
         named: dict[str, Any] = {"quant_method": self.method}
         if self.is_nested:
             named = {"producer": {"name": self.method}, **named}
-        words = f"set {json.dumps(named)[1:-1]}"
-        return self._placed(named, words)
+        return self._placed(named, f"set {json.dumps(named)[1:-1]}")
 
     def removal(self) -> Change | None:
         if not self.path:
@@ -113,10 +113,6 @@ class Settings:
         if self.is_nested:
             return ("exclude_modules",)
         return IGNORE_KEYS.get(self.method, USUAL_IGNORE_KEYS)
-
-    def _change(self, values: dict[str, Any], words: str) -> Change:
-        whole = {"quantization": {**self.table, **values}} if self.is_nested else values
-        return self._placed(whole, words)
 
     def _placed(self, whole: dict[str, Any], words: str) -> Change:
         if self.path:

@@ -11,7 +11,7 @@ from ...checkpoint.faults import Cause, Sign, Symptom, fault_of, some_of
 from ...checkpoint.full_size import FullSize, Load
 from . import causes
 from .card_load import CardLoad, Unfilled
-from .modules import Module, as_unquantized, module_of, modules_in, parts_of
+from .modules import Module, as_unquantized, module_of, parts_of
 
 UNNOTICED = "vLLM's loader does not notice"
 
@@ -46,11 +46,10 @@ def not_spared(tried: CardLoad) -> Iterator[Fault[Sign]]:
 
 def _cast(tried: CardLoad) -> Fault[Sign] | None:
     """Find a tensor that went into a parameter of another kind, with no scale between them."""
-    assert tried.weights is not None
     assert tried.settings is not None
     if not (casts := tried.load.casts):
         return None
-    modules, (name, (stored, held)) = modules_in(tried.weights), next(iter(casts.items()))
+    modules, (name, (stored, held)) = tried.modules, next(iter(casts.items()))
     mistaken = list(map(module_of, casts))
     cause = causes.mixed_schemes(modules, mistaken[0])
     cause = cause or causes.wrong_list(tried.settings, modules, mistaken)
@@ -61,16 +60,16 @@ def _cast(tried: CardLoad) -> Fault[Sign] | None:
 
 
 def _unfilled(tried: CardLoad, plain: FullSize) -> Fault[Sign] | None:
-    assert tried.weights is not None
     real = filter(None, (_unless_optional(gap, plain) for gap in tried.load.gaps))
     if not (gaps := sorted(real, key=lambda gap: not gap["is_sure"])):
         return None
     place, part = gaps[0]["parameter"], _part(gaps[0])
     same = [gap for gap in gaps if _part(gap) == part]
     if modules := [module for gap in same for module in gap["modules"]]:
-        stored = modules_in(tried.weights)
-        part = _scales_of_blocks(stored.get(modules[0])) or part
-        cause = causes.mixed_schemes(stored, modules[0]) or causes.lacking_part(modules, part)
+        part = _scales_of_blocks(tried.modules.get(modules[0])) or part
+        cause = causes.mixed_schemes(tried.modules, modules[0]) or causes.lacking_part(
+            modules, part
+        )
     else:
         names = some_of([gap["parameter"] for gap in same], "parameter")
         sentence = f"The checkpoint does not fill {names}."
@@ -107,11 +106,9 @@ def _scales_of_blocks(module: Module | None) -> str | None:
 
 
 def _cut(tried: CardLoad, plain: FullSize) -> Fault[Sign] | None:
-    assert tried.weights is not None
     assert tried.settings is not None
-    modules = modules_in(tried.weights)
     for _, name in tried.load.used_in_part:
-        module = modules.get(module_of(name))
+        module = tried.modules.get(module_of(name))
         if module and module.is_quantized:
             consequence = f"{UNNOTICED}, and uses only a part of {name}."
             cause = causes.wrong_geometry(tried.settings, module, plain.expected)
@@ -124,8 +121,7 @@ def _cut(tried: CardLoad, plain: FullSize) -> Fault[Sign] | None:
 
 def _plain_part(tried: CardLoad) -> Load:
     """Return the load, as far as it is about tensors that the unquantized model has too."""
-    assert tried.weights is not None
-    load, modules = tried.load, modules_in(tried.weights)
+    load, modules = tried.load, tried.modules
 
     def is_plain(source: tuple[str, str]) -> bool:
         module = modules.get(module_of(source[1]))
