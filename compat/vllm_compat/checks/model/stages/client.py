@@ -57,6 +57,11 @@ def run(subject: Subject) -> Iterator[Answer]:
 def _without_client(subject: Subject) -> Iterator[Answer]:
     """Yield the model's own fault, so that this cell and the one without a client share a finding."""
     fault = engine.crash_of_engine(subject)
+    if not fault and subject.model.kind == "generate":  # An encoder-decoder model refused text.
+        raise Untested(
+            f"The client sends text, which this model does not take ({subject.trial.crash}); "
+            "check it without the client."
+        )
     yield from [fault] if fault else arithmetic.run(subject)
 
 
