@@ -6,7 +6,7 @@ from stage_doubles import CELL, answers_of, crash, death, fault, hang, our_bug, 
 from vllm_compat.checks.model import pipeline
 from vllm_compat.checks.model.answers import Gap, Held, NotApplicable
 from vllm_compat.checks.model.attempt import Attempt
-from vllm_compat.checks.model.stage import Stage
+from vllm_compat.checks.model.stage import Stage, Subject
 from vllm_compat.checks.model.verdict import verdict
 from vllm_compat.core.errors import HarnessError, Killed, NoUsableGpu, Unsupported, Untested
 from vllm_compat.core.results import COVERAGE
@@ -76,6 +76,14 @@ def test_answers_are_kept_until_the_model_changes():
     for cell in (CELL, dataclasses.replace(CELL, check="pooling"), changed, CELL):
         answers_of([counting], cell, shared)
     assert len(calls) == 2
+
+
+def test_answers_are_not_kept_once_the_pins_are_known_to_be_broken():
+    shared = workspace()
+    blaming = Stage("blaming", lambda subject: [Held(str(subject.broken_by))], needs=())
+    for culprit in (None, "transformers"):
+        subject = Subject(CELL, None, shared, ["load"], None, culprit)
+        assert pipeline.run(subject, [blaming]) == {"blaming": [Held(str(culprit))]}
 
 
 def test_each_stage_has_a_label_and_needs_only_earlier_ones():

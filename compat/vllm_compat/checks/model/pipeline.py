@@ -71,7 +71,8 @@ def run(subject: Subject, stages: list[Stage] = STAGES) -> Answers:
 
 def _kept_answers(stage: Stage, subject: Subject) -> list[Answer]:
     """Return the stage's answers. A model's cells, and the search for its fix, share them."""
-    key = stage.name, subject.model.fingerprint, subject.cell.for_gpu, stage.inputs(subject)
+    shared = subject.model.fingerprint, subject.cell.for_gpu, subject.broken_by
+    key = stage.name, shared, stage.inputs(subject)
     return subject.workspace.remembered(key, lambda: _answers(stage, subject))
 
 
