@@ -214,9 +214,11 @@ def trial_of(workspace: Workspace, model: Model, takes_text: bool = False) -> Tr
             shutil.rmtree(folder)
         return _run_trial(workspace, model, takes_text)
 
-    return workspace.latest(
-        "trial", model.fingerprint, make, lambda kept: kept.has_whole_vocabulary >= takes_text
-    )
+    def is_usable(kept: Trial) -> bool:
+        # A self-test in the same worker removes the folder.
+        return kept.has_whole_vocabulary >= takes_text and kept.files.folder.is_dir()
+
+    return workspace.latest("trial", model.fingerprint, make, is_usable)
 
 
 @contextlib.contextmanager
