@@ -37,7 +37,7 @@ def find_fix(cell: Cell, context: Context) -> tuple[Fix | None, str | None]:
             if found and found.status == "pass":
                 return _as_fix(cell, found), None
             unproven = unproven or found
-    except (HarnessError, OSError) as error:
+    except (NoVerdict, OSError) as error:
         return None, str(error)
     return _as_fix(cell, unproven) if unproven else None, runner.trouble
 
