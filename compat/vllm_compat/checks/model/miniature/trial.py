@@ -214,9 +214,11 @@ def trial_of(workspace: Workspace, model: Model, takes_text: bool = False) -> Tr
             shutil.rmtree(folder)
         return _run_trial(workspace, model, takes_text)
 
-    return workspace.latest(
-        "trial", model.fingerprint, make, lambda kept: kept.has_whole_vocabulary >= takes_text
-    )
+    def is_usable(kept: Trial) -> bool:
+        # A self-test in the same worker removes the folder.
+        return kept.has_whole_vocabulary >= takes_text and kept.files.folder.is_dir()
+
+    return workspace.latest("trial", model.fingerprint, make, is_usable)
 
 
 @contextlib.contextmanager
@@ -232,9 +234,8 @@ def control(workspace: Workspace, model: Model) -> Iterator[Trial]:
 def _run_trial(workspace: Workspace, model: Model, takes_text: bool) -> Trial:
     """Try the smallest copy that serves. A crash that our sizes may cause is tried at larger ones."""
     if model.repair or (model.own_adapter and model.own_adapter.repair):
-        model = replace(
-            model, real_weights=False
-        )  # Only the fix's script writes the repaired copy.
+        # Only the fix's script writes the repaired copy.
+        model = replace(model, real_weights=False)
     if not (model.real_weights and workspace.gpu):
         model = model.unquantized
     ending = None

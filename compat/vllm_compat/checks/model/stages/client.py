@@ -57,6 +57,11 @@ def run(subject: Subject) -> Iterator[Answer]:
 def _without_client(subject: Subject) -> Iterator[Answer]:
     """Yield the model's own fault, so that this cell and the one without a client share a finding."""
     fault = engine.crash_of_engine(subject)
+    if not fault and subject.model.kind == "generate":  # An encoder-decoder model refused text.
+        raise Untested(
+            f"The client sends text, which this model does not take ({subject.trial.crash}); "
+            "check it without the client."
+        )
     yield from [fault] if fault else arithmetic.run(subject)
 
 
@@ -70,11 +75,8 @@ def _require_what_a_client_needs(subject: Subject, environment: Environment) -> 
         raise Untested(
             f"No weights can be made for a client to load: {files.no_reference}; try --real-weights."
         )
-    if (
-        subject.cell.environment.python
-        and runnable.driver
-        and not (runnable.path or runnable.is_route)
-    ):
+    is_published = not (runnable.path or runnable.is_route)
+    if subject.cell.environment.python and runnable.driver and is_published:
         name, wanted = runnable.driver.distribution, runnable.requirements[0]
         if f"{name}=={environment.packages.get(name)}" != wanted:
             raise Untested(f"--python installs nothing, and that interpreter lacks {wanted}.")
