@@ -205,9 +205,8 @@ def _entry(finding: Finding, cells: list[CellResult], ranges: Ranges) -> Entry:
     hidden = len(rows) - MAX_ROWS_PER_FINDING
     reasons = [e["reason"] for cell in cells for e in cell.expected if e["code"] == finding.code]
     fix = finding.fix or {}
-    if finding.code.startswith(
-        "serve."
-    ):  # One rewritten command mends them all, and is shown once.
+    # One rewritten command mends them all, and is shown once.
+    if finding.code.startswith("serve."):
         fix = {**fix, "serve": None}
     facts = {
         "error": finding.error,
@@ -295,9 +294,8 @@ def pins(results: Results) -> list[str]:
     return list(dict.fromkeys([*map(_pins, results.environments), *cards]))
 
 
-def _pins(environment: dict[str, object]) -> str:
+def _pins(environment: dict[str, Any]) -> str:
     packages = environment["packages"]
-    assert isinstance(packages, dict)
     pins = ", ".join(
         f"{name} {packages[name]}"
         for name in ("transformers", "torch", *CLIENTS)

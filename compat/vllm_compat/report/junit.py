@@ -1,6 +1,5 @@
 """One JUnit test case for each cell, in one suite for each release."""
 
-from pathlib import Path
 from xml.etree import ElementTree
 
 from vllm_compat.core.results import CellResult, Results
@@ -14,7 +13,7 @@ COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def render(results: Results) -> str:
-    texts = {entry.id: terminal.entry_text(entry, Path()) for entry in content.entries(results)}
+    texts = {entry.id: terminal.entry_text(entry) for entry in content.entries(results)}
     root = ElementTree.Element("testsuites", name="vllm-compat")
     suites = {
         r: ElementTree.SubElement(root, "testsuite", name=f"vLLM {r}") for r in results.releases

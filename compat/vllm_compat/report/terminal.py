@@ -55,8 +55,8 @@ def table(rows: list[list[str]]) -> str:
     return _plain(iter([_table(rows)]))
 
 
-def entry_text(entry: Entry, folder: Path) -> str:
-    return _plain(_block(entry, folder, "uv", is_verbose=True))
+def entry_text(entry: Entry) -> str:
+    return _plain(_block(entry, Path(), "uv", is_verbose=True))
 
 
 def _plain(parts: Iterator[RenderableType]) -> str:
