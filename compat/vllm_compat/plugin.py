@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 from packaging.version import Version
 
-from vllm_compat.core.settings import DEFAULT_OUT, DEVICES, RESOLVE_MODES, Settings
+from vllm_compat.core.settings import DEVICES, SHARED_OPTIONS
 
 EACH_VLLM = "each_vllm: run this test inside the environment of each release of the run"
 # The folder of a conftest.py that needs what only a release's environment has.
@@ -41,24 +41,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default="auto",
         help="default: as -m says, else a GPU if there is one",
     )
-    add("--compat-python", metavar="EXE", help="use this interpreter's vLLM, and install nothing")
-    add(
-        "--compat-resolve",
-        choices=RESOLVE_MODES,
-        default="release",
-        help="the date as of which pins are chosen",
-    )
-    add("--compat-out", default=DEFAULT_OUT, metavar="DIR", help="where results go")
-    add("--compat-fresh", action="store_true", help="reuse no earlier verdict")
-    add(
-        "--compat-timeout",
-        type=float,
-        default=Settings.timeout,
-        metavar="SECONDS",
-        help="limit for each step",
-    )
-    add("--compat-trust-remote-code", action="store_true", help="run code that comes with a model")
-    add("--compat-require-gpu", action="store_true", help="a missing or unusable GPU is an error")
+    for name, keywords in SHARED_OPTIONS.items():
+        add(f"--compat-{name}", **keywords)
     add(
         "--compat-allow-untested",
         "--allow-untested",
@@ -102,12 +86,14 @@ def pytest_configure(config: pytest.Config) -> None:
     matrices = config.getoption("compat_matrix") or list(map(str, config.getini("compat_matrix")))
     if config.option.help or not ((marking := _files_marking(config, config.option)) or matrices):
         return
+    from vllm_compat.pytest_plugin import distributed
     from vllm_compat.pytest_plugin.each_release import EachRelease, releases_to_test
     from vllm_compat.pytest_plugin.front import Front
     from vllm_compat.pytest_plugin.matrix_tests import MatrixPlugin
 
     register = config.pluginmanager.register
     register(front := Front(config), "vllm-compat-front")
+    register(distributed, "vllm-compat-xdist")
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
     releases = releases_to_test(front, matrices) if marking else []
@@ -133,17 +119,16 @@ def vllm_version() -> Version:
 def _installed_vllm(pytestconfig: pytest.Config, vllm_version: Version) -> Iterator[Any]:
     from vllm_compat.pytest_plugin import installed
 
-    with installed.opened(pytestconfig, str(vllm_version)) as opened:
-        yield opened
+    yield from installed.asking(pytestconfig, str(vllm_version))
 
 
 @pytest.fixture(scope="session")
 def miniature(_installed_vllm: Any) -> Callable[..., str]:
     """`miniature(model, **config)` is a folder with a small, random copy of any model."""
-    return lambda model, **config: _installed_vllm.ask(model=str(model), config=config)["folder"]
+    return lambda model, **config: _installed_vllm(model=str(model), config=config)["folder"]
 
 
 @pytest.fixture(scope="session")
 def engine_options(_installed_vllm: Any) -> Callable[..., dict[str, Any]]:
     """`engine_options(folder)` are keywords for `vllm.LLM` that suit this machine and that miniature."""
-    return lambda model="": dict(_installed_vllm.ask(options_for=str(model))["options"])
+    return lambda model="": dict(_installed_vllm(options_for=str(model))["options"])

@@ -53,13 +53,13 @@ def run(index, model, monkeypatch, tmp_path):
             return [*cells, *(dataclasses.replace(cell, check="pooling") for cell in cells)]
 
         for number in (1, 2):
-            own, shard = shards.take(cells, f"{number}/2")
+            taken, shard = shards.take(cells, f"{number}/2")
             output = Output(tmp_path / str(number), shard)
             if falls_back:
                 reporting = functools.partial(running.reporting, output)
-                old_driver.judge_all(own, REQUIRING, print, reporting, plan_for)
+                old_driver.judge_all(taken, REQUIRING, print, reporting, plan_for)
             else:
-                running.judge_cells(REQUIRING, output, own)
+                running.judge_cells(REQUIRING, output, taken)
             parts.append((output.save(), output.folder))
         return merge(parts)[0]
 

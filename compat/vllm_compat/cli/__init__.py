@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from vllm_compat import __version__
-from vllm_compat.core.errors import NoVerdict, UsageError, nearest
-from . import api, cache, deployment, diff, lookup, report, run, selftest, template, triage
+from vllm_compat.core.errors import NoVerdict, UsageError, nearest, suggesting
+from . import api, cache, deployment, diff, lookup, report, run, running, selftest, template, triage
 
 COMMANDS = {
     "lookup": lookup,
@@ -48,9 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (UsageError, NoVerdict, OSError) as error:
-        from vllm_compat.report.content import inert, printable
-
-        print(f"vllm-compat: {inert(printable(str(error)))}", file=sys.stderr)
+        running.say(f"vllm-compat: {error}")
         return 2 if isinstance(error, UsageError) else 3
     except KeyboardInterrupt:
         print("vllm-compat: interrupted; finished cells are kept.", file=sys.stderr)
@@ -73,8 +71,5 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments, unknown = parser.parse_known_args(words)
     if unknown:
         flags = re.findall(r"--[\w-]+", commands.choices[arguments.command].format_usage())
-        match = nearest(unknown[0].partition("=")[0], flags)
-        raise UsageError(
-            f"Unknown argument {unknown[0]!r}" + (f"; did you mean {match!r}?" if match else ".")
-        )
+        raise suggesting(f"Unknown argument {unknown[0]!r}", unknown[0].partition("=")[0], flags)
     return arguments

@@ -19,13 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="stands in for a model that is not on this machine",
     )
     add("--template", dest="templates", metavar="T", help="stands in for a chat template likewise")
-    add(
-        "--for-gpu",
-        dest="gpus",
-        action="append",
-        metavar="CARD",
-        help="the card on which it is served",
-    )
+    options.add_axis(parser, "--for-gpu", "gpus", "CARD", "the card on which it is served")
     add(
         "--check",
         dest="checks",

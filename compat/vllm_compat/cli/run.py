@@ -1,6 +1,7 @@
 """Check models, templates and clients on vLLM releases."""
 
 import argparse
+import functools
 import json
 
 from vllm_compat.core.errors import UsageError
@@ -12,10 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     from vllm_compat.runtime.cards import KNOWN
 
     add = parser.add_argument
-
-    def add_axis(flag: str, key: str, metavar: str, meaning: str) -> None:
-        add(flag, dest=key, action="append", default=[], metavar=metavar, help=meaning)
-
+    add_axis = functools.partial(options.add_axis, parser)
     add(
         "matrix",
         nargs="*",

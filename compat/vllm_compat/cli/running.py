@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 from vllm_compat.core import progress
 from vllm_compat.core.settings import Settings
-from .options import settings_of
 
 if TYPE_CHECKING:
     from vllm_compat.core.results import Results
@@ -42,7 +41,7 @@ def judge(arguments: argparse.Namespace, **axes: Any) -> int:
     from vllm_compat.run.planning import GROUP_KEYS, plan
     from . import bars
 
-    settings, given = settings_of(arguments), vars(arguments)
+    settings, given = Settings.of(arguments), vars(arguments)
     matrices, flags = given.get("matrix", []), {key: given.get(key) for key in GROUP_KEYS} | axes
     with bars.drawing():
         cells = plan(matrices, flags, settings, is_gate=True)

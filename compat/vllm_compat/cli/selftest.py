@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from vllm_compat.core.settings import DEVICES
+from vllm_compat.core.settings import DEVICES, Settings
 from . import options, running
 
 SUPPORTED = ">=0.5.3"
@@ -24,7 +24,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from vllm_compat.run.planning import plan
     from vllm_compat.runtime.index.selection import select
 
-    settings = options.settings_of(arguments)
+    settings = Settings.of(arguments)
     releases = arguments.vllm
     if not (releases or arguments.python):
         releases = sorted({*select("vllm", ["minors"])} & {*select("vllm", [SUPPORTED])})

@@ -38,7 +38,7 @@ def execute(arguments: argparse.Namespace) -> int:
         find_client(client, Path())
         # The matrix lies elsewhere, and its paths are relative to it.
         client = os.path.abspath(client) if os.path.exists(client) else client
-    settings, folder = options.settings_of(arguments), Folder(Path(arguments.out))
+    settings, folder = Settings.of(arguments), Folder(Path(arguments.out))
     output = Output(folder.path)
     judge = functools.partial(running.judge_cells, settings, output)
     case = Case(report, client, not arguments.no_run, settings, folder, output, judge, running.say)

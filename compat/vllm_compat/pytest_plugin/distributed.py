@@ -19,7 +19,8 @@ from .invocation import RELEASE_ID
 CELL = re.compile(r"(?:^|::)vllm-compat::([\w-]+)\[.*(vllm [^,\]]+)\]$")
 
 
-def scheduler(config: pytest.Config, log: Any) -> Any:
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_xdist_make_scheduler(config: pytest.Config, log: Any) -> Any:
     """Return a scheduler that keeps a release on one worker, unless the user chose a `--dist` mode."""
     if config.getoption("dist") != "load":
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import re
 import shutil
@@ -22,7 +23,7 @@ from vllm_compat.run.planning import plan_releases
 from vllm_compat.run.session import Judged, Session
 from vllm_compat_worker.protocol import EACH_VLLM, Collection, Ended
 from . import invocation, listing
-from .front import MARKER_OF, NAME, CellItem, Front, ending_the_run
+from .front import MARKER_OF, NAME, CellItem, Cells, Front, ending_the_run
 from .listing import Listed
 
 # A worker that has imported vLLM takes about a gigabyte.
@@ -132,7 +133,9 @@ class EachRelease:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
         if isinstance(collector, pytest.Session):
-            report.result.append(Releases.from_parent(collector, name=EACH_VLLM, plugin=self))
+            report.result.append(
+                Cells.from_parent(collector, name=EACH_VLLM, make_items=self._items)
+            )
         elif report.passed:
             report.result[:] = [node for node in report.result if not self._is_replaced(node)]
         elif any(is_within(name, collector.nodeid) for name in self._marked):
@@ -142,6 +145,23 @@ class EachRelease:
             outcome, text = ("skipped", (str(collector.path), 1, why)) if left else ("passed", None)
             return pytest.CollectReport(report.nodeid, outcome, text, [])  # type: ignore[arg-type]
         return report
+
+    def _items(self, parent: Cells) -> Iterator[ReleaseItem]:
+        # Only `-m` gets to see markers, since they have had their effect inside the environment.
+        asked = set(re.findall(r"\w+", parent.config.option.markexpr))
+        for position, (cell, listed) in enumerate(self.cells, FIRST_POSITION):
+            nodeid = invocation.with_release(listed.name, cell.environment.vllm)
+            path = parent.config.rootpath / listed.name.partition("::")[0]
+            item = ReleaseItem.from_parent(
+                parent, name=nodeid.partition("::")[2] or nodeid, nodeid=nodeid, path=path
+            )
+            item.front, item.position, item.cell, item.listed = self.front, position, cell, listed
+            item.open_session = functools.partial(self.session, cell.environment.vllm)
+            item.add_marker(MARKER_OF[self.front.device])
+            item.extra_keyword_matches.update([*listed.markers, path.name])
+            for name in asked & {*listed.markers, EACH_VLLM}:
+                item.add_marker(getattr(pytest.mark, name))
+            yield item
 
     def _is_replaced(self, node: pytest.Item | pytest.Collector) -> bool:
         return isinstance(node, pytest.Item) and node.nodeid in self._marked
@@ -156,7 +176,8 @@ class EachRelease:
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         if isinstance(item, ReleaseItem) and isinstance(nextitem, ReleaseItem):
             if item.cell.environment == nextitem.cell.environment:
-                item.following = nextitem.listed.name
+                test = ProjectTest(self.suite, item.listed.name, nextitem.listed.name)
+                item.cell = dataclasses.replace(item.cell, test=test)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -182,46 +203,18 @@ def _is_chosen(name: str, release: str, wanted: list[str]) -> bool:
     return False
 
 
-class Releases(pytest.Collector):
-    def __init__(self, *, plugin: EachRelease, **arguments: Any) -> None:
-        super().__init__(**arguments, nodeid=EACH_VLLM)
-        self.plugin = plugin
-
-    def collect(self) -> Iterator[ReleaseItem]:
-        # Only `-m` gets to see markers, since they have had their effect inside the environment.
-        asked = set(re.findall(r"\w+", self.config.option.markexpr))
-        for position, (cell, listed) in enumerate(self.plugin.cells, FIRST_POSITION):
-            nodeid = invocation.with_release(listed.name, cell.environment.vllm)
-            path = self.config.rootpath / listed.name.partition("::")[0]
-            item = ReleaseItem.from_parent(
-                self, name=nodeid.partition("::")[2] or nodeid, nodeid=nodeid, path=path
-            )
-            item.plugin, item.position, item.cell, item.listed = self.plugin, position, cell, listed
-            item.front = self.plugin.front
-            item.add_marker(MARKER_OF[item.front.device])
-            item.extra_keyword_matches.update([*listed.markers, path.name])
-            for name in asked & {*listed.markers, EACH_VLLM}:
-                item.add_marker(getattr(pytest.mark, name))
-            yield item
-
-
 class ReleaseItem(CellItem):
-    plugin: EachRelease
     listed: Listed
-    following: str | None = None
     # What pytest said of the test inside the environment, if it got that far.
     ended: Ended | None = None
 
     def judge(self) -> Judged:
-        test = ProjectTest(self.plugin.suite, self.listed.name, self.following)
-        cell = dataclasses.replace(self.cell, test=test)
-        judged = self.plugin.session(cell.environment.vllm).judge(cell)
+        judged = super().judge()
         self.ended = judged.outcome.details.pop(REPORT, None)
         judged.result.untested_allowed |= self.ended is not None  # A test that ran may skip.
         return judged
 
     def runtest(self) -> None:
-        assert self.judged is not None
         result, ended = self.judged.result, self.ended
         if ended and ended["outcome"] == "skipped":
             if ended["xfail"] is not None:

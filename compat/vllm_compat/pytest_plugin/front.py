@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import dataclasses
 import functools
 import sys
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,19 +19,12 @@ from vllm_compat.core.settings import Settings
 from vllm_compat.matrix.cells import Cell
 from vllm_compat.report import content, github, terminal
 from vllm_compat.run.output import Output
-from vllm_compat.run.session import Judged
+from vllm_compat.run.session import Judged, Session
 from vllm_compat.runtime.gpus import choose_device, find_gpus
 from . import distributed
 
 NAME = "vllm-compat"
 MARKER_OF = {"cuda": "gpu", "cpu": "cpu"}
-
-
-def settings_of(config: pytest.Config) -> Settings:
-    names = [
-        f.name for f in dataclasses.fields(Settings) if hasattr(config.option, f"compat_{f.name}")
-    ]
-    return Settings(**{name: config.getoption(f"compat_{name}") for name in names})
 
 
 @contextlib.contextmanager
@@ -60,10 +52,11 @@ class CellItem(pytest.Item):
     front: Front
     position: int  # In the results.
     cell: Cell
-    judged: Judged | None = None
+    open_session: Callable[[], Session]
+    judged: Judged  # Absent until the set-up has judged it.
 
     def judge(self) -> Judged:
-        raise NotImplementedError
+        return self.open_session().judge(self.cell)
 
     def setup(self) -> None:
         if self.config.option.setuponly:
@@ -76,7 +69,6 @@ class CellItem(pytest.Item):
             pytest.fail(self._verdict(), pytrace=False)
 
     def runtest(self) -> None:
-        assert self.judged is not None
         result = self.judged.result
         if result.as_expected:
             pytest.xfail("; ".join(e["reason"] for e in result.expected if e["found"]))
@@ -86,23 +78,35 @@ class CellItem(pytest.Item):
             pytest.skip(self._verdict())
 
     def _verdict(self) -> str:
-        assert self.judged is not None
         result = self.judged.result
         return f"{result.status}: {content.inert(content.printable(result.reason))}"
 
     def complete(self, report: pytest.TestReport) -> None:
         """Add to the report of the call what pytest cannot know."""
-        assert self.judged is not None
         if report.skipped and isinstance(report.longrepr, tuple):
             path, line, _ = self.reportinfo()
             report.longrepr = (str(path), (line or 0) + 1, report.longrepr[2])
         elif report.passed and (unmet := self.judged.result.unmet_expectations):
             report.wasxfail = unmet[0]["reason"]
 
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.config.rootpath / NAME, 0, self.name
+
+
+class Cells(pytest.Collector):
+    """A node of the session, under which `make_items` puts its cells."""
+
+    def __init__(self, *, make_items: Callable[[Cells], Iterator[CellItem]], **rest: Any) -> None:
+        super().__init__(**rest, nodeid=rest["name"])
+        self._make_items = make_items
+
+    def collect(self) -> Iterator[CellItem]:
+        return self._make_items(self)
+
 
 class Front:
     def __init__(self, config: pytest.Config) -> None:
-        self.config, self.settings = config, settings_of(config)
+        self.config, self.settings = config, Settings.of(config.option, "compat_")
         self.folder = Path(config.getoption("compat_out"))
         self.shard: Shard | None = None
         self.output: Output | None = None
@@ -130,7 +134,7 @@ class Front:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if isinstance(item, CellItem) and item.judged:
+        if isinstance(item, CellItem) and hasattr(item, "judged"):
             if report.when == "setup":
                 # Under xdist the verdict travels on the report, and only the controller writes files.
                 vars(report)["compat"] = distributed.pack(
@@ -143,10 +147,6 @@ class Front:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if (payload := getattr(report, "compat", None)) and not self.is_worker:
             self.open_output().add(*distributed.unpack(payload, lambda: self._received))
-
-    @pytest.hookimpl(optionalhook=True, tryfirst=True)
-    def pytest_xdist_make_scheduler(self, config: pytest.Config, log: Any) -> Any:
-        return distributed.scheduler(config, log)
 
     @property
     def is_worker(self) -> bool:

@@ -1,18 +1,15 @@
 """Run a matrix as pytest tests. Registered only when there is a matrix."""
 
-from __future__ import annotations
-
+import functools
 from collections.abc import Generator, Iterator
-from pathlib import Path
-from typing import Any
 
 import pytest
 
 from vllm_compat.matrix import shards
 from vllm_compat.report import content
 from vllm_compat.run.planning import plan
-from vllm_compat.run.session import Judged, Session
-from .front import MARKER_OF, NAME, CellItem, Front, ending_the_run
+from vllm_compat.run.session import Session
+from .front import MARKER_OF, NAME, CellItem, Cells, Front, ending_the_run
 
 
 class MatrixPlugin:
@@ -36,7 +33,7 @@ class MatrixPlugin:
     ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
         if isinstance(collector, pytest.Session):
-            report.result.append(Matrix.from_parent(collector, name=NAME, nodeid=NAME, plugin=self))
+            report.result.append(Cells.from_parent(collector, name=NAME, make_items=self._items))
         return report
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -47,28 +44,11 @@ class MatrixPlugin:
             if session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
                 session.exitstatus = pytest.ExitCode.OK
 
-
-class Matrix(pytest.Collector):
-    def __init__(self, *, plugin: MatrixPlugin, **arguments: Any) -> None:
-        super().__init__(**arguments)
-        self.plugin = plugin
-
-    def collect(self) -> Iterator[MatrixItem]:
-        front = self.plugin.front
-        for position, cell in enumerate(self.plugin.cells):
-            item = MatrixItem.from_parent(self, name=content.inert(content.printable(cell.id)))
-            item.plugin, item.front, item.position, item.cell = self.plugin, front, position, cell
-            item.device = "cpu" if cell.reads_source or cell.for_gpu else front.device
-            item.add_marker("source" if cell.reads_source else MARKER_OF[item.device])
+    def _items(self, parent: Cells) -> Iterator[CellItem]:
+        for position, cell in enumerate(self.cells):
+            device = "cpu" if cell.reads_source or cell.for_gpu else self.front.device
+            item = CellItem.from_parent(parent, name=content.inert(content.printable(cell.id)))
+            item.front, item.position, item.cell = self.front, position, cell
+            item.open_session = functools.partial(self.session, device)
+            item.add_marker("source" if cell.reads_source else MARKER_OF[device])
             yield item
-
-
-class MatrixItem(CellItem):
-    plugin: MatrixPlugin
-    device: str
-
-    def judge(self) -> Judged:
-        return self.plugin.session(self.device).judge(self.cell)
-
-    def reportinfo(self) -> tuple[Path, int, str]:
-        return self.config.rootpath / NAME, 0, self.name
