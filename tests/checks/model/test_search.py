@@ -91,3 +91,11 @@ def test_a_refusal_is_mended_by_leaving_out_an_option_but_never_a_card_or_a_revi
 def test_the_search_is_bounded():
     found, tried = mend(needing("a", [f"useless{n}" for n in range(2 * MAX_TRIES)]))
     assert (found, len(tried)) == (None, MAX_TRIES)
+
+
+def test_a_second_error_that_turns_into_a_gap_is_not_mended():
+    def values(subject):
+        return [Gap("Not read.") if subject.model.options else fault("NaN")]
+
+    found, tried = mend(needing("a"), Stage("values", values, needs=(), runs_after_errors=True))
+    assert (found, len(tried)) == (None, 1)

@@ -53,10 +53,11 @@ class Run:
                 return stage, None
         return None
 
-    @property
-    def is_mended(self) -> bool:
-        """Whether nothing stands in the way, and no fault has merely turned into a gap."""
-        return not self.obstacle and all(is_clear(self.answers[s.stage]) for s in self.steps)
+    def mends(self, start: "Run") -> bool:
+        """Return whether nothing stands in the way, and no fault has merely turned into a gap."""
+        stages = [stage for stage, answers in start.answers.items() if errors_in(answers)]
+        stages += [step.stage for step in self.steps]
+        return not self.obstacle and all(is_clear(self.answers[stage]) for stage in stages)
 
     @property
     def errors(self) -> list[Fault[Any]]:
@@ -92,9 +93,9 @@ def search(
             if (after := rerun(run, Step(run.obstacle[0], change))) is None:
                 continue
             tries += 1
-            if after.is_mended and after.status == "pass":
+            if after.mends(start) and after.status == "pass":
                 return after
-            if after.is_mended and after.status == "untested":
+            if after.mends(start) and after.status == "untested":
                 unproven = unproven or after
             # Another cell has other stages, so how far it gets says nothing.
             elif (change.cell or after.is_further_than(run)) and len(after.steps) < max_changes:

@@ -372,7 +372,8 @@ def _send_prompts(job: Job, trial: Trial) -> None:
         if trial.pairs:
             trial.scores = job.call(protocol.score_pairs(LLM, trial.pairs))
     if attempt.crash and trial.answers and attempt.crash.is_refusal:
-        trial.files.notes.append(f"pairs of texts are not scored ({attempt.crash})")
+        reason = f"The release does not score pairs of texts with it ({attempt.crash})."
+        trial.files.gaps.append(Gap(reason, name="requests"))
     else:
         trial.request_crash = attempt.crash
 

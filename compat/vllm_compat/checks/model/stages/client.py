@@ -41,7 +41,7 @@ def run(subject: Subject) -> Iterator[Answer]:
         found = arithmetic.compare_pooled(
             trial, client_run.answers, client_run.script, with_model(trial)
         )
-    elif trial.crash or cell.runnable.driver is None:
+    elif trial.crash or trial.is_encoder_decoder or cell.runnable.driver is None:
         yield Gap("The client's answers were not compared with transformers'.", name="arithmetic")
         return
     else:  # The client shows no numbers, so the engine's own stand for them.

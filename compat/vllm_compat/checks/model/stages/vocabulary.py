@@ -21,6 +21,8 @@ ADVICE = (
 
 def run(subject: Subject) -> Iterator[Answer]:
     trial = subject.trial
+    if not trial.files.setting("vocab_size"):
+        raise Untested("The config has no vocab_size to hold the tokens against.")
     if isinstance(stray := trial.stray, Crash):
         raise Untested(f"Its tokens were not held against its embeddings ({stray}).")
     if stray and (trial.files.no_reference or not stray.is_sent):
@@ -29,6 +31,8 @@ def run(subject: Subject) -> Iterator[Answer]:
     # If transformers takes it, the model has further rows, or another table, for it.
     if stray and trial.reference_crash([stray.number]):
         yield _fault(trial, stray)
+    elif stray and stray.crash:  # It may stand for an image, and be refused without one.
+        yield Gap(f"vLLM does not take the token {stray.text!r} by itself ({stray.crash}).")
     yield Held()
 
 

@@ -77,7 +77,7 @@ def _finished(
         yield Held(script=script, name="full-size-load")
     if not load.quantized_layers:
         yield Note("vLLM loads it without any quantized layer")
-    elif model.real_weights and subject.workspace.gpu and not model.repair:
+    elif subject.workspace.gpu and model.real_weights and not subject.trial.model.is_unquantized:
         yield NotApplicable()  # The engine has the kernels.
     else:
         yield Held(script=script)
