@@ -17,6 +17,7 @@ import signal
 from . import supervisor
 from .channel import HOST
 from .protocol import REHEARSAL
+from .releases.abandoned import supply_empty_modules
 from .releases.preloading import preload
 
 
@@ -26,8 +27,6 @@ def main(device: str, scratch: str) -> None:
     HOST.open()
     # Imports make a million objects and little garbage. Each job switches it on again.
     gc.disable()
-
-    from .releases.abandoned import supply_empty_modules
 
     supply_empty_modules()
     if device == "cpu":
@@ -50,7 +49,7 @@ def main(device: str, scratch: str) -> None:
 
 
 def _run_child(log: str) -> None:
-    libraries_own = supervisor.children()
+    helpers_of_libraries = supervisor.children()
     pid = os.fork()
     if pid == 0:
         try:
@@ -65,7 +64,7 @@ def _run_child(log: str) -> None:
         finally:
             os._exit(1)
     status = _wait_for(pid)
-    supervisor.end_children(spared=libraries_own)
+    supervisor.end_children(spared=helpers_of_libraries)
     HOST.send({"exit": status})
 
 

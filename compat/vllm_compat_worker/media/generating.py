@@ -92,8 +92,8 @@ def assemble(processor_class: Any, parts: Json, folder: Path, config: Json, trus
     loader = getattr(transformers, stated[-1]) if stated else transformers.AutoTokenizer
     tokenizer = loader.from_pretrained(folder, trust_remote_code=trust)
     names = [name for name in settings.part_names(processor_class) if "tokenizer" in name]
-    own = settings.for_processor(processor_class, config)
-    return processor_class(**parts, **dict.fromkeys(names, tokenizer), **own)
+    wanted = settings.for_processor(processor_class, config)
+    return processor_class(**parts, **dict.fromkeys(names, tokenizer), **wanted)
 
 
 def write_tokenizer(processor_class: Any, parts: Json, folder: Path, config: Json) -> Any:
@@ -116,13 +116,13 @@ def write_tokenizer(processor_class: Any, parts: Json, folder: Path, config: Jso
     first = assemble(processor_class, parts, folder, config, False)
     spelt: dict[str, int] = {}
     for role in sorted(ids, key=lambda role: role not in roles):
-        own = roles.get(role) or getattr(first, role, None)
+        text = roles.get(role) or getattr(first, role, None)
         if role == "image_token":  # The config's is the one that stands for each patch.
-            own = getattr(first, "img_patch_token", own)
-        if own is None:
-            own = roles[role] = _spelling(role)
+            text = getattr(first, "img_patch_token", text)
+        if text is None:
+            text = roles[role] = _spelling(role)
         if ids[role] not in spelt.values():
-            spelt.setdefault(str(own), ids[role])
+            spelt.setdefault(str(text), ids[role])
     _save(folder, processor_class, roles, spelt, quoted)
     return assemble(processor_class, parts, folder, config, False)
 

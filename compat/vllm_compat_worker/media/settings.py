@@ -83,11 +83,11 @@ def for_part(part: Any, config: Json) -> Json:
     wanted = {name: value for name, value in _same(config).items() if hasattr(part, name)}
     side, patch = _first(config, "image_size"), _first(config, "patch_size")
     for name in ("patch_size", "size", "crop_size", "max_image_size"):
-        own, number = setting_of(part, name), patch if name == "patch_size" else side
-        if number and type(own) is int:
+        form, number = setting_of(part, name), patch if name == "patch_size" else side
+        if number and type(form) is int:
             wanted[name] = number
-        elif number and isinstance(own, dict) and not {"shortest_edge", "longest_edge"} <= {*own}:
-            wanted[name] = dict.fromkeys(own, number)  # Both edges together bound an area.
+        elif number and isinstance(form, dict) and not {"shortest_edge", "longest_edge"} <= {*form}:
+            wanted[name] = dict.fromkeys(form, number)  # Both edges together bound an area.
     if "max_image_size" in wanted and isinstance(wanted.get("size"), dict):
         wanted["size"] = dict.fromkeys(wanted["size"], 2 * side)  # It is then cut into tiles.
     return wanted

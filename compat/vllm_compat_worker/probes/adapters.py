@@ -73,9 +73,8 @@ def merge_adapter(base: Path, adapter: Path, folder: Path, auto_class: str, **op
             (folder / path.name).write_bytes(path.read_bytes())
     config = json.loads((base / "config.json").read_bytes())
     if not merged.config.tie_word_embeddings:
-        config["tie_word_embeddings"] = config.get("text_config", config)["tie_word_embeddings"] = (
-            False
-        )
+        for part in (config, config.get("text_config", config)):
+            part["tie_word_embeddings"] = False
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 

@@ -48,8 +48,8 @@ def _reads(reader: Any, model_type: Any) -> bool:
 def _departs(config: Config, model_type: Any) -> bool:
     """Whether it asks its own code for something that transformers' port leaves out."""
     if isinstance(text := config.get("text_config"), dict):
-        own = config_class_of((text.get("architectures") or [None])[0])
-        if _departs(text, own.model_type if own else text.get("model_type")):
+        reader = config_class_of((text.get("architectures") or [None])[0])
+        if _departs(text, reader.model_type if reader else text.get("model_type")):
             return True
     return _contradicts(config, BUILT_IN.get(model_type, {}))
 
@@ -83,7 +83,7 @@ def renamed_config(folder: Path) -> Any:
     if reader is None or own_config_class(kind) is not reader:
         return None
     # The type chooses how tensors are converted.
-    own = next((name for name in known if known[name] == reader.__name__), kind)
-    renamed = reader.from_dict({**config, "model_type": own})
-    renamed.model_type = own
+    adopted = next((name for name in known if known[name] == reader.__name__), kind)
+    renamed = reader.from_dict({**config, "model_type": adopted})
+    renamed.model_type = adopted
     return renamed

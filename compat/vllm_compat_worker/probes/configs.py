@@ -40,9 +40,9 @@ def find_lost_keys(folder: Path, trust: bool, older: dict[str, Any]) -> list[dic
     a key was lost. Its "spelling" has the older keys that bring the meaning back, if any do.
     """
     loaded = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-    own = read_config(folder, trust)
-    meant, understood = own["values"], older["values"]
-    for new in set(map(tuple, older["unknown"])) - set(own["unknown"]):
+    current = read_config(folder, trust)
+    meant, understood = current["values"], older["values"]
+    for new in set(map(tuple, older["unknown"])) - set(current["unknown"]):
         (_at(understood, new[:-1]) or {}).pop(new[-1], None)
     search = _Search(type(loaded), meant, understood)
     scopes = [scope for scope, _ in _parts(loaded)]

@@ -53,7 +53,9 @@ def complete(config: Config) -> Config:
     unset.update({k: value for k, value in OPEN.get(kind, {}).items() if config.get(k) is None})
     if kind in ROTATIONS and "rope_parameters" in config:
         nested["rope_parameters"] = {**ROTATIONS[kind], **config["rope_parameters"]}
-    copies = {key: config[own] for key, own in OTHER_NAMES.get(kind, {}).items() if own in config}
+    copies = {
+        key: config[usual] for key, usual in OTHER_NAMES.get(kind, {}).items() if usual in config
+    }
     config = {**BUILT_IN.get(kind, {}), **copies, **config, **nested, **unset}
     if kind in SECTIONS and "rope_scaling" in config:
         config["rope_scaling"] = config["rope_scaling"] or {"type": "mrope", **SECTIONS[kind]}

@@ -71,8 +71,13 @@ def attach_adapter(llm: Any, adapter: Path) -> None:
 @implements(protocol.describe_engine)
 def describe_engine(llm: Any) -> dict[str, str]:
     """Its "engine", its "attention" backend, and the "implementation" if the release says."""
-    whose = engine_api.implementation(llm)
-    return {**engine_api.running_choices(llm), **({"implementation": whose} if whose else {})}
+    model = engine_api.running_model(llm)
+    facts = engine_api.choices(llm.llm_engine, () if model is None else model.modules())
+    if model is None:  # It is in another process.
+        del facts["attention"]
+    if whose := engine_api.implementation(llm):
+        facts["implementation"] = whose
+    return facts
 
 
 @implements(protocol.tokens_past)

@@ -35,11 +35,7 @@ def make_adapter(folder: Path, model_class: str, trust: bool, settings: dict[str
     config = peft.LoraConfig(**{**usual, **settings}, init_lora_weights=False)
     adapted = peft.get_peft_model(model, config).eval()
     adapted.save_pretrained(folder / "adapter")
-    output = (
-        "logits"
-        if hasattr(model, "base_model") and model.base_model is not model
-        else "last_hidden_state"
-    )
+    output = "last_hidden_state" if model.base_model is model else "logits"
     before = forward(adapted, [5, 6, 7], output)
     merged = adapted.merge_and_unload()
     if not torch.allclose(before, forward(merged, [5, 6, 7], output), atol=1e-3):

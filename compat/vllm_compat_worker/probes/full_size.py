@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 from .. import protocol
 from ..crashes import describe
-from ..protocol import implements
-from ..releases import engine_api
+from ..protocol import Json, implements
 from ..weights.loading import FullSizeLoad
 
 
 @implements(protocol.load_at_full_size)
-def load_at_full_size(
-    folder: Path, options: dict[str, Any], adapter: Path | None
-) -> dict[str, Any]:
-    attempt, crash = FullSizeLoad(folder, **engine_api.as_objects(options)), None
+def load_at_full_size(folder: Path, options: Json, adapter: Path | None) -> Json:
+    attempt, crash = FullSizeLoad(folder, **options), None
     try:
         attempt.run(adapter)
     except Exception as error:
@@ -25,5 +21,5 @@ def load_at_full_size(
 
 
 @implements(protocol.layer_settings)
-def layer_settings(folder: Path, options: dict[str, Any]) -> dict[str, Any]:
-    return FullSizeLoad(folder, **engine_api.as_objects(options)).build().settings()
+def layer_settings(folder: Path, options: Json) -> Json:
+    return FullSizeLoad(folder, **options).build().settings()

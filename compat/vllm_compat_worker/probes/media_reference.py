@@ -185,28 +185,28 @@ def media_log_probabilities(
     results: list[MediaExpectation] = []
     for index, request in enumerate(requests):
         inputs = _processed(processor, request)
-        own = request["decoder_prompt"] or inputs["input_ids"][0].tolist()
+        processed = request["decoder_prompt"] or inputs["input_ids"][0].tolist()
         repeated, named = _repeated(processor, inputs, request), ids.get(f"{request['kind']}_token")
         is_marked = any(inputs[name].any() for name in TYPE_INPUTS if name in inputs)
         sees_ahead = is_marked and not has_axes
         if is_causal:
             inputs.update({name: inputs[name] * 0 for name in TYPE_INPUTS if name in inputs})
         answer = answers[index] if answers else None
-        prompt = answer["prompt"] if answer else own
-        counts = own.count(repeated), prompt.count(repeated)  # type: ignore[arg-type]
+        prompt = answer["prompt"] if answer else processed
+        counts = processed.count(repeated), prompt.count(repeated)  # type: ignore[arg-type]
         if answer and counts[0] == counts[1]:
-            values = _scores(model, inputs, own, answer, {repeated, *ids.values()})
+            values = _scores(model, inputs, processed, answer, {repeated, *ids.values()})
             gap = largest_gap(answer["generation"]["values"][: len(values)], values)
         else:
-            _media_logits(model, inputs, own, own)
+            _media_logits(model, inputs, processed, processed)
             values, gap = [], math.inf
-        if repeated is not None and named is not None and named not in own:  # It was ignored.
+        if repeated is not None and named is not None and named not in processed:  # It was ignored.
             raise MissingPlaceholder(
                 f"the prompt lacks the config's {request['kind']} token, {named}"
             )
         results.append(
             {
-                "prompt": own,
+                "prompt": processed,
                 "placeholders": list(counts),
                 "sees_ahead": sees_ahead,
                 "values": values,
@@ -217,22 +217,24 @@ def media_log_probabilities(
 
 
 def _scores(
-    model: Any, inputs: Json, own: Tokens, answer: MediaAnswer, special: set[int | None]
+    model: Any, inputs: Json, processed: Tokens, answer: MediaAnswer, special: set[int | None]
 ) -> list[list[float]]:
     prompt, generation = answer["prompt"], answer["generation"]
     later = generation["tokens"][:-1]
     # A placeholder that random weights generate would be taken for part of an image.
     later = later[: next((n for n, token in enumerate(later) if token in special), len(later))]
-    steps = _media_logits(model, inputs, own, prompt + later, len(later) + 1)
+    steps = _media_logits(model, inputs, processed, prompt + later, len(later) + 1)
     if later and any(name in inputs for name in TYPE_INPUTS):
-        if (_media_logits(model, inputs, own, prompt)[0] - steps[0]).abs().max() > MAX_LEAK:
+        if (_media_logits(model, inputs, processed, prompt)[0] - steps[0]).abs().max() > MAX_LEAK:
             raise NotImplementedError("its prompt sees later tokens, so one pass cannot score them")
     asked = zip(steps, generation["candidates"])
     return [step.log_softmax(-1)[candidates].tolist() for step, candidates in asked]
 
 
-def _media_logits(model: Any, inputs: Json, own: Tokens, tokens: Tokens, last: int = 1) -> Any:
-    """Run `tokens` in place of the processor's `own`, with what it says of each such token."""
+def _media_logits(
+    model: Any, inputs: Json, processed: Tokens, tokens: Tokens, last: int = 1
+) -> Any:
+    """Run `tokens` in place of the `processed` ones, with what the processor says of each."""
     given = {
         name: value.to(model.dtype)
         if torch.is_tensor(value) and value.is_floating_point()
@@ -241,10 +243,12 @@ def _media_logits(model: Any, inputs: Json, own: Tokens, tokens: Tokens, last: i
         if name != "labels"
     }
     if "input_ids" in given:
-        places = {token: n for n, token in enumerate(own)}
-        like = [n if own[n : n + 1] == [t] else places.get(t, -1) for n, t in enumerate(tokens)]
+        places = {token: n for n, token in enumerate(processed)}
+        like = [
+            n if processed[n : n + 1] == [t] else places.get(t, -1) for n, t in enumerate(tokens)
+        ]
         for name, value in given.items():
-            is_by_token = torch.is_tensor(value) and value.shape[:2] == (1, len(own))
+            is_by_token = torch.is_tensor(value) and value.shape[:2] == (1, len(processed))
             if is_by_token and not value.is_floating_point():
                 given[name] = value[:, like]
     given["input_ids" if "input_ids" in given else "decoder_input_ids"] = torch.tensor([tokens])

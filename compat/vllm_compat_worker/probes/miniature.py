@@ -20,11 +20,10 @@ from ..sizes.keys import Config
 from ..sizes.shrinking import shrink
 from ..sizes.vocabulary import pads_past_its_end, with_small_vocabulary
 from ..weights import drawing
-from ..weights.published_names import use_published_names
+from ..weights.published_names import in_published_layout, use_published_names
 from .classes import load_config, reference_class
 from .default_configs import default_for
 from .reference import trust_options, untie
-from .saving import in_published_layout
 
 
 @implements(protocol.default_config)

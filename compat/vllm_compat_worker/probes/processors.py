@@ -31,10 +31,8 @@ def generate_processor(folder: Path, trust: bool, with_tokenizer: bool) -> None:
         for path in folder.iterdir():
             if path.is_file() and path.suffix != ".safetensors":
                 shutil.copyfile(path, draft / path.name)
-        kind, config = (
-            generating.processor_class_for(draft, trust),
-            settings.flat_config(draft, trust),
-        )
+        kind = generating.processor_class_for(draft, trust)
+        config = settings.flat_config(draft, trust)
         parts = generating.default_parts(kind, draft, config)
         if with_tokenizer:
             processor = generating.write_tokenizer(kind, parts, draft, config)

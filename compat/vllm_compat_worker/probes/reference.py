@@ -11,6 +11,7 @@ import torch
 import transformers
 
 from .. import protocol
+from ..positions import spread
 from ..protocol import Generation, Json, Reference, Tokens, implements
 from .classes import load_config, renamed_config
 
@@ -104,6 +105,18 @@ def log_probabilities(
         asked = zip(steps, answer["candidates"])
         results.append([step.log_softmax(-1)[candidates].tolist() for step, candidates in asked])
     return results
+
+
+@implements(protocol.long_log_probabilities)
+def long_log_probabilities(
+    reference: Reference, prompts: list[Tokens], answers: list[Generation], stride: int
+) -> list[Any]:
+    """As `log_probabilities`, for tokens that are spread over many positions."""
+    with spread(load_reference(**reference)[0], stride) as seen:
+        expected = log_probabilities(reference, prompts, answers)
+    if stride > 1 and not seen.calls:
+        raise NotImplementedError("it has no rotary layer that takes positions")
+    return expected
 
 
 @implements(protocol.model_outputs)

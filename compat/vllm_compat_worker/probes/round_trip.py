@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import hashlib
 import logging
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import vllm
 
@@ -91,10 +91,8 @@ def send_turn(server: Any, request: Json, written: Written, chunk: int | None) -
         return _following(server.tokenizer, seen["prompt_end"], seen["text"] or "")
 
     server.core.write, server.core.chunk = write, chunk or 0
-    log, logger = LastException(), logging.getLogger("vllm")
-    with contextlib.ExitStack() as stack:
-        stack.callback(setattr, logger, "handlers", logger.handlers)
-        logger.handlers = [log]
+    log = LastException()
+    with mock.patch.object(logging.getLogger("vllm"), "handlers", [log]):
         reply = server.loop.run_until_complete(
             read_reply(server.client, request, chunk is not None)
         )

@@ -76,9 +76,7 @@ def parse_server_command(entry: str, words: list[str], config: Json, validate: b
     """Return the parsed values or the refusal. `config` is what a file named by `--config` holds."""
     parser, at_entry = parser_of(entry)
     if parser is None:
-        return Parsed(
-            error="there is no such entry point", is_about_files=False, said=[], values={}
-        )
+        return _refusal("there is no such entry point")
 
     def refuse(parser: Any, message: str) -> None:
         raise Refused(message)
@@ -100,14 +98,13 @@ def parse_server_command(entry: str, words: list[str], config: Json, validate: b
                 raise  # A bug of ours, and no fault of the command.
             text = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
             text = re.sub(r" at 0x[0-9a-f]+", "", text)  # It differs from run to run.
-            return Parsed(
-                error=" ".join(text.replace(folder + os.sep, "").split())[:MAX_ERROR]
-                or repr(error),
-                is_about_files=isinstance(error, (OSError, ImportError)),
-                said=[],
-                values={},
-            )
+            text = " ".join(text.replace(folder + os.sep, "").split())[:MAX_ERROR]
+            return _refusal(text or repr(error), isinstance(error, (OSError, ImportError)))
     return Parsed(error=None, is_about_files=False, said=[*at_entry, *said], values=values)
+
+
+def _refusal(error: str, is_about_files: bool = False) -> Parsed:
+    return Parsed(error=error, is_about_files=is_about_files, said=[], values={})
 
 
 def _validate(args: Any) -> None:

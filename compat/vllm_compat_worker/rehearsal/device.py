@@ -74,11 +74,9 @@ def without_kernels() -> Iterator[None]:
     """torch needs its own streams and events while it is imported, so they go only now."""
     from triton.runtime.jit import KernelInterface
 
-    with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.multiple(torch, Stream=Idle, Event=Idle, create=True))
-        launch = _returning(_returning(None))
-        patches.enter_context(mock.patch.object(KernelInterface, "__getitem__", launch))
-        patches.enter_context(OnMeta())
+    streams = mock.patch.multiple(torch, Stream=Idle, Event=Idle, create=True)
+    launches = mock.patch.object(KernelInterface, "__getitem__", _returning(_returning(None)))
+    with streams, launches, OnMeta():
         yield
 
 

@@ -1,4 +1,4 @@
-"""What NVIDIA's driver would offer: a library to link against, and NVML's answers."""
+"""What NVIDIA's driver would offer: a library to link against, and answers about the card."""
 
 from __future__ import annotations
 
@@ -40,8 +40,8 @@ def _empty_library() -> bytes:
     size = strings + len(names)
     # The name, the string table and its size, the symbol table and its entries' size, and the end.
     entries = struct.pack("<12Q", 14, 1, 5, strings, 10, len(names), 6, symbols, 11, 24, 0, 0)
-    with Path(sys.executable).open("rb") as own:
-        start = own.read(20)  # Its last two bytes name the processor.
+    with Path(sys.executable).open("rb") as python:
+        start = python.read(20)  # Its last two bytes name the processor.
     header = start[:16] + struct.pack("<H", 3) + start[18:]
     header += struct.pack("<I3QI6H", 1, 0, 64, 0, 0, 64, 56, 3, 0, 0, 0)
     segments = [
@@ -73,3 +73,28 @@ def answer_for(card: Card, nvml: Any) -> None:
     nvml._nvmlGetFunctionPointer = refuse
     for name, answer in answers.items():
         setattr(nvml, name, lambda *arguments, answer=answer: answer)
+
+
+def answer_humming(card: Card, module: Any) -> None:
+    """Humming, a library of quantized kernels, asks the driver by itself."""
+    major, minor = card["capability"]
+    device = types.SimpleNamespace(
+        index=0,
+        name=card["name"],
+        is_ppu=False,
+        sm_count=card["processors"],
+        sm_major=major,
+        sm_minor=minor,
+        sm_version=major * 10 + minor,
+    )
+    extension = types.SimpleNamespace(_DeviceInfo=lambda index: device)
+    module._get_device_info_extension = lambda: extension
+
+
+def compile_nothing(runtime: Any) -> None:
+    from ..weights.tracking import NeedsValues
+
+    def refuse(*arguments: Any, **named: Any) -> None:
+        raise NeedsValues("Humming would compile a kernel")
+
+    runtime.KernelRuntime.__new__ = refuse

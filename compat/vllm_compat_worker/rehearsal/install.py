@@ -11,7 +11,7 @@ from .. import protocol
 from ..protocol import Card
 from ..releases.abandoned import supply_empty_modules
 from ..standins.hooks import AfterImport, Hook
-from . import driver, humming
+from . import driver
 
 SETTINGS = {
     "FLASHINFER_DISABLE_JIT": "1",
@@ -39,8 +39,8 @@ def describe_card(card: Card) -> None:
     hooks: dict[str, Hook] = {
         "pynvml": functools.partial(driver.answer_for, card),
         "vllm.third_party.pynvml": functools.partial(driver.answer_for, card),
-        "humming.utils.device": functools.partial(humming.answer_for, card),
-        "humming.jit.runtime": humming.compile_nothing,
+        "humming.utils.device": functools.partial(driver.answer_humming, card),
+        "humming.jit.runtime": driver.compile_nothing,
         "triton": tune_without_a_driver,
         "triton.runtime.autotuner": define_without_a_driver,
         "vllm.model_executor.models.registry": inspect_models_in_process,

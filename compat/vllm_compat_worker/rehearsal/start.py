@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import importlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -13,14 +11,21 @@ import torch
 import vllm
 
 from ..releases import engine_api
-from ..weights.loading import Finished, FullSizeLoad, Wrap
+from ..weights.loading import Finished, FullSizeLoad, release_modules
 from ..weights.quantized import QuantizedLoad
 from ..weights.tracking import KernelSkipper, NeedsValues
-from . import memory, ranks
+from . import ranks
 from .device import without_kernels
 
 # The search for the least memory that the release accepts: its range, and how close it comes.
 MOST_BYTES, PRECISION = 2**44, 2**22
+GIB = 2**30
+# CUDA's context and its libraries' workspaces, and as much again for talking to other cards.
+CONTEXT_BYTES = GIB
+# Sampling keeps about this many float32 copies of a batch's logits.
+LOGIT_COPIES = 10
+# A layer's live values for one token, as multiples of its widest projection and of the model's width.
+PROJECTION_COPIES, STATE_COPIES = 1.5, 4
 
 
 class _Accepted(BaseException):
@@ -45,9 +50,8 @@ class Rehearsal(FullSizeLoad):
     """One rank's start. `facts` has what the release chose, and fills up even if it then refuses."""
 
     def __init__(self, folder: Any, rank: int = 0, **options: Any) -> None:
-        options = engine_api.as_objects(options)
         # Offloading would really copy the weights.
-        self._offloaded = int(options.pop("cpu_offload_gb", 0) * memory.GIB)
+        self._offloaded = int(options.pop("cpu_offload_gb", 0) * GIB)
         super().__init__(folder, **options)
         self.rank = rank
         self.facts: dict[str, Any] = {}
@@ -72,14 +76,14 @@ class Rehearsal(FullSizeLoad):
                 raise
         return self
 
-    def _watch(self, wrap: Wrap) -> None:
-        super()._watch(wrap)
-        wrap(vllm.EngineArgs, "create_engine_config", self._configure)
-        for module in _modules("v1.engine.core", "engine.llm_engine"):
+    def _watch(self) -> None:
+        super()._watch()
+        self._wrap(vllm.EngineArgs, "create_engine_config", self._configure)
+        for module in release_modules("v1.engine.core", "engine.llm_engine"):
             for engine in filter(None, map(vars(module).get, ("EngineCore", "LLMEngine"))):
                 if "_initialize_kv_caches" in vars(engine):
-                    wrap(engine, "_initialize_kv_caches", self._size_cache)
-        for module in _modules("v1.worker.gpu_worker", "worker.worker"):
+                    self._wrap(engine, "_initialize_kv_caches", self._size_cache)
+        for module in release_modules("v1.worker.gpu_worker", "worker.worker"):
             replacements: dict[str, Callable[..., Any]] = {
                 "determine_available_memory": lambda *given: self._room,
                 "determine_num_available_blocks": self._count_blocks,
@@ -87,9 +91,9 @@ class Rehearsal(FullSizeLoad):
                 "_init_cache_engine": _accept,
             }
             for name in replacements.keys() & vars(module.Worker).keys():
-                wrap(module.Worker, name, replacements[name])
-        for module in _modules("executor.gpu_executor"):
-            wrap(module.GPUExecutor, "_init_executor", _start_one_worker)
+                self._wrap(module.Worker, name, replacements[name])
+        for module in release_modules("executor.gpu_executor"):
+            self._wrap(module.GPUExecutor, "_init_executor", _start_one_worker)
 
     def _configure(self, create: Callable[..., Any], *given: Any, **named: Any) -> Any:
         """Defaults are those of `vllm serve`, and this process is the only worker."""
@@ -99,7 +103,7 @@ class Rehearsal(FullSizeLoad):
 
             call.arguments["usage_context"] = UsageContext.OPENAI_API_SERVER
         self.config = config = create(*call.args, **call.kwargs)
-        has_uni = any(_modules("executor.uniproc_executor", "v1.executor.uniproc_executor"))
+        has_uni = any(release_modules("executor.uniproc_executor", "v1.executor.uniproc_executor"))
         if config.parallel_config.world_size > 1:
             config.parallel_config.distributed_executor_backend = "uni" if has_uni else None
         self._note_choices()
@@ -116,12 +120,12 @@ class Rehearsal(FullSizeLoad):
 
     def _loaded(self) -> None:
         self.stage = "engine"
-        self.facts["weights"] = max(memory.weight_bytes(self.model) - self._offloaded, 0)
+        self.facts["weights"] = max(weight_bytes(self.model) - self._offloaded, 0)
 
     def _arrange(self, arrange: Callable[..., Any], *given: Any, **named: Any) -> None:
         """This is where a release quantizes as it loads, so it decides the size of the weights."""
         self._tracking.close()
-        self.facts["weights_as_loaded"] = memory.weight_bytes(self.model) - self._offloaded
+        self.facts["weights_as_loaded"] = weight_bytes(self.model) - self._offloaded
         self.note_parameters()
         try:
             with KernelSkipper():
@@ -133,7 +137,7 @@ class Rehearsal(FullSizeLoad):
         if "weights" not in self.facts:
             raise NeedsValues("the model came through a loader that was not watched")
         self.facts.update(engine_api.choices(engine, self.model.modules()))
-        self.facts["margin"] = memory.activation_bytes(self.model, self.config)
+        self.facts["margin"] = activation_bytes(self.model, self.config)
 
     def _started(self, llm: Any) -> None:
         """The first engine gives a pooling model no cache, and sets no limit on its memory."""
@@ -203,7 +207,27 @@ def _start_one_worker(start: Callable[..., Any], executor: Any) -> None:
         start(executor)
 
 
-def _modules(*names: str) -> Iterator[Any]:
-    for name in names:
-        with contextlib.suppress(ModuleNotFoundError):
-            yield importlib.import_module(f"vllm.{name}")
+def weight_bytes(model: Any) -> int:
+    """Tensors that share their storage, as tied embeddings do, count once."""
+    storages = [t.untyped_storage() for t in (*model.parameters(), *model.buffers())]
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+def activation_bytes(model: Any, config: Any) -> int:
+    """An estimate of what vLLM would measure by running its largest batch."""
+    scheduler, settings = config.scheduler_config, config.model_config
+    widest = max(
+        (
+            getattr(layer, "output_size_per_partition", 0)
+            for layer in model.modules()
+            if hasattr(layer, "gather_output")
+        ),
+        default=0,
+    )
+    values = PROJECTION_COPIES * widest + STATE_COPIES * settings.get_hidden_size()
+    forward = scheduler.max_num_batched_tokens * values * settings.dtype.itemsize
+    sampling = 0
+    if hasattr(model, "compute_logits") and getattr(settings, "runner_type", "") != "pooling":
+        sampling = scheduler.max_num_seqs * settings.get_vocab_size() * 4 * LOGIT_COPIES
+    contexts = 1 if config.parallel_config.world_size == 1 else 2
+    return int(max(forward, sampling)) + contexts * CONTEXT_BYTES

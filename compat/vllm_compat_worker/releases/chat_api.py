@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
 import inspect
 import sys
 import types
@@ -11,6 +10,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import vllm
+
+from .server_api import part
 
 PLACES = {
     "ChatCompletionRequest": ("openai.chat_completion.protocol", "openai.protocol"),
@@ -76,13 +77,12 @@ class ChatHandler:
             configure(settings)
 
     def _load_tokenizer(self, folder: str, trust: bool) -> Any:
-        if make_renderer := member("vllm.renderers.registry", "renderer_from_config"):
+        if make_renderer := part("renderer_from_config", "renderers.registry"):
             takes_model_config = "ModelConfig" in str(inspect.signature(make_renderer))
             config = self.config.model_config if takes_model_config else self.config
             self.known["renderer"] = make_renderer(config)
             return self.known["renderer"].tokenizer
-        get = member("vllm.tokenizers", "get_tokenizer")
-        get = get or member("vllm.transformers_utils.tokenizer", "get_tokenizer")
+        get = part("get_tokenizer", "tokenizers", "transformers_utils.tokenizer")
         return get(folder, trust_remote_code=trust)
 
     async def _build(self) -> tuple[Any, Callable[[Any], Awaitable[Any]]]:
@@ -128,17 +128,7 @@ class ChatHandler:
 
 
 def find(name: str) -> Any:
-    modules = (f"vllm{p}" if p.startswith(".") else f"vllm.entrypoints.{p}" for p in PLACES[name])
-    return next(filter(None, (member(module, name) for module in modules)), None)
-
-
-def member(module: str, name: str) -> Any:
-    try:
-        return getattr(importlib.import_module(module), name, None)
-    except ModuleNotFoundError as error:
-        if not module.startswith(error.name or "?"):
-            raise
-        return None
+    return part(name, *(p[1:] if p.startswith(".") else f"entrypoints.{p}" for p in PLACES[name]))
 
 
 def _construct(kind: Any, known: dict[str, Any]) -> Any:

@@ -66,14 +66,6 @@ def choices(engine: Any, layers: Iterable[Any]) -> dict[str, str]:
     }
 
 
-def running_choices(llm: Any) -> dict[str, str]:
-    """`choices` for a started `LLM`. The attention is left out if the model is in another process."""
-    engine, model = llm.llm_engine, running_model(llm)
-    if model is None:
-        return {"engine": choices(engine, ())["engine"]}
-    return choices(engine, model.modules())
-
-
 def running_model(llm: Any) -> Any:
     """The model of a started `LLM`, or None if that is in another process."""
     try:

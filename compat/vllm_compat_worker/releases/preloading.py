@@ -56,7 +56,6 @@ REFERENCE_MODULES = (
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
     "vllm_compat_worker.probes.reference",
-    "vllm_compat_worker.probes.long_reference",
     "vllm_compat_worker.probes.miniature",
     "vllm_compat_worker.probes.tokenizer",
 )
@@ -76,8 +75,8 @@ FIRST_CALLS: dict[str, Callable[[Any], object]] = {
 def preload(device: str) -> None:
     with_vllm = device in DEVICE_MODULES
     _list_plugins_once()
-    own = (*ENGINE_MODULES, *DEVICE_MODULES[device], *RUNNER_MODULES) if with_vllm else ["peft"]
-    for name in (*own, *REFERENCE_MODULES):
+    first = (*ENGINE_MODULES, *DEVICE_MODULES[device], *RUNNER_MODULES) if with_vllm else ["peft"]
+    for name in (*first, *REFERENCE_MODULES):
         # A failed import fails again in the child, which reports it.
         with contextlib.suppress(Exception):
             importlib.import_module(name)

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
-
-from .chat_api import member
 
 MODULES = (
     "entrypoints.launchers.api_server.entry",
@@ -27,8 +26,14 @@ MANAGERS = {
 @functools.cache
 def part(name: str, *modules: str) -> Any:
     """Return `name` from the first of these modules that has it, or None."""
-    found = (member(f"vllm.{module}", name) for module in modules or MODULES)
-    return next(filter(None, found), None)
+    for module in modules or MODULES:
+        try:
+            if found := getattr(importlib.import_module(f"vllm.{module}"), name, None):
+                return found
+        except ModuleNotFoundError as error:
+            if not f"vllm.{module}".startswith(error.name or "?"):
+                raise
+    return None
 
 
 def call_by_names(function: Callable[..., Any], **known: Any) -> Any:

@@ -52,11 +52,6 @@ class ScriptedServer:
         self._engine_key = self._engine_arguments = None
         self._running = contextlib.AsyncExitStack()
 
-    @property
-    def core(self) -> ScriptedCore:
-        core: ScriptedCore = self.engine.engine_core
-        return core
-
     def start(self, folder: Path, flags: list[str]) -> None:
         """Start anew with these flags. Raises whatever would stop the real server."""
         if folder != self._folder:
@@ -78,6 +73,7 @@ class ScriptedServer:
             await self._running.aclose()
             building = part("build_async_engine_client")(args)
             self.engine = await self._running.enter_async_context(building)
+            self.core: ScriptedCore = self.engine.engine_core
             self.core.engine = self.engine
             self._engine_key, self._engine_arguments = key, args
         # Building the engine fills some of the arguments in.

@@ -132,10 +132,8 @@ def _narrower(config: Config, keep_head_size: bool) -> Config:
         new_heads, new_kv_heads = heads, kv_heads
     # The model's own head size keeps its rotary settings valid.
     head_size = first_size(config, HEAD_SIZE) or width // heads
-    if config.keys() & {
-        "kv_lora_rank",
-        "qk_rope_head_dim",
-    }:  # Latent attention names its head sizes separately.
+    # Latent attention names its head sizes separately.
+    if config.keys() & {"kv_lora_rank", "qk_rope_head_dim"}:
         new_width = min(width, 256)
     else:
         if head_size not in COMMON_HEAD_SIZES and not keep_head_size:
@@ -199,8 +197,8 @@ def _fit_exceptions(by_layer: Config, small: Config) -> Config:
     """No layer has more heads, or a wider network, than the others now have."""
     limits = sizes_of(small, (*HEADS, *KV_HEADS, *INNER_WIDTHS))
     return {
-        layer: {**own, **{k: min(size, limits[k]) for k, size in sizes_of(own, (*limits,)).items()}}
-        for layer, own in by_layer.items()
+        layer: {**sizes, **{k: min(n, limits[k]) for k, n in sizes_of(sizes, (*limits,)).items()}}
+        for layer, sizes in by_layer.items()
         if int(layer) < first_size(small, LAYERS)
     }
 

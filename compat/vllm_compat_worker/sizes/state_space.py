@@ -15,7 +15,6 @@ STATE_HEADS = (
 STATE_GROUPS = ("mamba_n_groups", "mamba_ngroups", "n_groups")
 STATE_SIZES = ("mamba_d_state", "ssm_state_size", "state_size")
 EXPERT_WIDTHS = ("moe_latent_size", "moe_shared_expert_intermediate_size")
-CONVOLUTION_WIDTHS = ("conv_dim", "conv_dim_out", "block_dim")
 LINEAR_HEAD_SIZES = ("linear_key_head_dim", "linear_value_head_dim")
 HEADS = 4
 INNER_WIDTH = 128
@@ -30,8 +29,8 @@ def fit(full: Config, small: Config) -> Config:
     has_state = sizes_of(full, (*STATE_SIZES, "mamba_expand"))
     if first_size(small, WIDTH) != first_size(full, WIDTH):
         changes.update(_delta_net(full))
-        if "conv_L_cache" in full:
-            changes.update(_short_convolution(full, small))
+        if "conv_L_cache" in full and (inner := first_size(full, ("block_ff_dim",))):
+            changes["block_ff_dim"] = min(inner, INNER_WIDTH)
         if has_state:
             changes.update(_state_space(full, small))
     if has_state:
@@ -40,12 +39,12 @@ def fit(full: Config, small: Config) -> Config:
 
 
 def _state_space(full: Config, small: Config) -> Config:
-    own = _heads_of_their_own(full)
+    heads = _heads_of_their_own(full)
     # Several groups stay several, and each still serves several heads.
-    count = next(iter(own.values()), 0)
-    groups = {key: math.gcd(n, count, 2) for key, n in sizes_of(full, STATE_GROUPS).items() if own}
+    count = next(iter(heads.values()), 0)
+    groups = {k: math.gcd(n, count, 2) for k, n in sizes_of(full, STATE_GROUPS).items() if heads}
     return {
-        **(own or _heads_that_fill_the_width(full, small)),
+        **(heads or _heads_that_fill_the_width(full, small)),
         **groups,
         **_shared_attention(full, small),
         **{key: min(size, STATE_SIZE) for key, size in sizes_of(full, STATE_SIZES).items()},
@@ -102,14 +101,6 @@ def _heads_that_fill_the_width(full: Config, small: Config) -> Config:
             size = math.gcd(size, total // HEADS if total % HEADS == 0 else total)
             return {keys[0]: total // size, keys[1]: size}
     return {}
-
-
-def _short_convolution(full: Config, small: Config) -> Config:
-    same = [
-        k for k, n in sizes_of(full, CONVOLUTION_WIDTHS).items() if n == first_size(full, WIDTH)
-    ]
-    inner = {key: min(size, INNER_WIDTH) for key, size in sizes_of(full, ("block_ff_dim",)).items()}
-    return {**dict.fromkeys(same, first_size(small, WIDTH)), **inner}
 
 
 def _delta_net(full: Config) -> Config:

@@ -29,14 +29,14 @@ def fit(full: Config, small: Config) -> Config:
     for key, tower in full.items():
         if TOWER.fullmatch(key) and isinstance(tower, dict):
             fitted = {**tower, **small[key]}
-            own = {
+            resized = {
                 **_own_width(tower, fitted, *widths),
                 **_following(tower, OUTPUT_WIDTHS, *widths),
                 **_layer_numbers(tower, fitted, first_size(small_text, LAYERS)),
                 # A tower that vLLM leaves to transformers would be built in this, not in float32.
                 **dict.fromkeys(tower.keys() & {"dtype", "torch_dtype"}),
             }
-            changes[key] = {**small[key], **{k: v for k, v in own.items() if v != fitted[k]}}
+            changes[key] = {**small[key], **{k: v for k, v in resized.items() if v != fitted[k]}}
             merged = map(_merged_width, (tower, fitted))
             changes.update(_following(full, ("out_hidden_size",), *merged))
             changes.update(_following(full, OUTPUT_WIDTHS, *widths))

@@ -16,10 +16,10 @@ def stand_in(**neutral: Any) -> Callable[[Kernel], Kernel]:
     """Let a function take further arguments, after its own, each only at its neutral value."""
 
     def decorate(function: Kernel) -> Kernel:
-        own = inspect.signature(function)
+        declared = inspect.signature(function)
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         more = [inspect.Parameter(name, kind, default=value) for name, value in neutral.items()]
-        signature = own.replace(parameters=[*own.parameters.values(), *more])
+        signature = declared.replace(parameters=[*declared.parameters.values(), *more])
 
         # An unknown argument fails in this frame, so it is not taken for vLLM's fault.
         @functools.wraps(function)

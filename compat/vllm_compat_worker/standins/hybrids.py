@@ -7,9 +7,7 @@ import inspect
 from typing import Any
 from unittest import mock
 
-import torch
-
-from . import convolution, delta_rule, first_engine, latent, state_space
+from . import convolution, delta_rule, first_engine, state_space
 from .hooks import Hook, replacing
 from .views import hide_cpu_platform, keep_tensors_on_cpu
 
@@ -17,17 +15,6 @@ LAYERS, MODELS = "vllm.model_executor.layers", "vllm.model_executor.models"
 LINEAR_ATTENTION = (f"{LAYERS}.fla.ops", "vllm.third_party.flash_linear_attention.ops")
 KDA = "vllm.models.kimi_k3.nvidia.ops.third_party.kda"
 SMALLEST_BLOCK = 16
-
-
-def register_kernels(ops: Any) -> None:
-    for kernel in (
-        convolution.causal_conv1d_update_cpu_vec,
-        latent.fused_kimi_k3_mla_decode_q_concat_kv_cache_insert,
-        latent.fused_kimi_k3_mla_key_concat_kv_cache_insert,
-        state_space.mamba_chunk_scan_fwd_cpu,
-        state_space.selective_state_update_cpu,
-    ):
-        setattr(torch.ops._C, kernel.__name__, kernel)
 
 
 def replace_chunked_scan(module: Any) -> None:
@@ -115,8 +102,6 @@ DELTA_RULES = {
 }
 HOOKS: dict[str, Hook] = {
     "triton.runtime.autotuner": define_without_a_driver,
-    "vllm._cpu_ops": register_kernels,
-    "vllm._custom_ops": register_kernels,
     "vllm.platforms.cpu": allow_hybrid_caches,
     "vllm.worker.cpu_model_runner": first_engine.pass_inner_state,
     "vllm.worker.cpu_pooling_model_runner": first_engine.pass_inner_state_for_pooling,

@@ -13,32 +13,9 @@ from unittest import mock
 
 import torch
 
-from . import interpreting, latent, sampling, sdpa
-from .attention import (
-    IpexPagedAttention,
-    compute_slot_mapping_kernel_impl,
-    concat_and_cache_mla,
-    cpu_attention_with_kv_cache,
-    cpu_attn_reshape_and_cache,
-    mla_decode_kvcache,
-    paged_attention_v1,
-    reshape_and_cache,
-    varlen_attention,
-)
+from . import attention, convolution, interpreting, latent, layers, sampling, sdpa, state_space
 from .hooks import AfterImport, Hook, replace_by_argument_names, replacing, supply_module
 from .hybrids import HOOKS as HYBRID_HOOKS
-from .layers import (
-    activation_kernels,
-    batched_rotary_embedding,
-    cpu_fused_moe,
-    fused_add_rms_norm,
-    heed_routing_bias,
-    prepack_moe_weight,
-    rms_norm,
-    rotary_embedding,
-    route_experts_as_on_gpu,
-    use_portable_experts,
-)
 from .sparse.install import HOOKS as SPARSE_HOOKS
 
 CPU_SETTINGS = {
@@ -120,16 +97,21 @@ def adjust_cpu_platform(module: Any) -> None:
 
 
 def register_kernels(ops: Any) -> None:
-    kernels: dict[str, Any] = activation_kernels()
+    kernels: dict[str, Any] = layers.activation_kernels()
     for kernel in (
-        batched_rotary_embedding,
-        compute_slot_mapping_kernel_impl,
-        fused_add_rms_norm,
-        mla_decode_kvcache,
-        paged_attention_v1,
-        prepack_moe_weight,
-        rms_norm,
-        rotary_embedding,
+        attention.compute_slot_mapping_kernel_impl,
+        attention.mla_decode_kvcache,
+        attention.paged_attention_v1,
+        convolution.causal_conv1d_update_cpu_vec,
+        latent.fused_kimi_k3_mla_decode_q_concat_kv_cache_insert,
+        latent.fused_kimi_k3_mla_key_concat_kv_cache_insert,
+        layers.batched_rotary_embedding,
+        layers.fused_add_rms_norm,
+        layers.prepack_moe_weight,
+        layers.rms_norm,
+        layers.rotary_embedding,
+        state_space.mamba_chunk_scan_fwd_cpu,
+        state_space.selective_state_update_cpu,
     ):
         kernels[kernel.__name__] = kernel
     for name in ("get_scheduler_metadata", "init_cpu_memory_env", "init_cpu_threads_env"):
@@ -137,12 +119,12 @@ def register_kernels(ops: Any) -> None:
     for name, function in kernels.items():
         setattr(torch.ops._C, name, function)
     torch.ops._C_utils.init_cpu_threads_env = kernels["init_cpu_threads_env"]
-    torch.ops._C_cache_ops.reshape_and_cache = reshape_and_cache
-    torch.ops._C_cache_ops.concat_and_cache_mla = concat_and_cache_mla
-    torch.ops._C_cpu.mla_decode_kvcache = mla_decode_kvcache
-    replace_by_argument_names(ops, cpu_attention_with_kv_cache)
-    replace_by_argument_names(ops, cpu_attn_reshape_and_cache)
-    replace_by_argument_names(ops, cpu_fused_moe)
+    torch.ops._C_cache_ops.reshape_and_cache = attention.reshape_and_cache
+    torch.ops._C_cache_ops.concat_and_cache_mla = attention.concat_and_cache_mla
+    torch.ops._C_cpu.mla_decode_kvcache = attention.mla_decode_kvcache
+    replace_by_argument_names(ops, attention.cpu_attention_with_kv_cache)
+    replace_by_argument_names(ops, attention.cpu_attn_reshape_and_cache)
+    replace_by_argument_names(ops, layers.cpu_fused_moe)
 
 
 def supply_ipex_attention(backend: Any) -> None:
@@ -151,7 +133,7 @@ def supply_ipex_attention(backend: Any) -> None:
     chooser: Any = backend if hasattr(backend, "_use_ipex") else borrowed
     if chooser is not None:
         name = "intel_extension_for_pytorch.llm.modules"
-        chooser.ipex_modules = supply_module(name, PagedAttention=IpexPagedAttention)
+        chooser.ipex_modules = supply_module(name, PagedAttention=attention.IpexPagedAttention)
         chooser._use_ipex = True
     if borrowed is not None and chooser is borrowed:
         for user in (backend, sys.modules["vllm.attention.backends.torch_sdpa"]):
@@ -160,7 +142,7 @@ def supply_ipex_attention(backend: Any) -> None:
 
 def supply_ipex_prefill(module: Any) -> None:
     if hasattr(module, "ipex_ops"):
-        module.ipex_ops.varlen_attention = staticmethod(varlen_attention)
+        module.ipex_ops.varlen_attention = staticmethod(attention.varlen_attention)
 
 
 def waive_fast_allocators(module: Any) -> None:
@@ -181,9 +163,9 @@ HOOKS: dict[str, Hook] = {
     "vllm._cpu_ops": register_kernels,
     "vllm._custom_ops": register_kernels,
     "vllm._ipex_ops": supply_ipex_prefill,
-    "vllm.model_executor.layers.fused_moe.cpu_fused_moe": use_portable_experts,
-    "vllm.model_executor.layers.fused_moe.layer": route_experts_as_on_gpu,
-    "vllm.model_executor.layers.fused_moe.router.cpu_router": heed_routing_bias,
+    "vllm.model_executor.layers.fused_moe.cpu_fused_moe": layers.use_portable_experts,
+    "vllm.model_executor.layers.fused_moe.layer": layers.route_experts_as_on_gpu,
+    "vllm.model_executor.layers.fused_moe.router.cpu_router": layers.heed_routing_bias,
     "vllm.model_executor.models.registry": inspect_models_in_process,
     "vllm.platforms": choose_cpu_plugin,
     "vllm.platforms.cpu": adjust_cpu_platform,

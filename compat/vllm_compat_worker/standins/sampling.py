@@ -53,8 +53,8 @@ class Ranks:
 
 def score_at_once(module: Any) -> None:
     """Only kernels that still take the arguments that we know are replaced."""
-    own = getattr(module, "compute_token_logprobs", None)
-    if own and list(inspect.signature(own).parameters) == ["logits", "token_ids"]:
+    original = getattr(module, "compute_token_logprobs", None)
+    if original and list(inspect.signature(original).parameters) == ["logits", "token_ids"]:
         module.compute_token_logprobs = compute_token_logprobs
     names = getattr(getattr(module, "_ranks_kernel", None), "arg_names", None)
     if names == [*RANKS_ARGUMENTS, "BLOCK_SIZE"]:

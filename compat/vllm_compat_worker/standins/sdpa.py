@@ -20,7 +20,6 @@ from torch import Tensor
 
 from .attention import IpexPagedAttention, attend, in_layer
 from .batches import spans
-from .encoders import attend_both_ways
 from .hooks import supply_module
 from .views import View
 
@@ -109,6 +108,25 @@ def complete_second_engine(module: Any) -> None:
     complete_attention(module)
     take_any_order(module)
     attend_both_ways(module)
+
+
+def attend_both_ways(module: Any) -> None:
+    """For encoders: the CPU's backend asks the batch if it is causal, and the GPU's ask the layer."""
+    backend = getattr(module, "CPUAttentionBackendImpl", None)
+    if backend is None:
+        return
+    forward, signature = backend.forward, inspect.signature(backend.forward)
+
+    @functools.wraps(forward)
+    def by_layer(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = signature.bind(self, *args, **kwargs)
+        metadata = call.arguments["attn_metadata"]
+        if metadata is not None and self.attn_type in ("encoder", "encoder_only"):
+            call.arguments["attn_metadata"] = metadata = copy.copy(metadata)
+            metadata.causal = False
+        return forward(*call.args, **call.kwargs)
+
+    backend.forward = by_layer
 
 
 def only_reading(metadata: Any) -> Any:

@@ -37,8 +37,6 @@ def leaving_large_ones_blank() -> Iterator[None]:
 
         return maybe_fill
 
-    with contextlib.ExitStack() as stack:
-        for name in ("normal_", "uniform_"):
-            fill = unless_large(getattr(torch.Tensor, name))
-            stack.enter_context(mock.patch.object(torch.Tensor, name, fill))
+    fills = {name: unless_large(getattr(torch.Tensor, name)) for name in ("normal_", "uniform_")}
+    with mock.patch.multiple(torch.Tensor, **fills):
         yield

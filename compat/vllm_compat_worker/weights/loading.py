@@ -11,14 +11,13 @@ from unittest import mock
 import torch
 import vllm
 
+from ..releases.engine_api import as_objects
 from .empty_reads import EmptyReads
 from .tracking import Tracker
 
 # A release has its default loader in some of these.
 LOADER_MODULES = ("loader", "base_loader", "default_loader", "dummy_loader")
 LOADERS = ("DefaultModelLoader", "DummyModelLoader")
-# Replaces an owner's function by one that gets the real function first.
-Wrap = Callable[[Any, str, Callable[..., Any]], None]
 PLAIN = (bool, int, float, str, type(None))
 
 
@@ -33,7 +32,7 @@ class FullSizeLoad:
     loaders: tuple[str, ...] = LOADERS
 
     def __init__(self, folder: Any, **options: Any) -> None:
-        self.folder, self.options = str(folder), options
+        self.folder, self.options = str(folder), as_objects(options)
         self.model: Any = None
         self.tracker = Tracker()
         self.reads = EmptyReads(self.tracker)
@@ -41,6 +40,7 @@ class FullSizeLoad:
         self.stage = "engine"
         self._adapter: str | None = None
         self._stops_when_built = False
+        self._patches = contextlib.ExitStack()
         self._tracking = contextlib.ExitStack()
         self._parameters: dict[str, Any] = {}
         self._buffers: list[Any] = []
@@ -48,7 +48,8 @@ class FullSizeLoad:
     def run(self, adapter: Any = None) -> FullSizeLoad:
         """Load the weights, and then any LoRA `adapter`. Raises what the release raises."""
         self._adapter = str(adapter) if adapter else None
-        with self._patched(), contextlib.suppress(Finished):
+        with self._patches, contextlib.suppress(Finished):
+            self._watch()
             self._started(vllm.LLM(self.folder, **self.options))
         self.stage = "done"
         return self
@@ -92,9 +93,7 @@ class FullSizeLoad:
         found = {}
         for path, module in self.model.named_modules():
             # An attention layer keeps some of its settings in its backend.
-            for holder in filter(
-                None, [vars(module), getattr(vars(module).get("impl"), "__dict__", {})]
-            ):
+            for holder in (vars(module), getattr(vars(module).get("impl"), "__dict__", {})):
                 for name, value in holder.items():
                     parts = value if isinstance(value, (list, tuple)) else [value]
                     if not name.startswith("_") and all(isinstance(p, PLAIN) for p in parts):
@@ -109,34 +108,29 @@ class FullSizeLoad:
             self._parameters = {name: parameter.detach() for name, parameter in named}
             self._buffers = list(self.model.buffers())
 
-    @contextlib.contextmanager
-    def _patched(self) -> Iterator[None]:
-        with contextlib.ExitStack() as patches:
+    def _wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+        """Until the run ends, replace the owner's function by one that gets the real one first."""
+        real = getattr(owner, name)
+        wrapped = lambda *arguments, **named: wrapper(real, *arguments, **named)  # noqa: E731
+        self._patches.enter_context(mock.patch.object(owner, name, wrapped))
 
-            def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-                real = getattr(owner, name)
-                wrapped = lambda *arguments, **named: wrapper(real, *arguments, **named)  # noqa: E731
-                patches.enter_context(mock.patch.object(owner, name, wrapped))
-
-            self._watch(wrap)
-            yield
-
-    def _watch(self, wrap: Wrap) -> None:
+    def _watch(self) -> None:
         replacements = {
             "initialize_model": self._initialize_model,
             "process_weights_after_loading": self._arrange,
             "initialize_dummy_weights": lambda *arguments, **named: None,
         }
-        for module in _loader_modules(*self.loader_modules):
+        paths = (f"model_executor.model_loader.{name}" for name in self.loader_modules)
+        for module in release_modules(*paths):
             for name, value in vars(module).copy().items():
                 if name.lstrip("_") in replacements:
-                    wrap(module, name, replacements[name.lstrip("_")])
+                    self._wrap(module, name, replacements[name.lstrip("_")])
                 if name in self.loaders and value.__module__ == module.__name__:
-                    wrap(value, "load_model", self._load_model)
+                    self._wrap(value, "load_model", self._load_model)
         if self._adapter:
             from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
-            wrap(LRUCacheWorkerLoRAManager, "create_lora_manager", self._add_adapter)
+            self._wrap(LRUCacheWorkerLoRAManager, "create_lora_manager", self._add_adapter)
 
     def _arrange(self, arrange: Callable[..., Any], *given: Any, **named: Any) -> None:
         """The step that arranges the values for the kernels is left out."""
@@ -184,7 +178,8 @@ class FullSizeLoad:
         raise Finished
 
 
-def _loader_modules(*names: str) -> Iterator[Any]:
+def release_modules(*names: str) -> Iterator[Any]:
+    """Import those of these modules of vLLM that the release has."""
     for name in names:
         with contextlib.suppress(ModuleNotFoundError):
-            yield importlib.import_module(f"vllm.model_executor.model_loader.{name}")
+            yield importlib.import_module(f"vllm.{name}")

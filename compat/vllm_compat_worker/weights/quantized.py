@@ -10,9 +10,8 @@ import torch
 import vllm
 import vllm.config
 
-from ..releases import engine_api
 from .empty_reads import EmptyReads
-from .loading import LOADER_MODULES, LOADERS, FullSizeLoad, Wrap
+from .loading import LOADER_MODULES, LOADERS, FullSizeLoad
 from .names import pattern
 from .tracking import Guesser, KernelSkipper
 
@@ -35,7 +34,7 @@ class QuantizedLoad(FullSizeLoad):
     loaders = (*LOADERS, "BitsAndBytesModelLoader")
 
     def __init__(self, folder: Any, **options: Any) -> None:
-        super().__init__(folder, **engine_api.as_objects(options))
+        super().__init__(folder, **options)
         self.tracker: Guesser = Guesser()
         self.reads = EmptyReads(self.tracker)
         # The release's name for the quantization that it found.
@@ -45,9 +44,9 @@ class QuantizedLoad(FullSizeLoad):
 
     def report(self) -> dict[str, Any]:
         found: dict[str, Any] = {"method": self.method, "has_guessed": self.tracker.has_guessed}
-        if self.stage != "done":
-            return {**super().report(), **found}
-        found.update(quantized_layers=self.quantized_layers(), gaps=self.gaps(), casts=self.casts())
+        if self.stage == "done":
+            found["quantized_layers"] = self.quantized_layers()
+            found.update(gaps=self.gaps(), casts=self.casts())
         return {**super().report(), **found}
 
     def quantized_layers(self) -> list[str]:
@@ -80,13 +79,13 @@ class QuantizedLoad(FullSizeLoad):
             for name, modules in self._stateless()
         ]
 
-    def _watch(self, wrap: Wrap) -> None:
-        super()._watch(wrap)
-        wrap(vllm.EngineArgs, "create_engine_config", self._configure)
+    def _watch(self) -> None:
+        super()._watch()
+        self._wrap(vllm.EngineArgs, "create_engine_config", self._configure)
         # For some models a release opens the processor's files just to learn that it needs none.
         settings, asking = vllm.config.ModelConfig, "_supports_multimodal_inputs"
         if self.options.get("language_model_only") and hasattr(settings, asking):
-            wrap(settings, asking, lambda *given: False)
+            self._wrap(settings, asking, lambda *given: False)
 
     def _configure(self, create: Callable[..., Any], *given: Any, **named: Any) -> Any:
         config = create(*given, **named)
@@ -114,11 +113,11 @@ class QuantizedLoad(FullSizeLoad):
             leaf = name.rpartition(".")[2]
             stem = name.removesuffix(PROJECTION.sub("", leaf, count=1))
             main = next((stem + end for end in MAIN if stem + end in self._parameters), name)
-            own = self._feeders(name)
+            feeders = self._feeders(name)
             if name != main:
-                if not own or own < self._feeders(main):
-                    yield name, self._feeders(main) - own
-            elif not own or self._lacks_a_part(name, len(own)):
+                if not feeders or feeders < self._feeders(main):
+                    yield name, self._feeders(main) - feeders
+            elif not feeders or self._lacks_a_part(name, len(feeders)):
                 yield name, set()
 
     def _lacks_a_part(self, name: str, count: int) -> bool:

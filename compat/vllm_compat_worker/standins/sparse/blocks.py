@@ -125,9 +125,9 @@ def minimax_m3_index_topk(
     """The first and the last blocks that a token sees are always among its picks."""
     for row, _, seen in _tokens(starts, cached):
         visible = -(-seen // size)
-        own = scores[:, row, :visible].clone()
-        own[:, :first_blocks] = own[:, max(visible - last_blocks, 0) :] = torch.inf
-        best = own.topk(min(count, visible)).indices
+        candidates = scores[:, row, :visible].clone()
+        candidates[:, :first_blocks] = candidates[:, max(visible - last_blocks, 0) :] = torch.inf
+        best = candidates.topk(min(count, visible)).indices
         out[:, row] = F.pad(best, (0, count - best.shape[1]), value=-1)
     return out[:, : scores.shape[1]]
 
@@ -174,8 +174,8 @@ def minimax_m3_sparse_attn(
     for row, sequence, seen in _tokens(starts, cached):
         slots, blocks = slots_of(tables[sequence], seen, page), torch.arange(seen) // size
         for head in range(key_heads):
-            own = slots[torch.isin(blocks, picked[head, row])]
-            keys, values = cache[own // page, head, own % page][:, None].chunk(2, -1)
+            chosen = slots[torch.isin(blocks, picked[head, row])]
+            keys, values = cache[chosen // page, head, chosen % page][:, None].chunk(2, -1)
             heads = slice(head * group, (head + 1) * group)
             out[row, heads] = attend(query[None, row, heads], keys, values, scale, causal=False)[0]
 

@@ -42,8 +42,8 @@ def sparse_latent_attention(
 ) -> Tensor:
     """`picked` has each token's rows of the cache, or -1."""
     out = query.new_zeros(*query.shape[:2], width)
-    for token, own in enumerate(picked.long()):
-        if len(keys := rows[own[own >= 0]]):
+    for token, picks in enumerate(picked.long()):
+        if len(keys := rows[picks[picks >= 0]]):
             out[token] = attend_to_all(query[token], keys, width, scale, sinks)
     return out
 
