@@ -37,6 +37,6 @@ def leaving_large_ones_blank() -> Iterator[None]:
 
         return maybe_fill
 
-    fills = {name: unless_large(getattr(torch.Tensor, name)) for name in ("normal_", "uniform_")}
-    with mock.patch.multiple(torch.Tensor, **fills):
+    normal, uniform = map(unless_large, (torch.Tensor.normal_, torch.Tensor.uniform_))
+    with mock.patch.multiple(torch.Tensor, normal_=normal, uniform_=uniform):
         yield
