@@ -59,11 +59,8 @@ class TemplateCheck(Check):
         try:
             outcome = verdict.judge(cell, context.workspace(request))
         except (HarnessError, Untested) as stop:
-            if (
-                request.is_stock
-                or isinstance(stop, Killed)
-                or not self_test(context, request).broken
-            ):
+            may_be_pins = not (request.is_stock or isinstance(stop, Killed))
+            if not (may_be_pins and self_test(context, request).broken):
                 raise
         else:
             if request.is_stock or outcome.status != "fail":

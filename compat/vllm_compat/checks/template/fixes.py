@@ -12,10 +12,8 @@ from .survey import Survey
 
 def search(survey: Survey, outcome: Outcome) -> Iterator[tuple[Finding, Fix]]:
     """Yield each error with the first change after which no conversation has an error."""
-    errors = [(f, survey.reported.get(f.id)) for f in outcome.findings if f.severity == "error"]
-    mendable = [
-        (finding, fault) for finding, fault in errors if fault and fault in survey.witnesses
-    ]
+    errors = (f for f in outcome.findings if f.severity == "error" and f.id in survey.reported)
+    mendable = [finding for finding in errors if survey.reported[finding.id] in survey.witnesses]
     if not mendable or survey.runaways:
         return
     for fix, changed in _candidates(survey):
@@ -23,10 +21,11 @@ def search(survey: Survey, outcome: Outcome) -> Iterator[tuple[Finding, Fix]]:
             return
         changed.run()
         is_whole = not (changed.skipped or changed.renderer.ended_by)
-        mended = [pair for pair in mendable if pair[1] not in changed.witnesses]
+        mended = [f for f in mendable if survey.reported[f.id] not in changed.witnesses]
         if mended and is_whole and all(w.severity != "error" for w in changed.witnesses.values()):
-            for finding, fault in mended:
-                yield finding, dataclasses.replace(fix, script=scripts.for_fault(changed, fault))
+            for finding in mended:
+                script = scripts.for_fault(changed, survey.reported[finding.id])
+                yield finding, dataclasses.replace(fix, script=script)
             return
 
 

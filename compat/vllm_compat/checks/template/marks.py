@@ -78,10 +78,8 @@ class Marked:
             return
         if not isinstance(arguments, dict):
             return
-        key = next(
-            (k for k, value in arguments.items() if isinstance(value, str) and value.isalnum()),
-            "note",
-        )
+        words = (k for k, value in arguments.items() if isinstance(value, str) and value.isalnum())
+        key = next(words, "note")
         arguments[key] = arguments[key] if key != "note" else "value"
         self._mark(arguments, key, kind)
         function["arguments"] = (

@@ -68,11 +68,8 @@ def _of_message(message: dict[str, Any]) -> set[str]:
 
 def reads(template: str, pattern: str) -> bool:
     """Return whether the template's code, as opposed to its literal text, uses such a name."""
-    code = " ".join(
-        re.findall(
-            r"\{[{%].*?(?:[%}]\}|\Z)", re.sub(r"(?s)\{#.*?(?:#\}|\Z)", "", template), re.DOTALL
-        )
-    )
+    without_comments = re.sub(r"(?s)\{#.*?(?:#\}|\Z)", "", template)
+    code = " ".join(re.findall(r"(?s)\{[{%].*?(?:[%}]\}|\Z)", without_comments))
     # A string of one word may be a key, and is kept as an attribute; longer ones are prose.
     code = re.sub(
         r"""(?s)(["'])((?:\\.|(?!\1)[^\\])*)\1""",

@@ -1,9 +1,9 @@
 """Cut a failing conversation down, whether it was generated or is the user's."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from vllm_compat.checks.shrinking import shrink
+from vllm_compat_worker.protocol import Json
 from .faults import TemplateFault
 from .shapes import Request, features
 
@@ -34,30 +34,23 @@ def _smaller(request: Request) -> Iterator[Request]:
     for length in sorted((n for n in lengths if 0 < n < len(messages)), reverse=True):
         for start in range(len(messages) - length, -1, -1):
             yield {**request, "messages": messages[:start] + messages[start + length :]}
-    for key in sorted(request.keys() - {"messages"}):
-        yield _without(request, key)
-    for tools in _shorter(request.get("tools")):
-        yield {**request, "tools": tools}
+    yield from _with_less(request, {"messages"}, ["tools"])
     for index, message in enumerate(messages):
         for simpler in _simpler(message):
             yield {**request, "messages": [*messages[:index], simpler, *messages[index + 1 :]]}
 
 
-def _simpler(message: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    for key in sorted(message.keys() - {"role", "content"}):
-        yield _without(message, key)
-    for key in ("content", "tool_calls", "tools"):
-        for shorter in _shorter(message.get(key)):
-            yield {**message, key: shorter}
+def _simpler(message: Json) -> Iterator[Json]:
+    yield from _with_less(message, {"role", "content"}, ["content", "tool_calls", "tools"])
     content = message.get("content")
     if isinstance(content, list) or (isinstance(content, str) and len(content) > SHORT_TEXT):
         yield {**message, "content": "Hello"}
 
 
-def _shorter(items: Any) -> Iterator[list[Any]]:
-    if isinstance(items, list) and len(items) > 1:
-        yield from (items[:index] + items[index + 1 :] for index in range(len(items)))
-
-
-def _without(mapping: dict[str, Any], key: str) -> dict[str, Any]:
-    return {name: value for name, value in mapping.items() if name != key}
+def _with_less(whole: Json, needed: set[str], lists: list[str]) -> Iterator[Json]:
+    """Yield copies that lack one key that is not `needed`, then one item of one of the `lists`."""
+    for key in sorted(whole.keys() - needed):
+        yield {name: value for name, value in whole.items() if name != key}
+    for key in lists:
+        if isinstance(items := whole.get(key), list) and len(items) > 1:
+            yield from ({**whole, key: items[:n] + items[n + 1 :]} for n in range(len(items)))

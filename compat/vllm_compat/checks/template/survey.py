@@ -2,7 +2,9 @@
 
 import contextlib
 import difflib
+import functools
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -14,9 +16,13 @@ from vllm_compat.matrix.cells import Cell
 from . import marks, shapes
 from .examples import by_capability
 from .faults import RUNAWAY, TemplateFault, find_faults
-from .lines import line_that_prints
 from .renderer import Renderer
 from .shapes import Request
+
+CODE = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|[^"'])*?"""
+# Comments and statements are matched only so that braces inside them are passed over.
+TAG = re.compile(rf"\{{#.*?#\}}|\{{%{CODE}%\}}|(?P<prints>\{{\{{-?){CODE}\}}\}}", re.DOTALL)
+LABEL = re.compile(r"zl(\d+)lz")
 
 
 @dataclass
@@ -51,8 +57,8 @@ class Survey:
     def template_for(self, request: Request) -> str | None:
         return None if self.is_bundled else choose_variant(self.variants, request)
 
-    def prompt(self, request: Request) -> str:
-        return self.renderer.render(request, self.template_for(request))["text"]
+    def prompt(self, request: Request, via: str = "") -> str:
+        return self.renderer.render(request, self.template_for(request), via)["text"]
 
     def faults(
         self, request: Request, skipped: Callable[[Crash], None] = lambda crash: None
@@ -159,12 +165,24 @@ class Survey:
             return False
         if fault.crash:
             return fault.evidence.line is None
-
-        def directly(request: Request) -> str:
-            return self.renderer.render(request, self.template_for(request), "transformers")["text"]
-
-        theirs = find_faults(_with_parsed_arguments(request), directly)
+        parsed = _with_parsed_arguments(request)
+        theirs = find_faults(parsed, functools.partial(self.prompt, via="transformers"))
         return not any(other.crash or other.name == fault.name for other in theirs)
+
+
+def line_that_prints(text: str, template: str, render: Callable[[str], str]) -> int | None:
+    """Find the line that prints `text`, by rendering with each `{{ }}` preceded by its number."""
+
+    def labelled(tag: re.Match[str]) -> str:
+        line = template.count("\n", 0, tag.start()) + 1
+        return f"{tag['prints']} 'zl{line}lz' }}}}{tag[0]}" if tag["prints"] else tag[0]
+
+    try:
+        before, found, _ = render(TAG.sub(labelled, template)).partition(text)
+    except Crash:
+        return None
+    labels = LABEL.findall(before)
+    return int(labels[-1]) if found and labels else None
 
 
 def _with_parsed_arguments(request: Request) -> Request:

@@ -1,6 +1,6 @@
 import re
 
-from vllm_compat.checks.template.lines import line_that_prints
+from vllm_compat.checks.template.survey import line_that_prints
 
 TEMPLATE = "{# {{ 'owl' }} #}{{ 'wren' }}\n{% set a = '{{' %}\n{{ 'owl' }}"
 
