@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from vllm_compat.core.errors import HarnessError, Untested
 from vllm_compat.inputs.parsers import AUTO, series_having
@@ -23,7 +23,7 @@ ENOUGH_WITH_REAL = 3
 class Found:
     trial: Trial
     # By kind, the parsers that work in the place of the trial's, best first.
-    fitting: dict[str, list[str]] = field(default_factory=dict)
+    fitting: dict[str, list[str]]
 
 
 class Search:

@@ -110,7 +110,11 @@ class Server:
         )
 
     def flags(self, parsers: Parsers) -> list[str]:
-        return parsers.flags(self.needs_switch)
+        tool, reasoning = parsers.tool, parsers.reasoning
+        words = ["--enable-auto-tool-choice", "--tool-call-parser", tool] if tool else []
+        if reasoning:
+            words += [*["--enable-reasoning"] * self.needs_switch, "--reasoning-parser", reasoning]
+        return words
 
     def start_call(self, setup: Setup) -> Call[None]:
         flags = self.flags(setup.parsers)

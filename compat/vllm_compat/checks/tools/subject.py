@@ -44,43 +44,35 @@ class Subject:
             raise Untested("There is no chat template to show what the model writes.")
         # None where a generated tokenizer has to stand in.
         self.model_folder = self._lay_out(model) if model and model.has_tokenizer else None
-        self._writers: dict[bool, Writer] = {}
-        self._generated: dict[bool, list[Tokenizer]] = {}
+        self.writer = functools.cache(self._writer)
+        self.generated = functools.cache(self._generated)
 
-    def writer(self, with_tools: bool) -> Writer:
-        if with_tools not in self._writers:
-            source = choose_variant(self._variants, {"tools": [] if with_tools else None}) or ""
-            folder = self.model_folder.folder if self.model_folder else self.server.generated(BLANK)
-            render = functools.partial(self.server.render, folder)
-            self._writers[with_tools] = Writer(source, render, with_tools)
-        return self._writers[with_tools]
+    def _writer(self, with_tools: bool) -> Writer:
+        source = choose_variant(self._variants, {"tools": [] if with_tools else None}) or ""
+        folder = self.model_folder.folder if self.model_folder else self.server.generated(BLANK)
+        return Writer(source, functools.partial(self.server.render, folder), with_tools)
 
     def tokenizers(self, with_tools: bool) -> list[Tokenizer]:
-        return (
-            [Tokenizer(self.model_folder.folder)]
-            if self.model_folder
-            else self.generated(with_tools)
-        )
+        if self.model_folder:
+            return [Tokenizer(self.model_folder.folder)]
+        return self.generated(with_tools)
 
-    def generated(self, with_tools: bool) -> list[Tokenizer]:
+    def _generated(self, with_tools: bool) -> list[Tokenizer]:
         """Return up to three guesses at the tokenizer.
 
         A template does not say which of its markers are special, or which others are tokens.
         """
-        if with_tools not in self._generated:
-            designs = _designs(self.writer(with_tools), self.server.parser_markers)
-            self._generated[with_tools] = [Tokenizer(self.server.generated(d), d) for d in designs]
-        return self._generated[with_tools]
+        designs = _designs(self.writer(with_tools), self.server.parser_markers)
+        return [Tokenizer(self.server.generated(design), design) for design in designs]
 
     def require_control(self, with_tools: bool) -> None:
         """Raise unless the server passes plain text on without parsers, which are else blameless."""
         folder = self.tokenizers(with_tools)[0].folder
         request = {"messages": [{"role": "user", "content": QUESTION}]}
         written: Written = {"text": ANSWER, "thinking": "", "turn": turn_of(text=ANSWER)}
+        setup = Setup(folder, CONTROL_TEMPLATE, Parsers())
         try:
-            reply = self.server.send(
-                Setup(folder, CONTROL_TEMPLATE, Parsers()), request, written, 1
-            )
+            reply = self.server.send(setup, request, written, 1)
             trouble = "; ".join(reply_differences(request, written, reply).values())
         except Crash as crash:
             if crash.ending:
@@ -115,8 +107,7 @@ def _variants_of(model: Model | None) -> dict[str, str]:
 def _designs(writer: Writer, of_parsers: list[str]) -> Iterator[TokenizerDesign]:
     turns = [turn_of(text=ANSWER), turn_of(PLAIN_CALL)]
     turns += [{**turn, "reasoning": REASONING} for turn in turns]
-    modes = [None, *writer.other_modes]
-    plain = [written for t in turns for mode in modes if (written := writer.write(t, mode))]
+    plain = [written for t in turns for mode in writer.modes if (written := writer.write(t, mode))]
     thought = REASONING if writer.must_think(None) else ""
     others = [writer.write({**case.turn, "reasoning": thought}) for case in unusual_calls(None)]
     sample = "\0".join(dict.fromkeys(w["text"] for w in [*plain, *filter(None, others)]))

@@ -31,7 +31,7 @@ class Trial:
 
     def __init__(self, subject: Subject, parsers: Parsers, tokenizer: Tokenizer) -> None:
         self.subject, self.parsers, self.tokenizer = subject, parsers, tokenizer
-        self.writer = subject.writer(with_tools=parsers.tool is not None)
+        self.writer = subject.writer(parsers.tool is not None)
         self.setup = Setup(tokenizer.folder, self.writer.source, parsers)
         self.replies = 0
         self.reasoning_field: str | None = None
@@ -69,7 +69,7 @@ class Trial:
         writer = self.writer
         cases = [self._usual(Case("a plain call", turn_of(PLAIN_CALL)))] * bool(self.parsers.tool)
         cases.append(self._usual(Case("an answer", turn_of(text=ANSWER))))
-        thinking = [mode for mode in (None, *writer.other_modes) if writer.may_think(mode)]
+        thinking = [mode for mode in writer.modes if writer.may_think(mode)]
         if thinking:
             what = "an answer after reasoning" + ", with thinking switched on" * bool(thinking[0])
             case = Case(what, turn_of(text=ANSWER, reasoning=REASONING), thinking[0])
@@ -87,7 +87,7 @@ class Trial:
         turns = {"an answer": turn_of(text=ANSWER)}
         turns |= {"a plain call": turn_of(PLAIN_CALL)} if self.parsers.tool else {}
         plain = [(case.turn, case.thinking) for case in self.plain_cases]
-        for mode in (None, *self.writer.other_modes):
+        for mode in self.writer.modes:
             switch = "" if mode is None else f", with thinking switched {'on' if mode else 'off'}"
             may, must = self.writer.may_think(mode), self.writer.must_think(mode)
             for what, turn in turns.items():
@@ -157,8 +157,10 @@ class Trial:
         seen: set[str] = set()
         for chunk in ways:
             reply = self.send(request, written, chunk)
-            if isinstance(reply, Crash):
-                differences = _of_crash(reply)
+            if isinstance(reply, Crash) and reply.ending:
+                differences = {"error": f"the server hangs or dies ({reply})"}
+            elif isinstance(reply, Crash):
+                differences = {"start": f"the server does not start ({reply})"}
             elif reason := self._doubt(case, reply):
                 self._leave_out(case, reason)
                 return
@@ -221,9 +223,8 @@ class Trial:
     def send(self, request: Json, written: Written, chunk: int | None) -> Reply | Crash:
         if (key := json.dumps([request, written, chunk])) not in self.sent:
             try:
-                self.sent[key] = reply = self.subject.server.send(
-                    self.setup, request, written, chunk
-                )
+                reply = self.subject.server.send(self.setup, request, written, chunk)
+                self.sent[key] = reply
                 self.reasoning_field = self.reasoning_field or reply["reasoning_field"]
                 self.replies += 1
             except Crash as crash:
@@ -234,12 +235,6 @@ class Trial:
                     reason = f"With {self.parsers}, a request got no reply ({crash})."
                     self.subject.outcome.add_gap("replies", reason)
         return self.sent[key]
-
-
-def _of_crash(crash: Crash) -> dict[str, str]:
-    if crash.ending:
-        return {"error": f"the server hangs or dies ({crash})"}
-    return {"start": f"the server does not start ({crash})"}
 
 
 def _broken_ways(faults: list[ReplyFault]) -> set[int | None]:

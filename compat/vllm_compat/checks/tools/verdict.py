@@ -31,10 +31,9 @@ class Judgement:
     """The judging of one cell. `run` gives its outcome."""
 
     def __init__(self, cell: Cell, workspace: Workspace) -> None:
-        named = (
-            None if name == NONE else name for name in (cell.tool_parser, cell.reasoning_parser)
-        )
-        self.cell, self.wanted, self.server = cell, Parsers(*named), Server.of(workspace)
+        given = cell.tool_parser, cell.reasoning_parser
+        self.wanted = Parsers(*(None if name == NONE else name for name in given))
+        self.cell, self.server = cell, Server.of(workspace)
         self._require_parsers()
         self.subject = Subject(cell, self.server)
         self.search, self.outcome = Search(self.subject), self.subject.outcome
@@ -100,14 +99,13 @@ class Judgement:
         if answer is None:
             cause = f" ({writer.crash})" if writer.crash else ""
             raise Untested(unshown or f"The template does not show how the model answers{cause}.")
-        if all(
-            marker in f"{writer.prompt_end(None)}{answer['text']}" for marker in markers.HARMONY
-        ):
+        turn = f"{writer.prompt_end(None)}{answer['text']}"
+        if all(marker in turn for marker in markers.HARMONY):
             raise Untested(
                 "The template has the Harmony format, which vLLM reads by the model's type with a "
                 "vocabulary that it downloads, so the template cannot show what comes back."
             )
-        if not any(map(writer.may_think, (None, *writer.other_modes))):
+        if not any(map(writer.may_think, writer.modes)):
             no_sign = "The template does not show how the model writes its reasoning."
             if wanted.tool is None and wanted.reasoning in (None, AUTO):
                 raise Untested(unshown or no_sign)
@@ -142,7 +140,7 @@ class Judgement:
         """Find parsers with which no plain case fails, changing as few as possible."""
         tool, reasoning = tried.tool, tried.reasoning
         writer = self.subject.writer(tool is not None)
-        thinks = any(map(writer.may_think, (None, *writer.other_modes)))
+        thinks = any(map(writer.may_think, writer.modes))
         choices = [Parsers(AUTO, reasoning)] * bool(tool)
         if thinks or reasoning:
             other = Parsers(tool, AUTO if thinks else None)

@@ -73,10 +73,10 @@ class Writer:
         return text.rpartition(QUESTION)[2] if text and QUESTION in text else None
 
     @property
-    def other_modes(self) -> list[bool]:
-        """The settings of the template's thinking switch that give another prompt than none."""
+    def modes(self) -> list[bool | None]:
+        """None, and the settings of the template's thinking switch that give another prompt."""
         modes = (True, False) if self._switch else ()
-        return [mode for mode in modes if not self._is_same_prompt(mode, None)]
+        return [None, *(mode for mode in modes if not self._is_same_prompt(mode, None))]
 
     def must_think(self, thinking: bool | None) -> bool:
         return bool(self.pair and markers.last_in(self.prompt_end(thinking) or "") == self.pair[0])
@@ -133,10 +133,8 @@ class Writer:
         messages = [question, self._spelling.message(turn)] if turn else [question]
         request = {**request, "messages": messages, "add_generation_prompt": turn is None}
         # Newer transformers drop a null content, by which some templates know a call.
-        request["chat_template_kwargs"] = {
-            **request.get("chat_template_kwargs", {}),
-            "as_sent": messages,
-        }
+        given = request.get("chat_template_kwargs", {})
+        request["chat_template_kwargs"] = {**given, "as_sent": messages}
         if (key := json.dumps(request)) not in self._texts:
             try:
                 self._texts[key] = self._render(request, AS_SENT + self.source)
