@@ -52,12 +52,11 @@ class TestCheck(Check):
 def _outcome(test: ProjectTest, ended: Ended, device: str) -> Outcome:
     if ended["outcome"] == "passed":
         return Outcome("pass", "The test passes.")
-    if ended["xfail"] is not None and ended["outcome"] == "skipped":
-        return Outcome(
-            "untested", scrub(f"It is expected to fail, and does. {ended['xfail']}".strip())
-        )
     if ended["outcome"] == "skipped":
-        return Outcome("untested", scrub(f"It is skipped: {ended['text']}"))
+        reason = f"It is skipped: {ended['text']}"
+        if ended["xfail"] is not None:
+            reason = f"It is expected to fail, and does. {ended['xfail']}".strip()
+        return Outcome("untested", scrub(reason))
     crash = (
         Crash.from_json(ended["crash"]) if ended["crash"] else Crash("Failed", scrub(ended["text"]))
     )

@@ -1,7 +1,6 @@
 """Put the project under test, and what it requires, over a release's environment."""
 
 import dataclasses
-from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_compat.checks.context import Context
@@ -17,14 +16,10 @@ from vllm_compat.runtime.index import settings
 ANY_DATE = "2999-01-01T00:00:00+00:00"
 
 
-@dataclass(frozen=True)
-class Layer:
-    request: Request
-    sites: list[Path]  # The folders from which the project is imported.
+def layer_of(suite: Suite, release: Request, context: Context) -> tuple[Request, list[Path]]:
+    """Return the release with what the project adds, and the folders from which that is imported."""
 
-
-def layer_of(suite: Suite, release: Request, context: Context) -> Layer:
-    def make() -> Layer:
+    def make() -> tuple[Request, list[Path]]:
         environment, installed = context.environment(release.without_client), None
         try:
             installed = suite.project and _installed(suite.project, environment)
@@ -33,10 +28,9 @@ def layer_of(suite: Suite, release: Request, context: Context) -> Layer:
         folder = suite.project or suite.root
         sites = [installed] if installed else list(filter(Path.is_dir, (folder / "src", folder)))
         if release.python:
-            return Layer(release, sites)
-        return Layer(
-            dataclasses.replace(release, extras=suite.needs(installed), extras_date=ANY_DATE), sites
-        )
+            return release, sites
+        extras = suite.needs(installed)
+        return dataclasses.replace(release, extras=extras, extras_date=ANY_DATE), sites
 
     return context.once((suite, release.without_client), make)
 

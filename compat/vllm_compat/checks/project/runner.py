@@ -15,22 +15,22 @@ from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import Collection, Ended, TestRun
-from .layer import Layer, layer_of
+from .layer import layer_of
 from .miniatures import Miniatures
 
 
 class Runner:
-    def __init__(self, workspace: Workspace, suite: Suite, layer: Layer) -> None:
-        self.workspace, self.suite, self.layer = workspace, suite, layer
+    def __init__(self, workspace: Workspace, suite: Suite, sites: list[Path]) -> None:
+        self.workspace, self.suite, self.sites = workspace, suite, sites
         self._miniatures = Miniatures(workspace, suite.cwd)
         self._job: Job | None = None
         self._collection = Collection(tests=[], files={}, unmarked=[], is_open=False)
 
     @classmethod
     def of(cls, suite: Suite, release: Request, context: Context) -> "Runner":
-        layer = layer_of(suite, release, context)
-        workspace = context.workspace(layer.request)
-        return workspace.latest("tests", suite, lambda: cls(workspace, suite, layer))
+        request, sites = layer_of(suite, release, context)
+        workspace = context.workspace(request)
+        return workspace.latest("tests", suite, lambda: cls(workspace, suite, sites))
 
     def collect(self, imports_vllm: bool = True) -> Collection:
         """Open a session. Without `imports_vllm` it is quick, and serves only to list the tests."""
@@ -41,7 +41,7 @@ class Runner:
             arguments=suite.arguments,
             options=suite.options,
             only=list(suite.marking) if suite.marks_directly else [],
-            sites=[*self.layer.sites, *[suite.cwd] * suite.imports_from_cwd],
+            sites=[*self.sites, *[suite.cwd] * suite.imports_from_cwd],
         )
         job = worker.start_job(self.workspace.settings.timeout, uses_vllm=imports_vllm)
         scratch = Path(tempfile.mkdtemp(dir=worker.scratch, prefix="tests-"))

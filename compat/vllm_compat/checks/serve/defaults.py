@@ -55,11 +55,8 @@ def compare(
         reason = f"Its defaults could not be compared with {cell.baseline.vllm}'s. {stop}"
         outcome.add_gap("defaults", reason)
         return
-    given = {
-        *review.dests.values(),
-        *(as_name(option.name) for option in review.deployment.options),
-        "model",
-    }
+    typed = (as_name(option.name) for option in review.deployment.options)
+    given = {"model", *typed, *review.dests.values()}
     unset = (flag for flag in after if flag in before and as_name(flag) not in given)
     # A switch that is off and a value that is empty mean what no value does.
     differing = {

@@ -25,6 +25,7 @@ DEPRECATING = re.compile(r"(?i)deprecat|will be removed|no effect|is ignored")
 BARE_MODEL = Change(
     summary="The module takes the model as --model; `vllm serve` takes it without a flag."
 )
+NOT_NEEDED = "Leave it out; the release's notice says that it is not needed."
 NO_SUCCESSOR = "Leave it out, or correct it yourself. No successor was found, so the server's behaviour changes."
 
 
@@ -41,10 +42,8 @@ class Flags:
             # What is not known may be just what the option requires.
             fault = self._of_option(refusal, is_sure=not (is_open and refusal.is_combined))
         else:
-            word, message = (
-                self.deployment.launch.head[-1],
-                f"It is refused: {quoted(refusal.error)}",
-            )
+            word = self.deployment.launch.head[-1]
+            message = f"It is refused: {quoted(refusal.error)}"
             fault = fault_at(word, "command", refusal.error, message, is_error=not is_open)
         call = self.parser.call(refusal.sent, refusal.is_combined)
         spot = dataclasses.replace(fault.evidence, call=call)
@@ -89,14 +88,11 @@ class Flags:
         """Return a change with which the server still does what `old` asked for."""
         if old.name == "--model":
             return Change(summary="Name the model without a flag.", entry=SERVE)
-        others = [option for option in self.kept if option is not old]
-        found = successors.for_flag(self.parser, old, leads, others)
-        if found.option:
-            return Change(old, found.option, rewriting.advice(self.deployment, found.option))
-        if found.is_harmless:
-            return Change(
-                old, None, "Leave it out; the release's notice says that it is not needed."
-            )
+        present = {o.name for o in self.kept if o is not old and "." not in o.flag}
+        if new := successors.for_flag(self.parser, old, leads, present):
+            return Change(old, new, rewriting.advice(self.deployment, new))
+        if successors.is_needless(old, leads.notices, present):
+            return Change(old, None, NOT_NEEDED)
         return None
 
     def of_accepted(self, option: Option, sent: Option) -> Iterator[ServeFault]:
@@ -130,8 +126,8 @@ class Flags:
         """Return the release's notices about a deprecated flag, or None if it is not deprecated."""
         parser, facts = self.parser, self.parser.facts(option)
         assert facts is not None
-        usual = parser.parse(parser.with_model([]), validate=False)["said"]
-        said = parser.parse(parser.with_model([sent]), validate=False)["said"]
+        usual = parser.parse([], validate=False)["said"]
+        said = parser.parse([sent], validate=False)["said"]
         notices = [text for text in said if text not in usual and DEPRECATING.search(text)]
         if not option.is_known and option.name != "--model":
             notices = []  # They may be about the placeholder.

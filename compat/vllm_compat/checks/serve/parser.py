@@ -43,7 +43,7 @@ class Parser:
         self.version = job.worker.environment.packages["vllm"].partition("+")[0]
 
     def call(self, options: Iterable[Option], validate: bool = True) -> Call[Parsed]:
-        options = list(options)
+        options = self.with_model(list(options))
         words = [word for option in options if option.setting is None for word in option.typed]
         config: dict[str, Any] = {o.flag[2:]: json.loads(o.setting) for o in options if o.setting}
         return protocol.parse_server_command(self.entry, words, config, validate)
@@ -61,7 +61,7 @@ class Parser:
 
     def takes(self, *options: Option) -> bool:
         """Return whether the options parse when nothing else is there."""
-        return not self.error(self.with_model(list(options)), validate=False)
+        return not self.error(options, validate=False)
 
     def full_name(self, option: Option) -> str | None:
         """Return the flag that is meant. argparse takes any beginning that no other flag shares."""

@@ -175,12 +175,9 @@ def _diff(deployment: Deployment, source: Source, text: str) -> str:
                 line = line.replace(secret, HIDDEN)
         line = NAMED_SECRET.sub(lambda m: m[0] if "$" in m[0] else scrub_stranger(m[0]), line)
         line = without_tokens(LOGIN.sub(f"{HIDDEN}@", line))
-        is_whole = line.endswith("\n")
-        return (
-            line[:-1] + source.line_ending
-            if is_whole
-            else f"{line}\n\\ No newline at end of file\n"
-        )
+        if line.endswith("\n"):
+            return line[:-1] + source.line_ending
+        return f"{line}\n\\ No newline at end of file\n"
 
     old, new = (re.findall(r".*\n|.+", whole) for whole in (source.text, text))
     lines = list(difflib.unified_diff(old, new, source.name, source.name, n=0))

@@ -37,7 +37,8 @@ class Sifted:
 
 def sift(parser: Parser, options: list[Option]) -> Sifted:
     """Sort the options into those that are refused, accepted and undecided."""
-    found, sent = Sifted(), dict[Option, Option]()
+    sent: dict[Option, Option] = {}
+    found = Sifted(accepted=sent)
     plugged = {PLUGINS.get(option.name) for option in options}
     model = next((option for option in options if option.setting is None), None)
     for option in options:
@@ -55,10 +56,9 @@ def sift(parser: Parser, options: list[Option]) -> Sifted:
             found.undecided += [option] * (parser.facts(option) is not None)
         else:
             found.undecided.append(option)
-    if parser.error(parser.with_model(list(sent.values())), validate=False):
+    if parser.error(sent.values(), validate=False):
         _sift_alone(parser, sent, found)
     _sift_together(parser, sent, found)
-    found.accepted = sent
     return found
 
 
@@ -109,7 +109,7 @@ def _sift_together(parser: Parser, sent: dict[Option, Option], found: Sifted) ->
     """Validate the options together, and take each smallest set that is refused out of `sent`."""
 
     def error_of(options: list[Option]) -> str | None:
-        return parser.error(parser.with_model([sent[option] for option in options]))
+        return parser.error(sent[option] for option in options)
 
     while error := error_of(needed := list(sent)):
         for option in list(needed):
@@ -139,7 +139,7 @@ def _forgive_a_path(parser: Parser, needed: list[Option], sent: dict[Option, Opt
         if option.flag and PATH.fullmatch(sent[option].value or ""):
             existing = option.with_values(os.devnull)
             command = [existing if other is option else sent[other] for other in needed]
-            if not parser.error(parser.with_model(command)):
+            if not parser.error(command):
                 sent[option] = existing
                 return True
     return False

@@ -15,7 +15,7 @@ from . import rewriting, surroundings
 from .faults import Change, ServeFault, fault_at, quoted
 from .flags import Flags
 from .parser import Parser, job_in
-from .refusals import sift
+from .refusals import Refusal, sift
 
 ENTRY_NAMES = {SERVE: "vllm serve", MODULE: MODULE}
 
@@ -62,9 +62,8 @@ def _reviewed(deployment: Deployment, given: Parser, target: Parser) -> Review:
     if not given.exists:
         options = rewriting.for_entry(options, target.entry)
     sifted = sift(parser, options)
-    kept = [
-        option for option in options if all(option not in r.options[:1] for r in sifted.refusals)
-    ]
+    refused = [option for refusal in sifted.refusals for option in refusal.options[:1]]
+    kept = [option for option in options if option not in refused]
     flags = Flags(deployment, parser, kept)
     is_open = sifted.is_open or deployment.missing_config is not None
     faults = [
@@ -83,7 +82,7 @@ def _reviewed(deployment: Deployment, given: Parser, target: Parser) -> Review:
 def _of_entry(deployment: Deployment, given: Parser, target: Parser) -> Iterator[ServeFault]:
     """Yield a fault if the release lacks the file's entry point, or has deprecated it."""
     launch, name = deployment.launch, ENTRY_NAMES[given.entry]
-    said = given.parse(given.with_model([]), validate=False)["said"] if given.exists else []
+    said = given.parse([], validate=False)["said"] if given.exists else []
     notices = [text for text in said if MODULE in text and launch.entry != IMAGE]
     if notices or not given.exists:
         message = quoted(notices[0]) if notices else f"There is no {name}."
@@ -98,25 +97,23 @@ def _rewrite(review: Review, options: list[Option], flags: Flags, target: Parser
     """
     for _ in range(len(options) + 1):
         review.changes = rewriting.changes_for(review.remedies, options)
-        review.rewritten = rewriting.for_entry(
-            rewriting.apply(options, review.changes), target.entry
-        )
+        changed = rewriting.apply(options, review.changes)
+        review.rewritten = rewriting.for_entry(changed, target.entry)
         again = sift(target, review.rewritten)
         stranded = [r for r in again.refusals if r.options and r.options[0] in flags.kept]
         stranded = [r for r in stranded if all(r.options[0] is not m.old for m in review.remedies)]
         if not stranded or again.is_open or review.deployment.missing_config is not None:
             break
-        for refusal in stranded:
-            fault = flags.of_refusal(refusal, is_open=True)
-            review.faults.append(_stranded(fault, refusal.options[0]))
+        review.faults += (_stranded(flags, refusal) for refusal in stranded)
     if not again.refusals:
-        review.proof = target.call(target.with_model(list(again.accepted.values())))
+        review.proof = target.call(again.accepted.values())
         review.values = target.job.call(review.proof)["values"]
     known = (option for option in review.rewritten if option not in again.undecided)
     review.dests = {o.name: facts["dest"] for o in known if (facts := target.facts(o))}
 
 
-def _stranded(fault: ServeFault, option: Option) -> ServeFault:
+def _stranded(flags: Flags, refusal: Refusal) -> ServeFault:
+    fault, option = flags.of_refusal(refusal, is_open=True), refusal.options[0]
     return dataclasses.replace(
         fault,
         cause=("stranded", fault.cause),

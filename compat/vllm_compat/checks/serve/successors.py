@@ -23,12 +23,6 @@ PAIRS = re.compile(r"[\w-]+=[^,= ']+(?:,[\w-]+=[^,= ']+)*")
 
 
 @dataclass(frozen=True)
-class Successor:
-    option: Option | None  # None to leave the old one out.
-    is_harmless: bool = True  # Whether the server still does what was asked.
-
-
-@dataclass(frozen=True)
 class Leads:
     """What the releases say of an option."""
 
@@ -37,19 +31,23 @@ class Leads:
     is_typo: bool = False  # Whether no release has the flag.
 
 
-def for_flag(parser: Parser, old: Option, leads: Leads, others: list[Option]) -> Successor:
+def for_flag(parser: Parser, old: Option, leads: Leads, present: set[str]) -> Option | None:
     """Return the first replacement for `old` that the parser takes.
 
-    `others` are the command's remaining options, which a replacement must not repeat.
+    `present` are the command's remaining flags, which a replacement must not repeat.
     """
-    present, notices = {other.name for other in others if "." not in other.flag}, leads.notices
     for new in _candidates(parser, old, leads):
         if "." in new.flag or new.name not in present:
             whole = as_json([new]) if "." in new.flag else new
             if not new.is_known or (parser.takes(whole) and whole.typed != old.typed):
-                return Successor(new)
+                return new
+    return None
+
+
+def is_needless(old: Option, notices: list[str], present: set[str]) -> bool:
+    """Return whether the notices say that the server does the same without `old`."""
     is_covered = not old.values and any(flag in present for flag, _ in _advised(notices))
-    return Successor(None, is_covered or any(map(HARMLESS.search, notices)))
+    return is_covered or any(map(HARMLESS.search, notices))
 
 
 def for_variable(parser: Parser, name: str, value: str, notices: list[str]) -> Option | None:

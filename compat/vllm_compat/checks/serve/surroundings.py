@@ -70,7 +70,7 @@ def of_adapters(
     option, switch = deployment.last("--lora-modules"), deployment.last("--enable-lora")
     if option is None or option not in sifted.accepted or switch in sifted.undecided:
         return
-    values = parser.parse(parser.with_model(list(sifted.accepted.values())))["values"]
+    values = parser.parse(sifted.accepted.values())["values"]
     # An empty word names no adapter, and an unknown one may be empty, or be the missing flag.
     if not values.get("enable_lora", True) and any(option.values):
         is_sure = all(UNKNOWN.sub("", value) for value in option.values) and not is_open
