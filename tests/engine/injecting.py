@@ -9,11 +9,13 @@ import shutil
 import signal
 import sys
 import traceback
+import uuid
 from collections import defaultdict
 
 import pytest
 
 from vllm_compat.checks import context
+from vllm_compat.checks.model import exports
 from vllm_compat.core import cache
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.settings import Settings
@@ -85,6 +87,8 @@ def sharing_workers():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(context, "Worker", worker_for)
+        # An export is kept under its inputs, and would be made only once.
+        patch.setattr(exports, "digest", lambda *inputs: f"injected-{uuid.uuid4().hex}")
         patch.setattr(cache, "load", without_verdicts(cache.load))
         patch.setattr(cache, "store", without_verdicts(cache.store))
         try:
@@ -92,6 +96,8 @@ def sharing_workers():
         finally:
             for worker in workers.values():
                 Worker.close(worker)
+            for folder in cache.section("sources").glob("export-injected-*"):
+                shutil.rmtree(folder)
 
 
 @dataclasses.dataclass

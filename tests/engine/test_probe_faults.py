@@ -114,7 +114,17 @@ def checkpoint_with_weights(samples):
     return cell_of("load", models=str(samples("checkpoints") / "sound"))
 
 
-@scenario("read_config find_lost_keys layer_settings", thorough=True)
+@scenario("layer_settings", thorough=True, status="fail")
+def misread_config(samples):
+    return cell_of("load", models=str(samples("checkpoints") / "new-spelling-rope"))
+
+
+@scenario("rename_tensors", thorough=True)
+def tensors_without_their_prefix():
+    return cell_of("load", models="openai-community/gpt2")
+
+
+@scenario("read_config find_lost_keys", thorough=True)
 def config_of_a_later_transformers(samples):
     return cell_of("load", models=str(samples("checkpoints") / "sound-new-spelling"))
 
@@ -128,7 +138,7 @@ def engines_for_longrope_and_a_window():
 
 @scenario(
     "joins_pairs pool score_pairs model_outputs describe_requests send_request submit_generation "
-    "finish_requests rename_tensors",
+    "finish_requests",
     thorough=True,
 )
 def reranker():
@@ -211,7 +221,7 @@ def injector_for(request, tmp_path_factory):
 def is_hidden(fault, result, sound):
     """Return whether the result gives no sign of the fault."""
     if fault is not bug:
-        return result.status == "pass" and len(result.not_covered) <= len(sound.not_covered)
+        return result.status == "pass" and all(g in sound.not_covered for g in result.not_covered)
     # A failure that was found before the bug stands, and the cell must then tell of the bug.
     told = str([result.not_covered, result.details.get("notes")])
     return result.status != "error" and not (result.status == "fail" and "no_such_probe" in told)
@@ -231,5 +241,7 @@ def test_a_fault_in_a_probe_is_no_plain_pass(injector_for, name, probe, fault):
     for site in injector.sites[probe]:
         result = injector.judge_with(fault, probe, site)
         if is_hidden(fault, result, injector.sound):
-            wrong.append(f"{result.status} ({result.reason}) from {' < '.join(site)}")
+            wrong.append(
+                f"{result.status} ({result.reason} {result.not_covered}) from {' < '.join(site)}"
+            )
     assert not wrong, "\n".join(wrong)

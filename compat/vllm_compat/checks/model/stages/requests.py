@@ -17,7 +17,7 @@ from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
 from vllm_compat_worker.comparing import SWITCHES, RightAnswer, shape
 from vllm_compat_worker.protocol import LLM, Call
-from ..answers import Answer, Gap, Held, Note, deciding_gaps_in, is_clear
+from ..answers import NO_ANSWER, Answer, Gap, Held, Note, deciding_gaps_in, is_clear
 from ..attempt import Attempt, ask
 from ..miniature.reference import pooling_modes, relative_tolerance
 from ..miniature.scripts import in_reference, starting, with_model
@@ -44,6 +44,7 @@ def run(subject: Subject) -> Iterator[Answer]:
             yield from _send_the_users(subject, sender)
             if is_clear(usual):  # Without a right answer, no other can be judged.
                 yield from _explore(sender)
+            yield from sender.gaps
     yield from _send_generation_request(trial)
     yield Held()
 
@@ -55,6 +56,7 @@ class Sender(contextlib.ExitStack):
         super().__init__()
         self.trial, kind, first = trial, trial.model.kind, trial.answers[0]
         self._job: Job | None = None
+        self.gaps: list[Gap] = []
         (output,) = trial.ask_reference(trial.outputs_call([first]))
         self.fields, offered = self._engine().call(protocol.describe_requests(LLM))
         self.task = next((t for t in POOLING_TASKS[kind] if t in offered), POOLING_TASKS[kind][0])
@@ -69,9 +71,11 @@ class Sender(contextlib.ExitStack):
             is_usual_task = call.arguments["task"] == self.task
             problem = is_usual_task and self.right.problem(call.arguments["params"] or {}, got)
             return self._fault(request, *problem) if problem else None
-        lives = job.is_alive and not isinstance(
-            ask(job, self._call_for(None), is_under_test=True), Crash
-        )
+        after = ask(job, self._call_for(None), is_under_test=True) if job.is_alive else got
+        if isinstance(after, Crash) and after.ending and after is not got:
+            reason = f"After {_spelt(request)}, a plain request did not end ({after})."
+            self.gaps.append(Gap(reason, rule=NO_ANSWER))
+        lives = not isinstance(after, Crash)
         if not lives:
             job.end()
         if _is_our_limit(self.trial, got) or (lives and got.is_refusal):
