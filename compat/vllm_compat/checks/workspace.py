@@ -5,10 +5,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from vllm_compat.core.crash import Crash
 from vllm_compat.core.settings import Settings
 from vllm_compat.runtime.environments.environment import Environment
 from vllm_compat.runtime.gpus import Gpu
 from vllm_compat.runtime.workers import Job, Worker
+from vllm_compat_worker.protocol import Call
+from . import attempt
 
 T = TypeVar("T")
 MAX_REMEMBERED = 128
@@ -26,9 +29,16 @@ class Workspace:
     def environment(self) -> Environment:
         return self.worker.environment
 
-    def job(self) -> AbstractContextManager[Job]:
-        """A fresh process of the worker, in which to call probes."""
-        return self.worker.job(self.settings.timeout)
+    def job(self, worker: Worker | None = None) -> AbstractContextManager[Job]:
+        """A fresh process in which to call probes; of `worker`, if not of the workspace's own."""
+        return (worker or self.worker).job(self.settings.timeout)
+
+    def ask(
+        self, call: Call[T], worker: Worker | None = None, *, is_under_test: bool = False
+    ) -> T | Crash:
+        """Call one probe in a process of its own, and return its answer or its crash."""
+        with self.job(worker) as job:
+            return attempt.ask(job, call, is_under_test=is_under_test)
 
     def latest(
         self, kind: str, key: Hashable, make: Callable[[], T], is_usable: Callable[[T], bool] = bool

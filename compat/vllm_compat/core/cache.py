@@ -5,13 +5,15 @@ import functools
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import platformdirs
 
 from .files import write_atomically
 
+T = TypeVar("T")
 SECTIONS = ("environments", "uv", "index", "sources", "verdicts")
 # Marks a folder as one that backups may skip. uv's own tag lacks the newline.
 TAG_FILE, TAG = "CACHEDIR.TAG", "Signature: 8a477f597d28d172789f06886806bc55\n"
@@ -48,6 +50,14 @@ def load(name: str, key: str) -> Any:
 def store(name: str, key: str, value: Any) -> None:
     with contextlib.suppress(OSError):  # A full cache must not cost a verdict that is at hand.
         write_atomically(section(name) / f"{key}.json", json.dumps(value))
+
+
+def kept(name: str, key: str, make: Callable[[], T]) -> T:
+    """Return what is stored under `key`, and else store and return what `make` gives."""
+    value: T | None = load(name, key)
+    if value is None:
+        store(name, key, value := make())
+    return value
 
 
 def worker_folder() -> Path:

@@ -95,11 +95,6 @@ class Crash(Exception):
     def involves_tokenizer(self) -> bool:
         return any("tokeniz" in frame.module for frame in self.frames)
 
-    def as_finding(self, code: str, severity: str, layer: str, message: str) -> Finding:
-        finding = Finding.of(code, self.cause, severity, layer, message=message, error=self.summary)
-        self.locate(finding)
-        return finding
-
     def locate(self, finding: Finding) -> None:
         if place := self.innermost("vllm", "transformers"):
             finding.file, finding.line = place.short_file, place.line

@@ -90,6 +90,4 @@ def names_read_by(reader: Callable[[SourceTree], Iterable[str]], release: str) -
     They are kept on disk, since a history would parse a hundred releases in every run.
     """
     key = f"names-{digest(reader.__module__, reader.__name__, release, cache.harness_digest())}"
-    if (names := cache.load("sources", key)) is None:
-        cache.store("sources", key, names := sorted(reader(release_tree(release))))
-    return frozenset(names)
+    return frozenset(cache.kept("sources", key, lambda: sorted(reader(release_tree(release)))))

@@ -3,9 +3,9 @@ import dataclasses
 import pytest
 from stage_doubles import CELL, answers_of, crash, death, fault, hang, our_bug, stage, workspace
 
+from vllm_compat.checks.attempt import Attempt
 from vllm_compat.checks.model import pipeline
 from vllm_compat.checks.model.answers import Gap, Held, NotApplicable
-from vllm_compat.checks.model.attempt import Attempt
 from vllm_compat.checks.model.stage import Stage, Subject
 from vllm_compat.checks.model.verdict import verdict
 from vllm_compat.core.errors import HarnessError, Killed, NoUsableGpu, Unsupported, Untested

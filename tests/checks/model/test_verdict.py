@@ -3,9 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stage_doubles import death, fault
 
+from vllm_compat.checks.attempt import NO_ANSWER
 from vllm_compat.checks.base import HINDERED
 from vllm_compat.checks.fault import Fault
-from vllm_compat.checks.model.answers import NO_ANSWER, Gap, Held, NotApplicable, Note
+from vllm_compat.checks.model.answers import Gap, Held, NotApplicable, Note
 from vllm_compat.checks.model.verdict import verdict
 
 ANSWERS = st.sampled_from(

@@ -6,9 +6,6 @@ from typing import Any
 from vllm_compat.checks.fault import Fault
 from vllm_compat.checks.script import Script
 
-# The rule of a gap that a hang, a death or the network left. Such a gap is worth another run.
-NO_ANSWER = "no-answer"
-
 
 @dataclass(frozen=True)
 class Held:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from vllm_compat.checks.attempt import Attempt
 from vllm_compat.checks.base import Judge
 from vllm_compat.checks.context import Context
 from vllm_compat.core import cache
@@ -23,7 +24,6 @@ from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import projects, selection
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
-from .attempt import Attempt
 from .miniature.folder import add_weights, lay_out
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from vllm_compat.checks.attempt import Attempt
 from vllm_compat.checks.downloads import folder_code
 from vllm_compat.checks.flags import as_arguments
 from vllm_compat.checks.script import Script
@@ -11,7 +12,6 @@ from vllm_compat.inputs.models import Model
 from vllm_compat.matrix.cells import Cell
 from vllm_compat_worker import protocol
 from .answers import Answers, Held
-from .attempt import Attempt
 from .checkpoint.scripts import DESTINATION
 from .miniature.folder import ModelFolder
 from .miniature.scripts import overlay_line

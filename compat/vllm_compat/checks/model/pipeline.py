@@ -6,13 +6,13 @@ import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from vllm_compat.checks.attempt import Attempt
 from vllm_compat.checks.context import Context
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.errors import Killed, NoUsableGpu, NoVerdict, Untested
 from vllm_compat.core.results import COVERAGE
 from vllm_compat.matrix.cells import Cell
 from .answers import Answer, Answers, Gap, NotApplicable, deciding_gaps_in, errors_in
-from .attempt import Attempt
 from .stage import Stage, Subject
 
 ORDER = [

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from vllm_compat.checks.attempt import NO_ANSWER
 from vllm_compat.checks.base import HINDERED
 from vllm_compat.checks.fault import Fault
 from vllm_compat.core.results import COVERAGE, Outcome
-from .answers import NO_ANSWER, Answer, Answers, Gap, Held, Note, errors_in, held_in
+from .answers import Answer, Answers, Gap, Held, Note, errors_in, held_in
 
 # Where there is no error, the first of these that a gap has is the cell's status.
 NO_VERDICT = ("error", "unsupported", "untested")

@@ -24,7 +24,7 @@ ANY_MODEL = Option("", ("model",))
 def job_in(workspace: Workspace) -> Iterator[Job]:
     """Yield a job in which any crash is an error, since the probes return a refusal as data."""
     try:
-        with workspace.worker.on_cpu().job(workspace.settings.timeout) as job:
+        with workspace.job(workspace.worker.on_cpu()) as job:
             yield job
     except Crash as crash:
         blame.rule_out_own_trouble(crash)

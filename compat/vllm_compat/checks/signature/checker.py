@@ -99,11 +99,7 @@ class Checker:
 def _open(client: Client) -> Project:
     """Return the client's project, with every file that does not parse already known."""
     project, key = Project(client.tree), f"unreadable-{digest(client.fingerprint, sys.version)}"
-    unreadable = cache.load("sources", key)
-    if unreadable is None:
-        unreadable = project.find_unreadable()
-        cache.store("sources", key, unreadable)
-    project.unreadable.update(unreadable)
+    project.unreadable.update(cache.kept("sources", key, project.find_unreadable))
     return project
 
 

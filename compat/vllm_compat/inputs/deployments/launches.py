@@ -1,7 +1,5 @@
 """Recognize the commands that start a server, behind whatever wraps them."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
 import posixpath

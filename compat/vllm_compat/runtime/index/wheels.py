@@ -117,11 +117,7 @@ class RemoteWheel:
         return self._members()
 
     def _members(self) -> dict[str, Any]:
-        listing: dict[str, Any] | None = cache.load("sources", self._key)
-        if listing is None:
-            listing = self._read_directory()
-            cache.store("sources", self._key, listing)
-        return listing
+        return cache.kept("sources", self._key, self._read_directory)
 
     @property
     def names(self) -> Collection[str]:

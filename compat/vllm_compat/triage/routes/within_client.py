@@ -7,7 +7,6 @@ from packaging.version import Version
 
 from vllm_compat.checks.signature.domain.outlines import FunctionNode, last_name
 from vllm_compat.checks.signature.domain.parameters import Arguments, mismatches, signature_of
-from vllm_compat.checks.signature.domain.values import UNKNOWN
 from vllm_compat.core.ranges import as_ranges
 from vllm_compat.inputs.history import read_each
 from .. import sources
@@ -85,7 +84,7 @@ def _state(project: str, version: str, home: str, frame: Frame, misfit: Misfit) 
     bound = "staticmethod" not in map(last_name, method.decorator_list)
     signature, is_open = signature_of(method.args), not calls
     for call in calls:
-        arguments = _arguments(call)
+        arguments = Arguments.of(call)
         for mismatch in mismatches(signature, misfit.owner, arguments, bound):
             found = misfit_of(Error("TypeError", mismatch.text))
             if found and found.agrees_with(misfit):
@@ -100,16 +99,6 @@ def _could_be_passed(misfit: Misfit, method: FunctionNode) -> bool:
     if misfit.kind == "keyword":
         return not signature.double_star and misfit.name not in signature.keywords
     return misfit.kind != "count"
-
-
-def _arguments(call: ast.Call) -> Arguments:
-    plain = [given for given in call.args if not isinstance(given, ast.Starred)]
-    return Arguments(
-        [UNKNOWN for _ in plain],
-        {given.arg: UNKNOWN for given in call.keywords if given.arg},
-        len(plain) < len(call.args),
-        any(given.arg is None for given in call.keywords),
-    )
 
 
 def _find(project: str, version: str, file: str, path: list[str]) -> ast.AST | None:

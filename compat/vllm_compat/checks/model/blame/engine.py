@@ -7,10 +7,10 @@ import re
 from dataclasses import dataclass
 
 from vllm_compat.checks import blame
+from vllm_compat.checks.attempt import Attempt
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import NoVerdict, Unsupported, Untested
 from vllm_compat_worker import protocol
-from ..attempt import Attempt, ask
 from ..miniature.folder import untrusted_code
 from ..miniature.options import needed_options
 from ..miniature.trial import MODEL_PACKAGES, Trial
@@ -119,8 +119,7 @@ def our_option_refused(failure: TrialFailure) -> NoVerdict | None:
     if not (failure.is_refused and failure.is_registered):
         return None
     options = {**needed_options(trial.files, trial.release["options"]), **trial.model.options}
-    with trial.workspace.job() as job:
-        alone = ask(job, protocol.own_length(trial.files.folder, options))
+    alone = trial.workspace.ask(protocol.own_length(trial.files.folder, options))
     if isinstance(alone, Crash):
         trial.hide_folder(alone)
         if alone.cause == crash.cause:
@@ -272,9 +271,8 @@ def unreadable_tokenizer(failure: TrialFailure) -> Layer | None:
     """The release's transformers cannot read the tokenizer."""
     trial = failure.trial
     if failure.crash.involves_tokenizer:
-        with trial.workspace.job() as job, Attempt() as attempt:
-            job.call(protocol.open_tokenizer(trial.files.folder, trial.files.trust))
-        if attempt.crash:
+        opened = trial.workspace.ask(protocol.open_tokenizer(trial.files.folder, trial.files.trust))
+        if isinstance(opened, Crash):
             return "checkpoint", ": this release's transformers cannot read its tokenizer"
     return None
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_compat.checks import blame
+from vllm_compat.checks.attempt import ask, reported
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash
 from vllm_compat.inputs.models import Model, merged
@@ -20,7 +21,6 @@ from vllm_compat.runtime.workers import Job, Worker
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import Call, Json
 from vllm_compat_worker.weights.hollow import link_files, write_fetched_ranges, write_safetensors
-from ..attempt import ask, reported
 from ..blame.card import lacks_values
 from ..miniature import reference
 from ..miniature.folder import lay_out
@@ -86,8 +86,7 @@ class FullSize:
 
     def report(self, worker: Worker, call: Call[Json]) -> Json:
         """Call a probe that reports how far a load came, with its "crash" made a `Crash`."""
-        with worker.job(self.workspace.settings.timeout) as job:
-            report = ask(job, call, is_under_test=True)
+        report = self.workspace.ask(call, worker, is_under_test=True)
         if isinstance(report, Crash):
             return {"stage": "engine", "crash": report}
         if crash := reported(report["crash"]):
@@ -132,7 +131,7 @@ class FullSize:
     def expecting(self) -> Iterator[Callable[[dict[str, Any]], Expected | None]]:
         """Yield a function from changes of the config to the tensors that transformers then saves."""
         for worker in reference.candidates(self.workspace.worker, self.model):
-            with worker.job(self.workspace.settings.timeout) as job:
+            with self.workspace.job(worker) as job:
                 if self._expect(job, {}):
                     yield functools.partial(self._expect, job)
                     return
@@ -165,8 +164,7 @@ class FullSize:
         if saved:
             (folder / saved.name).write_bytes(saved.read_bytes())
         link_files(self.files.folder, folder, files)
-        with self.workspace.job() as job:
-            return ask(job, protocol.layer_settings(folder, self.options))
+        return self.workspace.ask(protocol.layer_settings(folder, self.options))
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch))

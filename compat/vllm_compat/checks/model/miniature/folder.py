@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from vllm_compat.checks.attempt import Attempt, ask
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Unsupported, Untested
 from vllm_compat.inputs import adapters
@@ -20,7 +21,6 @@ from vllm_compat.runtime.workers import Job, Worker
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import Call
 from ..answers import Gap
-from ..attempt import Attempt, ask
 from . import reference, tensor_names
 
 # The weights, and a second copy while they are converted.

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm_compat.checks.attempt import ask
 from vllm_compat.core.crash import Crash
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import Call, Json
-from ..attempt import ask
 from .folder import ModelFolder
 from .options import SAMPLING, context_of, prompts_for, random_prompts
 

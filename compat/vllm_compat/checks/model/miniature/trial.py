@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_compat.checks import blame
+from vllm_compat.checks.attempt import NO_ANSWER, Attempt, ask
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Untested
@@ -17,8 +18,7 @@ from vllm_compat.inputs.models import Model
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import LLM, Call, Reference, Release, Vocabulary
-from ..answers import NO_ANSWER, Gap
-from ..attempt import Attempt, ask
+from ..answers import Gap
 from . import long_runs
 from .folder import MEDIA_CONFIG, PROCESSOR_FILES, ModelFolder, build, lay_out, untrusted_code
 from .long_runs import LongRun
@@ -116,7 +116,7 @@ class Trial:
     def reference_job(self) -> contextlib.AbstractContextManager[Job]:
         """Return a new process with the libraries that give the right answers."""
         worker, overlay = self.workspace.worker, self.files.overlay
-        return (worker.layered(overlay) if overlay else worker).job(self.workspace.settings.timeout)
+        return self.workspace.job(worker.layered(overlay) if overlay else worker)
 
     def text_reference_job(self) -> contextlib.AbstractContextManager[Job]:
         """Return a process that short and long prompts share, so that the model is loaded once."""

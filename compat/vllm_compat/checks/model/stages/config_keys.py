@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from vllm_compat.checks.attempt import NO_ANSWER
 from vllm_compat.checks.change import Change
 from vllm_compat.checks.fault import Fault
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Killed
 from vllm_compat.inputs.models import merged
 from vllm_compat_worker import protocol
-from ..answers import NO_ANSWER, Answer, Gap, Held, Note
-from ..attempt import ask
+from ..answers import Answer, Gap, Held, Note
 from ..checkpoint.faults import Cause, Sign, Symptom, fault_of
 from ..checkpoint.full_size import FullSize
 from ..miniature import reference
@@ -75,8 +75,7 @@ def run(subject: Subject) -> Iterator[Answer]:
 def _lost_keys(full: FullSize, is_newer: bool) -> list[LostKey] | Gap:
     """Have both versions of transformers read the config, and return where they differ."""
     workspace, place = full.workspace, (full.files.folder, full.files.trust)
-    with workspace.job() as job:
-        older = ask(job, protocol.read_config(*place))
+    older = workspace.ask(protocol.read_config(*place))
     if isinstance(older, Crash):  # The engine meets the same error, or has a class of its own.
         return Gap(f"This release's transformers cannot read the config ({older}).")
     if not (is_newer or older["unknown"]):
@@ -89,8 +88,7 @@ def _lost_keys(full: FullSize, is_newer: bool) -> list[LostKey] | Gap:
     except HarnessError as error:  # It cannot be installed here.
         found = error
     else:
-        with worker.job(workspace.settings.timeout) as job:
-            found = ask(job, protocol.find_lost_keys(*place, older))
+        found = workspace.ask(protocol.find_lost_keys(*place, older), worker)
     if not isinstance(found, Exception):
         return [LostKey(**key) for key in found]
     reason = f"The transformers that wrote the config could not be asked what it means ({found})."

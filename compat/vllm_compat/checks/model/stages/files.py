@@ -17,7 +17,6 @@ from vllm_compat.inputs.model_lookup import base_of, find_model
 from vllm_compat.inputs.models import ADAPTER_CONFIG, Model
 from vllm_compat_worker import protocol
 from ..answers import Answer, Gap, Held
-from ..attempt import Attempt
 from ..checkpoint.faults import some_of
 from ..stage import Stage, Subject
 
@@ -45,9 +44,8 @@ def _bare_adapter(subject: Subject) -> Fault[None]:
     for name, path in model.small_files.items():
         if "/" not in name:
             (folder / name).symlink_to(path)
-    with subject.workspace.job() as job, Attempt() as attempt:
-        job.call(protocol.read_engine_config(folder))
-    if (crash := attempt.crash) is None:
+    crash = subject.workspace.ask(protocol.read_engine_config(folder))
+    if crash is None:
         raise Untested("This release finds the adapter's base by itself; name it with --adapter.")
     blame.rule_out_machine(crash, subject.workspace.worker.device)
     # The script gives the folder the same name, so it ends in the same words.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vllm_compat.checks import blame
+from vllm_compat.checks.attempt import Attempt
 from vllm_compat.checks.fault import Fault
 from vllm_compat.checks.script import Script, assertion, literal
 from vllm_compat.core.errors import NoUsableGpu, Untested
@@ -15,7 +16,6 @@ from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
 from vllm_compat_worker.comparing import generation_gap
 from ..answers import Answer, Gap, Held, NotApplicable, Note
-from ..attempt import Attempt
 from ..blame.engine import cpu_only_refusal
 from ..miniature import long_runs
 from ..miniature.long_runs import LongRun, Rope

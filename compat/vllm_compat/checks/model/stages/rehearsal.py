@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_compat.checks import blame
+from vllm_compat.checks.attempt import reported
 from vllm_compat.checks.change import Change
 from vllm_compat.checks.fault import Fault
 from vllm_compat.checks.flags import as_arguments
@@ -20,7 +21,6 @@ from vllm_compat.runtime.cards import NamedCard
 from vllm_compat.runtime.gpus import GIB
 from vllm_compat_worker import protocol
 from ..answers import Answer, Gap, Held, Note
-from ..attempt import ask, reported
 from ..blame import card as card_rules
 from ..checkpoint.full_size import FullSize
 from ..checkpoint.scripts import Layout
@@ -119,8 +119,7 @@ class Rehearsal:
         workspace = self.full.workspace
         call = protocol.rehearse(self._folder, self.options, self.model.variables, rank)
         worker = workspace.worker.rehearsing(self.card.description())
-        with worker.job(workspace.settings.timeout) as job:
-            report = ask(job, call, is_under_test=True)
+        report = workspace.ask(call, worker, is_under_test=True)
         if isinstance(report, Crash):
             return Start(rank, "engine", report)
         start = Start(rank, report["stage"], None, report["facts"])

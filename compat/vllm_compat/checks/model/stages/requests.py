@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm_compat.checks import blame
+from vllm_compat.checks.attempt import NO_ANSWER, Attempt, ask
 from vllm_compat.checks.fault import Fault
 from vllm_compat.checks.generation import draw
 from vllm_compat.checks.script import Script, assertion, indent, literal
@@ -17,8 +18,7 @@ from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
 from vllm_compat_worker.comparing import SWITCHES, RightAnswer, shape
 from vllm_compat_worker.protocol import LLM, Call
-from ..answers import NO_ANSWER, Answer, Gap, Held, Note, deciding_gaps_in, is_clear
-from ..attempt import Attempt, ask
+from ..answers import Answer, Gap, Held, Note, deciding_gaps_in, is_clear
 from ..miniature.reference import pooling_modes, relative_tolerance
 from ..miniature.scripts import in_reference, starting, with_model
 from ..miniature.trial import POOLING_TASKS, Trial

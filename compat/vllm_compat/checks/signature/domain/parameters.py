@@ -15,6 +15,16 @@ class Arguments:
     more_keywords: bool = False
     written_at: dict[str, tuple[str, int]] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, call: ast.Call) -> "Arguments":
+        """Return the arguments as the call writes them, with no value known."""
+        return cls(
+            [UNKNOWN for argument in call.args if not isinstance(argument, ast.Starred)],
+            {keyword.arg: UNKNOWN for keyword in call.keywords if keyword.arg},
+            any(isinstance(argument, ast.Starred) for argument in call.args),
+            any(keyword.arg is None for keyword in call.keywords),
+        )
+
     def values(self) -> list[Value]:
         return [*self.positional, *self.keywords.values()]
 

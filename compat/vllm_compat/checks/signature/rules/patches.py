@@ -48,7 +48,7 @@ def check_replacement(
         for call, index in _placed_calls(run, home, callee):
             if is_method and not _can_reach(run, home, index, heir or old.owner):
                 continue
-            if not overrides.misfits(run, old, _arguments(call), was_bound):
+            if not overrides.misfits(run, old, Arguments.of(call), was_bound):
                 if _try_call(run, new, call, home, bound):
                     return
     signature = signature_of(old.node.args)
@@ -100,7 +100,7 @@ def _check_class(run: Run, home: Module, name: str, new: Class) -> None:
 
 
 def _try_call(run: Run, new: Function, call: ast.Call, home: Module, bound: bool) -> bool:
-    arguments = _arguments(call)
+    arguments = Arguments.of(call)
     for mismatch in overrides.misfits(run, new, arguments, bound)[:1]:
         fault = overrides.fault(new, mismatch, home.name, arguments, bound)
         probe = {**fault.probe, "caller": [home.name, ast.unparse(call.func)]}
@@ -114,15 +114,6 @@ def _record(run: Run, fault: Break, new: Function) -> None:
     line, last = new.node.lineno, new.node.body[0].lineno - 1
     lines = line, max(line, last)
     run.record(dataclasses.replace(fault, file=new.module.path, line=line, lines=lines))
-
-
-def _arguments(call: ast.Call) -> Arguments:
-    return Arguments(
-        [UNKNOWN for argument in call.args if not isinstance(argument, ast.Starred)],
-        {keyword.arg: UNKNOWN for keyword in call.keywords if keyword.arg},
-        any(isinstance(argument, ast.Starred) for argument in call.args),
-        any(keyword.arg is None for keyword in call.keywords),
-    )
 
 
 def _placed_calls(run: Run, home: Module, callee: str) -> Iterator[tuple[ast.Call, int]]:

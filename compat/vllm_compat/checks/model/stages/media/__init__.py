@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from vllm_compat.checks import blame
+from vllm_compat.checks.attempt import Attempt
 from vllm_compat.checks.fault import Fault
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import NoUsableGpu, Untested
 from vllm_compat_worker import protocol
 from ...answers import Answer, Gap, Held, NotApplicable, Note
-from ...attempt import Attempt
 from ...blame.engine import TrialFailure, our_option_refused, remote_code, slow_real_weights
 from ...miniature.scripts import MISMATCH
 from ...miniature.trial import Trial

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm_compat.checks import blame
+from vllm_compat.checks.attempt import Attempt, ask
 from vllm_compat.checks.change import Change, as_sentence
 from vllm_compat.checks.fault import Fault
 from vllm_compat.checks.script import Script
@@ -15,7 +16,6 @@ from vllm_compat.core.crash import Crash
 from vllm_compat.inputs.models import Model
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import Misfit
-from ...attempt import Attempt, ask
 from ...blame.engine import is_about_media
 from ...miniature.folder import PROCESSOR_FILES, ModelFolder
 from ...miniature.scripts import MISMATCH, starting, with_model
@@ -101,8 +101,7 @@ def of_start_crash(trial: Trial, crash: Crash, what: str) -> Fault[None] | None:
 def unreadable_processor(trial: Trial) -> Cause | None:
     """Find why the release's transformers cannot open the processor, if it cannot."""
     files = trial.files
-    with trial.workspace.job() as job:
-        crash = ask(job, protocol.open_processor(files.folder, files.trust))
+    crash = trial.workspace.ask(protocol.open_processor(files.folder, files.trust))
     if crash is None or crash.involves_tokenizer:
         return None
     trial.hide_folder(crash)

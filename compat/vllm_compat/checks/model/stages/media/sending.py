@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from vllm_compat.checks.attempt import Attempt
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Untested
 from vllm_compat.inputs.models import WEIGHT_SUFFIXES
@@ -22,7 +23,6 @@ from vllm_compat_worker.protocol import (
     MediaRequest,
     Misfit,
 )
-from ...attempt import Attempt
 from ...miniature.folder import POSITION_KEYS, ModelFolder
 from ...miniature.options import BLOCK_TOKENS, CACHE_BLOCKS, SAMPLING, with_memory_share
 from ...miniature.trial import Trial

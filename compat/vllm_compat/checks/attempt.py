@@ -8,14 +8,15 @@ where the stage says that the step is the release's own.
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from vllm_compat.checks import blame
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Untested
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker.protocol import Call
-from .answers import NO_ANSWER
+from . import blame
 
 T = TypeVar("T")
+# The rule of a gap that a hang, a death or the network left. Such a gap is worth another run.
+NO_ANSWER = "no-answer"
 OWN_TROUBLE = (
     blame.gpu_out_of_memory,
     blame.exhausted_machine,
