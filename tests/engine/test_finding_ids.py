@@ -11,7 +11,7 @@ from vllm_compat.checks.serve import flags, surroundings
 from vllm_compat.checks.template import verdict
 from vllm_compat.checks.tools import faults as tools_faults
 from vllm_compat.checks.tools import trial
-from vllm_compat.checks.tools.parsers import Parsers
+from vllm_compat.checks.tools.server import Parsers
 from vllm_compat.run.planning import plan
 from vllm_compat.run.session import Session
 

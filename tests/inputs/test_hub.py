@@ -189,7 +189,7 @@ def test_the_tokenizer_and_the_code_come_from_their_revisions_in_a_reproduction_
     assert "".join(files[name].decode()[0] for name in names) == expected
     assert ("chat_template.jinja" in files) == (expected == "aaa")
 
-    code = f"from vllm_compat.checks.downloads import *\nprint(folder_code({model}, True))"
+    code = f"from vllm_compat.checks.script import *\nprint(folder_code({model}, True))"
     copying = f"shutil.copytree({hub.python(code).stdout}, 'copy')"
     script = f"import shutil\nfrom vllm_compat_worker.scripting import from_hub\n{copying}"
     ran = hub.python(script, VLLM_COMPAT_CACHE=str(tmp_path / "none"))

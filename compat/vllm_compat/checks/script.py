@@ -16,6 +16,7 @@ from typing import Any
 
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.results import Finding, Outcome
+from vllm_compat.inputs.models import Model
 from vllm_compat.runtime.environments.environment import NEVER_INSTALL, Environment
 from vllm_compat_worker.protocol import Call, Card, Kept
 from .worker_source import Tools, definitions_of, free_names, of_probe
@@ -166,3 +167,10 @@ def _filled(opening: str, items: list[str], closing: str) -> str:
             lines.append("")
         lines[-1] += f"{item}, "
     return opening + "\n    ".join(line.rstrip() for line in lines).rstrip(",") + closing
+
+
+def folder_code(model: Model, with_weights: bool) -> str:
+    """Return a Python expression for the model's folder, which downloads a model of the hub."""
+    if model.on_hub and model.snapshot:
+        return f"from_hub({model.source!r}, {literal(model.snapshot.files(with_weights))})"
+    return f"Path({str(model.folder)!r})"

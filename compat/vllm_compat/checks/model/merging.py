@@ -5,9 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_compat.checks.attempt import Attempt
-from vllm_compat.checks.downloads import folder_code
 from vllm_compat.checks.flags import as_arguments
-from vllm_compat.checks.script import Script
+from vllm_compat.checks.script import Script, folder_code
 from vllm_compat.inputs.models import Model
 from vllm_compat.matrix.cells import Cell
 from vllm_compat_worker import protocol

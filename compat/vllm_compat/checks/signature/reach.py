@@ -3,15 +3,16 @@
 import ast
 from collections.abc import Iterable
 
-from . import features
 from .domain.definitions import Module
-from .domain.faults import BROAD, ancestors
-from .domain.outlines import nodes_in
+from .domain.faults import BROAD, Break, ancestors
+from .domain.outlines import FunctionNode, last_name, nodes_in, parameters_of
 from .domain.values import MAYBE, NEVER, SURELY
 from .interpreter.exceptions import names_in
 from .source.carriers import IMPORTS
 from .source.project import Reference
 from .survey import Survey
+
+INSPECTORS = ("signature", "getfullargspec", "fields")
 
 
 class Reach:
@@ -38,7 +39,7 @@ class Reach:
         self.project.references(module)
         parent, name = self.project.parents[node], getattr(node, "name", "")
         level = min(self.of(parent, module, None), self._constructible(parent, node))
-        if isinstance(parent, ast.ClassDef) and features.is_refused(self.survey, parent, module):
+        if isinstance(parent, ast.ClassDef) and _is_refused(self.survey, parent, module):
             level = min(level, MAYBE)
         if name == "__init__":
             name, node = getattr(parent, "name", name), parent
@@ -106,3 +107,38 @@ class Reach:
         callees = (node for node in self.project.parents if getattr(node, "name", "") == name)
         caught = (n.type for c in callees for n in nodes_in(c) if isinstance(n, ast.ExceptHandler))
         return any(kind is None or ancestors(exception) & {*names_in(kind)} for kind in caught)
+
+
+def _is_refused(survey: Survey, cls: ast.ClassDef, module: Module) -> bool:
+    """Return whether the client itself looks for a misfit of the base's constructor, and refuses it.
+
+    The refusal may come in a launcher and the break in a worker, so which runs first is not known.
+    """
+    bases = set(map(last_name, cls.bases))
+    misfits = [
+        fault
+        for member in cls.body
+        if getattr(member, "name", "") == "__init__" and (record := survey.record(member))
+        for fault in record.faults
+        if fault.code == "call" and fault.probe["target"][1].removesuffix(".__init__") in bases
+    ]
+    tree = survey.project.syntax(module)
+    checks = (n for n in tree.body if isinstance(n, FunctionNode)) if tree and misfits else ()
+    return any(
+        all(_looks_for(check, fault) for fault in misfits)
+        and any(isinstance(use.node, ast.expr) for use in survey.project.uses(check.name))
+        for check in checks
+        if not parameters_of(check.args) and survey.refuses_release(check)
+    )
+
+
+def _looks_for(check: FunctionNode, fault: Break) -> bool:
+    nodes, base = nodes_in(check), fault.probe["target"][1].removesuffix(".__init__")
+    inspected = {
+        last_name(part)
+        for node in nodes
+        if isinstance(node, ast.Call) and last_name(node) in INSPECTORS
+        for part in nodes_in(node)
+    }
+    asked = {node.value for node in nodes if isinstance(node, ast.Constant)}
+    return base in inspected and (fault.probe["problem"] == "count" or fault.name in asked)

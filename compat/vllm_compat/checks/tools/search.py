@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from vllm_compat.core.errors import HarnessError, Untested
 from vllm_compat.inputs.parsers import AUTO, series_having
 from .faults import WHOLE, Exchange
-from .parsers import Parsers
+from .server import Parsers
 from .subject import Subject
 from .trial import Trial
 

@@ -26,13 +26,22 @@ from vllm_compat_worker.protocol import (
     Written,
 )
 from .markers import MARKER
-from .parsers import Parsers
 
 REPLY_SECONDS = 60
 EXTRA_BYTES = 8 * 2**30
 # vLLM keeps something of every engine, so the process is replaced after this many starts.
 MAX_STARTS = 2000
 BLANK: TokenizerDesign = {"markers": [], "special": [], "stops": [], "words": []}
+
+
+@dataclass(frozen=True)
+class Parsers:
+    tool: str | None = None
+    reasoning: str | None = None
+
+    def __str__(self) -> str:
+        named = [f"the {kind} parser {name}" for kind, name in vars(self).items() if name]
+        return " and ".join(named) or "no parser"
 
 
 @dataclass(frozen=True)

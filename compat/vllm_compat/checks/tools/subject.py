@@ -12,13 +12,12 @@ from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Untested
 from vllm_compat.core.results import Outcome
 from vllm_compat.inputs.models import Model
-from vllm_compat.inputs.templates import choose_variant, templates_in
+from vllm_compat.inputs.templates import choose_variant, template_of
 from vllm_compat.matrix.cells import Cell
 from vllm_compat_worker.protocol import WORD, TokenizerDesign, Written
 from vllm_compat_worker.serving.differences import reply_differences
 from . import markers
-from .parsers import Parsers
-from .server import BLANK, Server, Setup
+from .server import BLANK, Parsers, Server, Setup
 from .turns import ANSWER, PLAIN_CALL, QUESTION, REASONING, turn_of, unusual_calls
 from .writing import Writer
 
@@ -39,7 +38,8 @@ class Subject:
         model = cell.model or (cell.template.model if cell.template else None)
         owner = cell.template or model
         self.source = owner.source if owner else ""
-        self._variants = cell.template.variants if cell.template else _variants_of(model)
+        template = cell.template or (template_of(model) if model else None)
+        self._variants = template.variants if template else {}
         if not self._variants:
             raise Untested("There is no chat template to show what the model writes.")
         # None where a generated tokenizer has to stand in.
@@ -98,10 +98,6 @@ class Subject:
             self.outcome.add_gap("tokenizer", f"Its tokenizer does not load here ({crash}).")
             return None
         return laid_out
-
-
-def _variants_of(model: Model | None) -> dict[str, str]:
-    return next(iter(templates_in(model.folder).values()), {}) if model and model.folder else {}
 
 
 def _designs(writer: Writer, of_parsers: list[str]) -> Iterator[TokenizerDesign]:

@@ -12,8 +12,7 @@ from vllm_compat_worker.protocol import Json, Reply, Turn, Written
 from vllm_compat_worker.serving.differences import next_turn_request, reply_differences
 from . import markers
 from .faults import ALL, ASPECTS, ONE, SEVERAL, WHOLE, Exchange, ReplyFault, fault_of
-from .parsers import Parsers
-from .server import Setup
+from .server import Parsers, Setup
 from .smaller_arguments import kind_of, smallest_arguments
 from .subject import Subject, Tokenizer
 from .turns import ANSWER, PLAIN_CALL, REASONING, Case, call_with, turn_of, unusual_calls

@@ -16,9 +16,8 @@ from vllm_compat.matrix.cells import Cell
 from vllm_compat_worker.protocol import Json, Reply
 from . import markers, scripts, tokenizer_faults
 from .faults import ReplyFault
-from .parsers import Parsers
 from .search import Found, Search, is_broken
-from .server import Server
+from .server import Parsers, Server
 from .subject import Subject
 from .trial import NOT_SHOWN, Trial
 from .turns import ANSWER, PLAIN_CALL, REASONING, turn_of

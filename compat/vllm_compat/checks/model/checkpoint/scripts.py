@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vllm_compat.checks.downloads import folder_code
 from vllm_compat.checks.fault import Fault
 from vllm_compat.checks.flags import as_arguments
-from vllm_compat.checks.script import Script, literal
+from vllm_compat.checks.script import Script, folder_code, literal
 from vllm_compat.core import cache
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.files import digest, write_atomically

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from vllm_compat.checks.downloads import folder_code
-from vllm_compat.checks.script import Script, literal
+from vllm_compat.checks.script import Script, folder_code, literal
 from vllm_compat.inputs.models import Model
 from vllm_compat.runtime.environments.overlay import Overlay
 from vllm_compat_worker import protocol

@@ -6,10 +6,9 @@ from pathlib import Path
 
 from vllm_compat.checks import blame
 from vllm_compat.checks.change import Change
-from vllm_compat.checks.downloads import folder_code
 from vllm_compat.checks.fault import Fault
 from vllm_compat.checks.flags import as_arguments
-from vllm_compat.checks.script import Script, assertion
+from vllm_compat.checks.script import Script, assertion, folder_code
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import NoVerdict, Untested, UsageError
 from vllm_compat.inputs.adapters import max_rank_for
