@@ -76,8 +76,9 @@ def test_a_class_without_lora_needs_a_merge_and_not_a_gpu(run):
 def test_the_same_with_real_weights(compat, folder, release):
     adapters = ["--adapter=for-llama", "--adapter=for-gpt2", "--real-weights"]
     run = compat("run", "--model=gpt2", *adapters, f"--vllm={release}", "--check=load", cwd=folder)
-    assert run.cell(adapter="for-llama")["status"] == "fail"
-    assert run.cell(adapter="for-gpt2")["status"] in ("pass", "fail")
+    # The newest release refuses LoRA for the class before it builds a model.
+    status = "fail" if release == "0.8.5" else "unsupported"
+    assert [run.cell(adapter=name)["status"] for name in ("for-llama", "for-gpt2")] == [status] * 2
     for finding in run.results["findings"]:
         run.assert_reproduces(finding)
 

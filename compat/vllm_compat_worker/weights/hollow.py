@@ -47,6 +47,7 @@ def write_files(folder: Path, contents: dict[str, Any]) -> None:
     """Write each text as it is, and anything else as JSON."""
     for name, content in contents.items():
         text = content if isinstance(content, str) else json.dumps(content, indent=2)
+        (folder / name).unlink(missing_ok=True)  # It may be a link to the user's own file.
         (folder / name).write_text(text, encoding="utf-8")
 
 

@@ -47,7 +47,8 @@ def try_merge(subject: Subject, step: Step, answers_for: Callable[[Cell], Answer
     answers = answers_for(replace(cell, model=merged, for_gpu=None))
     if verdict(answers).status != "pass":
         return None
-    answers[step.stage] = [Held(script=_script(subject, model.own_adapter, files))]
+    script = _script(subject, model.own_adapter, files)
+    answers[step.stage] = [Held(script=script), *answers[step.stage]]
     served = replace(merged, folder=Path(MERGED), options=base.options)
     return Run(replace(cell, model=served), answers, (step,))
 

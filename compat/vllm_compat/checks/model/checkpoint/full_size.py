@@ -164,7 +164,11 @@ class FullSize:
         if saved:
             (folder / saved.name).write_bytes(saved.read_bytes())
         link_files(self.files.folder, folder, files)
-        return self.workspace.ask(protocol.layer_settings(folder, self.options))
+        if isinstance(
+            built := self.workspace.ask(protocol.layer_settings(folder, self.options)), Crash
+        ):
+            built.message = built.message.replace(str(folder), str(self.model.folder))
+        return built
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch))

@@ -1,5 +1,6 @@
 """The parts of a reproduction that builds a trial's model, and makes the calls that the trial made."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,22 +50,26 @@ def with_model(trial: Trial, with_tokenizer: bool = False) -> Script:
     files, model = trial.files, trial.model
     script = Script.in_environment(trial.workspace.environment)
     script.places[files.folder] = "folder"
+    # A fix's script shares these copies with the reproduction, so it makes its edits as it runs.
+    saved = replace(model, edited_files={})
     if model.reference:  # An export's files exist only in our cache.
         _copy_export(script, model)
         script.add(_new_folder(script))
     elif model.real_weights:
-        script.copies = {f"model/{name}": model.small_files[name] for name in model.rewritten}
+        script.copies = {f"model/{name}": saved.small_files[name] for name in saved.rewritten}
         source = folder_code(model, with_weights=True)
         script.add(_new_folder(script), f'link_files({source}, folder, {{"config.json": {{}}}})')
     else:
         keeps_all = with_tokenizer or bool(files.media) or (files.trust and model.has("*.py"))
-        for name, path in model.small_files.items():
+        for name, path in saved.small_files.items():
             if keeps_all or name in POOLING_FILES or name.endswith("/config.json"):
                 script.copies[f"model/{name}"] = path
         script.add(_new_folder(script))
         if files.has_generated_tokenizer or not keeps_all:
             script.add(script.call(protocol.generate_tokenizer(files.folder, not model.folder)))
     script.add(f'(folder / "config.json").write_text(json.dumps({literal(files.config)}))')
+    if model.edited_files:
+        script.add(f"write_files(folder, {literal(model.edited_files)})")
     if files.overlay:
         script.add(overlay_line(files.overlay))
     script.add(*(in_reference(script, trial, call) for call in files.calls))

@@ -141,7 +141,7 @@ def _oddly_saved(subject: Subject) -> Fault[None] | Gap:
             building = f"FullSizeLoad({folder}, {as_arguments(options)}).build()"
             return Fault(
                 "load.crash",
-                (model.source, name, crash.cause),
+                ("encoding", model.source, name),
                 f"{name} has a byte order mark, or is not in UTF-8, and vLLM cannot read it.",
                 layer="checkpoint",
                 name=name,
