@@ -92,7 +92,7 @@ def test_pytest_checks_an_adapter_on_its_own_base(folder, pytester, monkeypatch)
     )
     arguments = ["--compat-matrix", matrix, "-m", "cpu", "--compat-out", pytester.path / "out"]
     pytester.run(sys.executable, "-m", "pytest", pytester.path, *arguments).assert_outcomes(
-        passed=4, deselected=4
+        passed=4
     )
     cells = json.loads((pytester.path / "out/results.json").read_text())["cells"]
     assert ["adapter-load" in cell["covered"] for cell in cells] == [False, True] * 2

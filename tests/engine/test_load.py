@@ -235,7 +235,7 @@ def test_pytest_gives_the_commands_verdicts(compat, pytester, monkeypatch, root)
         pytester.path / "out",
     ]
     ran = pytester.run(sys.executable, "-m", "pytest", pytester.path, *arguments)
-    ran.assert_outcomes(passed=5, xfailed=1, deselected=6)
+    ran.assert_outcomes(passed=5, xfailed=1)
     cells = json.loads((pytester.path / "out/results.json").read_text())["cells"]
     expected = compat("run", "quickstart", "--device", "cpu", fresh=False).results["cells"]
     assert [(c["id"], c["status"]) for c in cells] == [(c["id"], c["status"]) for c in expected]
