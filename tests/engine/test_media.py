@@ -95,6 +95,7 @@ def test_newer_tensor_names_need_a_newer_release(compat, folder):
 @thorough
 def test_a_lone_config_is_judged_on_its_images_too(compat, folder, newest, tmp_path):
     config = json.loads((folder / "sound-qwen/config.json").read_text())
+    config["vocab_size"] = 512  # A generated tokenizer needs room for the processor's tokens.
     wide = {**config, "hidden_size": 256, "rope_scaling": None}
     wide["vision_config"] = {**config["vision_config"], "out_hidden_size": 256}
     for name, content in (("sound", config), ("no-sections", wide)):
