@@ -30,7 +30,7 @@ ERRORS = {
     indexer.top_k_per_row_prefill: ("start:end]", ":end]"),
     latent.fused_norm_rope: (" + index_bias", ""),
     latent.fused_q: ("], index_rope_interleave)", "])"),
-    latent.sparse_latent_attention: ("own[own >= 0]", "own"),
+    latent.sparse_latent_attention: ("picks[picks >= 0]", "picks"),
     latent.triton_convert_req_index_to_global_index: ("BLOCK_STRIDE_ROWS or ", ""),
     streams.hc_head_fused_cpu: (" * scale", ""),
     streams.hc_post_fused_cpu: (".transpose(1, 2)", ""),
