@@ -68,12 +68,19 @@ def name_of(rule: Callable[..., object]) -> str:
     return rule.__name__.replace("_", "-")
 
 
-def apply(rules: Iterable[Callable[[F], NoVerdict | None]], failure: F) -> None:
-    """Raise what the first matching rule says. Return if none matches."""
+def first_match(rules: Iterable[Callable[[F], NoVerdict | None]], failure: F) -> NoVerdict | None:
+    """Return what the first matching rule says, with that rule's name in it."""
     for rule in rules:
         if stop := rule(failure):
             stop.rule = name_of(rule)
-            raise stop
+            return stop
+    return None
+
+
+def apply(rules: Iterable[Callable[[F], NoVerdict | None]], failure: F) -> None:
+    """Raise what the first matching rule says. Return if none matches."""
+    if stop := first_match(rules, failure):
+        raise stop
 
 
 def exhausted_machine(failure: Failure) -> NoVerdict | None:

@@ -1,6 +1,7 @@
 """Search for the fewest changes after which every stage of the pipeline passes."""
 
 import collections
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -32,8 +33,9 @@ class Run:
     answers: Answers
     steps: tuple[Step, ...] = ()
 
-    @property
+    @functools.cached_property
     def status(self) -> str:
+        """Kept, since making a verdict also writes the script of every finding."""
         return verdict(self.answers).status
 
     @property

@@ -215,8 +215,7 @@ def _why_our_crash(found: Measure) -> str | None:
     trial, crash = found.trial, found.run.crash
     assert crash is not None
     trial.hide_folder(crash)
-    failure = blame.Failure(crash, trial.device)
-    stop = next(filter(None, (rule(failure) for rule in blame.RULES)), None)
+    stop = blame.first_match(blame.RULES, blame.Failure(crash, trial.device))
     if isinstance(stop, NoUsableGpu):
         raise stop
     if stop or cpu_only_refusal(trial, crash):

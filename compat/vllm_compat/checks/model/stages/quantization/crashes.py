@@ -7,7 +7,7 @@ from vllm_compat.checks import blame
 from vllm_compat.checks.change import Change
 from vllm_compat.checks.fault import Fault
 from vllm_compat.core.crash import Crash
-from vllm_compat.core.errors import Unsupported, Untested
+from vllm_compat.core.errors import NoVerdict, Unsupported, Untested
 from vllm_compat_worker.protocol import REHEARSAL
 from ...blame.card import QUANTIZED_LOAD
 from ...checkpoint import file_causes, tensor_causes
@@ -23,13 +23,11 @@ READING = ("_verify_quantization", "from_config")
 REQUIRING = "get_from_keys"
 
 
-def our_limit(tried: CardLoad) -> Untested | None:
+def our_limit(tried: CardLoad) -> NoVerdict | None:
     """Return why a real card, with real values, may not stop where this load did."""
     crash = tried.load.crash
     assert crash is not None
-    try:
-        blame.apply(QUANTIZED_LOAD, blame.Failure(crash, REHEARSAL))
-    except Untested as stop:
+    if stop := blame.first_match(QUANTIZED_LOAD, blame.Failure(crash, REHEARSAL)):
         return stop
     if tried.load.has_guessed and crash.deliberate and crash.frames[-1].conditions:
         return Untested(
