@@ -24,9 +24,8 @@ from serving import DoesNotStart, run_in, serve, unpack_templates
 import vllm_compat.api
 from vllm_compat.checks.context import Context
 from vllm_compat.checks.tools.faults import ONE, WHOLE
-from vllm_compat.checks.tools.parsers import Parsers
 from vllm_compat.checks.tools.search import Search
-from vllm_compat.checks.tools.server import Server
+from vllm_compat.checks.tools.server import Parsers, Server
 from vllm_compat.checks.tools.subject import Subject
 from vllm_compat.checks.tools.trial import Trial
 from vllm_compat.core.results import CellResult, Results
