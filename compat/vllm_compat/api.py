@@ -29,6 +29,7 @@ def run(
     clients: Sequence[str] = (),
     deployments: Sequence[str] = (),
     checks: Sequence[str] = (),
+    trained_with: str = "",
     device: str = "auto",
     fresh: bool = False,
     allow_untested: bool = False,
@@ -47,6 +48,7 @@ def run(
         "clients": clients,
         "deployments": deployments,
         "checks": checks,
+        "trained_with": trained_with,
     }
     axes = {key: value if isinstance(value, str) else list(value) for key, value in given.items()}
     device = choose("device", device, DEVICES)

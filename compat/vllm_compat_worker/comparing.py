@@ -20,6 +20,8 @@ SWITCHES = {
     "softmax": ("token-scores",),
     "use_activation": ("embed", "classify", "token-scores"),
 }
+# vLLM raises a smaller temperature to this.
+MIN_TEMPERATURE = 0.01
 
 
 def shape(values: Any) -> tuple[int, ...]:
@@ -41,6 +43,50 @@ def largest_gap(first: Any, second: Any) -> float:
 
 def generation_gap(answers: list[Any], expected: list[Any]) -> float:
     return largest_gap([answer["values"] for answer in answers], expected)
+
+
+def differing_part(served: Any, meant: Any) -> str | None:
+    """The first of "ids", "text" and "whole" in which two readings of a text differ."""
+
+    def value(reading: Any, part: str) -> Any:
+        # An answer's first space depends on its prompt, and a detokenizer holds back what may be
+        # half of a character.
+        return reading[part].strip(" \ufffd") if part == "text" else reading[part]
+
+    known = [part for part in ("ids", "text", "whole") if None not in (served[part], meant[part])]
+    return next((part for part in known if value(served, part) != value(meant, part)), None)
+
+
+def is_as_trained(served: Any, trained: Any) -> bool:
+    """Whether the served prompt starts the trained ids, and has all that the model cannot write."""
+    is_start = trained["ids"][: len(served["ids"])] == served["ids"]
+    return bool(is_start and len(served["text"]) >= len(trained["prompt"] or ""))
+
+
+def stops_as_trained(served: Any, trained: Any) -> bool:
+    """Whether something that follows a trained answer ends the served one."""
+    by_text = any(text in trained["ending"] for text in served["stop_texts"])
+    return by_text or bool({*served["stops"]} & {*trained["ending_ids"]})
+
+
+def sentence_gap(served: list[Any], meant: list[Any], with_length: bool) -> float:
+    """How far the "values" of two lists of answers are apart, or else only their directions."""
+    values = [values_of(served), values_of(meant)]
+    return largest_gap(*(values if with_length else map(direction, values)))
+
+
+def unmet_settings(served: dict[str, Any], meant: dict[str, Any]) -> list[str]:
+    """The names of the sampling settings that are not served as they were meant."""
+
+    def is_met(name: str, value: Any) -> bool:
+        got = served.get(name)
+        if name in ("top_p", "top_k", "min_p") and served["temperature"] == 0:
+            return True  # A greedy choice has no use for them.
+        if name == "temperature" and isinstance(value, (int, float)):
+            return bool(abs(got - value) <= MIN_TEMPERATURE)
+        return bool(got == value)
+
+    return [name for name, value in meant.items() if not is_met(name, value)]
 
 
 def right_forms(outputs: list[Any], modes: list[str]) -> dict[str, Any]:
@@ -117,7 +163,8 @@ class RightAnswer:
     ) -> tuple[object, str] | None:
         # While a release has both names, embeddings go by the older.
         is_shadowed = self.kind == "embed" and name != "normalize" and "normalize" in self.fields
-        if is_shadowed or self.kind not in SWITCHES[name]:
+        has_own_steps = self.kind == "embed" and not self.modes
+        if is_shadowed or has_own_steps or self.kind not in SWITCHES[name]:
             return None
         raw = [POOLERS[mode](self.output) for mode in self.modes] or [self.output]
         cut = (_by_vector(lambda vector: vector[:width], values) for values in raw)

@@ -196,6 +196,60 @@ class Prompt(TypedDict):
     first_ids: Tokens
 
 
+class Reading(TypedDict):
+    """What one tokenizer makes of one text. None is what it cannot say."""
+
+    ids: Tokens
+    whole: Tokens | None  # With the tokens that it puts around a prompt, such as BOS.
+    pieces: list[str]
+    text: str | None  # What `ids` turn back into, if none of them is special.
+
+
+class SavedTokenizer(TypedDict):
+    """What a checkpoint's tokenizer files say, with no transformers in between."""
+
+    files: list[str]  # Those that can be read by themselves.
+    special: list[str]
+    ordinary: list[str]  # The added tokens that are not special.
+    listed_only: dict[str, int]  # Added tokens that the settings list, and tokenizer.json lacks.
+    disputes_ends: bool  # Whether the settings ask for another BOS or EOS than tokenizer.json adds.
+
+
+class ServedChat(TypedDict):
+    """What the engine is given for a chat request."""
+
+    ids: Tokens
+    text: str
+    stops: Tokens
+    stop_texts: list[str]
+    size: int  # How many tokens the tokenizer has.
+
+
+class Trained(TypedDict):
+    """A conversation with its last answer, as a trainer gives it to the model."""
+
+    ids: Tokens
+    text: str
+    prompt: (
+        str | None
+    )  # The part of `text` that the model is not taught to write, if any is marked.
+    ending: str  # What follows the answer's own words.
+    ending_ids: Tokens
+    ending_token: int | None  # The first added token in there.
+
+
+class SentenceModel(TypedDict):
+    """What sentence-transformers makes of a model's files."""
+
+    max_length: int | None
+    prompts: dict[str, str]
+    default_prompt: str | None
+    pools_prompt: bool
+    dimensions: int | None
+    similarity: str
+    activation: str  # A cross-encoder's, as the path of its class.
+
+
 class ToolCall(TypedDict):
     name: str
     arguments: Json
@@ -325,6 +379,8 @@ def long_log_probabilities(
 @probe("pooling")
 def pool(llm: Any, prompts: list[Tokens], tasks: list[str]) -> list[Json]: ...
 @probe("pooling")
+def embed_texts(llm: Any, texts: list[str], dimensions: int | None) -> list[Json]: ...
+@probe("pooling")
 def score_pairs(llm: Any, pairs: list[list[str]]) -> list[Json]: ...
 @probe("pooling")
 def describe_requests(llm: Any) -> tuple[list[str], list[str]]: ...
@@ -412,9 +468,43 @@ def render_with_transformers(tokenizer: Any, request: Json, template: str | None
 @probe("chat")
 def limit_memory(extra_bytes: int) -> None: ...
 @probe("chat_server", keeps=HANDLER)
-def open_chat_handler(folder: Path, trust: bool) -> Any: ...
+def open_chat_handler(folder: Path, options: Json, adapter: Path | None) -> Any: ...
 @probe("chat_server")
 def render_as_server(handler: Any, request: Json, template: str | None, content_format: str) -> Prompt: ...
+@probe("chat_server")
+def read_as_served(handler: Any, texts: list[str], with_text: bool) -> list[Reading]: ...
+@probe("chat_server")
+def served_vocabulary(handler: Any, tokens: list[str]) -> tuple[int, dict[str, int | None]]: ...
+@probe("chat_server")
+def served_sampling(handler: Any, fields: Json) -> Json: ...
+@probe("chat_server")
+def served_chat(handler: Any, request: Json, template: str | None) -> ServedChat: ...
+@probe("saved_tokenizer")
+def describe_saved_tokenizer(folder: Path) -> SavedTokenizer: ...
+@probe("saved_tokenizer")
+def read_with_file(folder: Path, name: str, texts: list[str]) -> list[Reading]: ...
+@probe("saved_tokenizer")
+def read_with_transformers(folder: Path, trust: bool, is_fast: bool, texts: list[str]) -> list[Reading]: ...
+@probe("saved_tokenizer")
+def rebuild_tokenizer_file(folder: Path, trust: bool) -> str: ...
+@probe("trainers")
+def import_library(modules: list[str]) -> None: ...
+@probe("trainers")
+def find_llamafactory_template(folder: Path, trust: bool) -> str | None: ...
+@probe("trainers")
+def encode_as_trained(
+    folder: Path, trust: bool, training: Json, requests: list[Json], answers: list[str]
+) -> list[Trained | None]: ...
+@probe("sentences")
+def draw_dense_weights(folder: Path, path: str) -> None: ...
+@probe("sentences")
+def describe_sentence_model(folder: Path, trust: bool, scores_pairs: bool) -> SentenceModel: ...
+@probe("sentences")
+def encode_sentences(
+    folder: Path, trust: bool, dtype: str, texts: list[str], prompt: str, dimensions: int | None
+) -> list[Json]: ...
+@probe("sentences")
+def score_sentences(folder: Path, trust: bool, dtype: str, pairs: list[list[str]]) -> list[Json]: ...
 @probe("tokenizer")
 def generate_marked_model(folder: Path, design: TokenizerDesign) -> None: ...
 @probe("server_command")

@@ -18,7 +18,7 @@ class Change:
     options: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
-    # The new contents of other JSON files, by name.
+    # The new contents of other small files, by name: text, or what is to be saved as JSON.
     files: dict[str, Any] = field(default_factory=dict)
     repair: Repair | None = None
     # Whether files with a byte order mark, or in another encoding, are saved as plain UTF-8.
@@ -27,6 +27,8 @@ class Change:
     of_adapter: bool = False
     # Whether the adapter is merged into its base.
     merges: bool = False
+    # Fields that the caller adds to each request, where the server leaves a step to them.
+    request: dict[str, Any] = field(default_factory=dict)
     # New values for fields of the cell, such as its environment or its model.
     cell: dict[str, Any] = field(default_factory=dict)
     # For a change of environment: the command that makes it, and the package that it blames.
@@ -43,6 +45,10 @@ class Change:
         if given := {name: value for name, value in self.options.items() if value is not None}:
             steps.append(f"pass {as_arguments(given)}")
         steps += [f"set {name}={value}" for name, value in self.variables.items()]
+        if self.request:
+            steps.append(
+                f"send {json.dumps(self.request, ensure_ascii=False)[1:-1]} in each request"
+            )
         return f"{self.summary} {as_sentence(steps)}".strip()
 
     def applied_to(self, model: Model) -> Model:

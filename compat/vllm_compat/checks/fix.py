@@ -20,6 +20,8 @@ class Fix:
     is_verified: bool = True
     # The user's engine options that it does without.
     left_out: tuple[str, ...] = ()
+    # The fields that each request is to have.
+    request: dict[str, Any] | None = None
 
     def attach(self, finding: Finding, outcome: Outcome) -> None:
         finding.fix = self.as_json(f"repro/{finding.id}", outcome)
@@ -36,4 +38,5 @@ class Fix:
         }
         texts.update({"install": self.install} if self.install else {})
         texts.update({"left_out": list(self.left_out)} if self.left_out else {})
+        texts.update({"request": self.request} if self.request else {})
         return {**texts, "verified": path is not None and self.is_verified, "script": path}

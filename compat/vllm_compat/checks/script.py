@@ -23,6 +23,7 @@ from .worker_source import Tools, definitions_of, free_names, of_probe
 
 LIBRARIES = ("tokenizers", "transformers", "vllm")
 LINE = 110
+MAX_SHOWN_FILE = 4000
 
 
 class Name(str):
@@ -77,6 +78,16 @@ class Script:
             words.append(text if is_positional else f"{name}={text}")
         source = _filled(f"{via or call.function}(", words, ")")
         return f"{call.keeps.name} = {source}" if call.keeps else source
+
+    def edits(self, contents: dict[str, Any]) -> str:
+        """Return code for the new contents of files, by name. Long ones lie beside the script."""
+        shown = dict(contents)
+        for name, content in contents.items():
+            text = content if isinstance(content, str) else json.dumps(content, indent=2)
+            if len(text) > MAX_SHOWN_FILE:
+                self.texts[f"changed/{name}"] = text
+                shown[name] = Name(f"(BESIDE / {f'changed/{name}'!r}).read_text('utf-8')")
+        return literal(shown)
 
     def named(self, value: Any) -> Any:
         """Return `value` with the script's names for folders and kept objects."""
@@ -156,6 +167,8 @@ def literal(value: Any) -> str:
         return _filled("{", [f"{key!r}: {literal(item)}" for key, item in value.items()], "}")
     if isinstance(value, list):
         return _filled("[", [literal(item) for item in value], "]")
+    if isinstance(value, str) and len(value) > 100 * MAX_SHOWN_FILE:  # Wrapping it takes seconds.
+        return repr(value)
     text = pprint.pformat(value, width=LINE)
     return text.replace("\n", "\n   ")
 

@@ -33,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_axis("--config", "config", "KEY=VALUE", "a config override")
     exports = "also check a LoRA adapter and its merge, by peft or llamafactory==0.9.0:glm4"
     add_axis("--export", "exports", "E", exports)
+    trainer = "llamafactory, ms-swift or trl, and its template, where the model's files do not say"
+    add("--trained-with", metavar="TRAINER[:TEMPLATE]", help=trainer)
     options.add_fix_arguments(parser)
     add("--shard", metavar="I/N", help="run only this part of the cells; `report` merges the parts")
     add(

@@ -20,6 +20,10 @@ STATUSES = ("pass", "fail", "unsupported", "untested", "error")
 SEVERITIES = ("error", "warning", "note")
 COVERAGE = {
     "files": "its files",
+    "tokens": "the tokens",
+    "training-prompt": "the prompt against the trainer's",
+    "sampling-defaults": "the sampling defaults",
+    "sentence-transformers": "the results against sentence-transformers'",
     "config-keys": "the keys of its config",
     "tensors": "what becomes of each tensor",
     "quantized-kernels": "the quantized kernels",

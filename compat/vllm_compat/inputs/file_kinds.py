@@ -15,6 +15,8 @@ VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.model.
 VOCABULARIES_AND_MERGES = (*VOCABULARIES, "*.spm", "*.tokenizer", "*.bpe", "*.codes", "merges.*")
 TOKENIZER_SETTINGS = ("tokeniz*", "*_tokens*.json", "*vocab*", "chat_template.jinja")
 SETTINGS_AND_CODE = ("*.json", "*.txt", "*.jinja", "*.py")
+# These may say how the model was trained.
+TRAINING_RECORDS = ("README.md", "*.yaml", "*.yml")
 # The folders of sentence-transformers' modules, such as `2_Dense`.
 MODULE_FILES = "[0-9]_*/*"
 FURTHER_TEMPLATES = "additional_chat_templates/*"
@@ -25,7 +27,10 @@ def is_small(path: str) -> bool:
     """Return whether this is a settings, template, tokenizer or code file that a release may read."""
     name = path.rpartition("/")[2]
     is_left_out = name.endswith(WEIGHT_SUFFIXES) or matches(path, OTHER_FORMATS)
-    return matches(name, (*SETTINGS_AND_CODE, *VOCABULARIES_AND_MERGES)) and not is_left_out
+    return (
+        matches(name, (*SETTINGS_AND_CODE, *VOCABULARIES_AND_MERGES, *TRAINING_RECORDS))
+        and not is_left_out
+    )
 
 
 def belongs_to_tokenizer(path: str) -> bool:

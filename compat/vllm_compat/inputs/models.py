@@ -25,6 +25,7 @@ from .file_kinds import VOCABULARIES
 from .file_kinds import WEIGHT_SUFFIXES as WEIGHT_SUFFIXES
 from .hub import Snapshot
 from .repairs import Repair
+from .trainers import Training
 
 ARCH_PREFIX = "arch:"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -66,6 +67,8 @@ class Model:
     is_adapter: bool = False  # Then `config` is the adapter's.
     # The `PoolingParams` that the user's own requests carry.
     requests: tuple[dict[str, Any], ...] = ()
+    # How the user says that it was trained.
+    trained_with: Training | None = None
     # A variant has a LoRA adapter with these settings: "merged" in, or sent as an "adapter".
     exporter: Exporter | None = None
     variant: str | None = None
@@ -81,7 +84,7 @@ class Model:
     is_unquantized: bool = False
     # Whether it stands for a copy in which the `oddly_saved` files are plain UTF-8.
     is_resaved: bool = False
-    # What a fix adds: new contents for some of its JSON files, and environment variables.
+    # What a fix adds: new contents for some of its small files, and environment variables.
     edited_files: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     # The commits that the files are from, while it is `on_hub`.
@@ -208,27 +211,34 @@ class Model:
         return dataclasses.replace(self, options=options, real_weights=False, is_unquantized=True)
 
     def optional_json(self, name: str) -> dict[str, Any]:
-        if self.folder is None or not (self.folder / name).is_file():
-            return {}
-        return self.edited_files.get(name) or read_json_object(self.folder / name, "model file")
+        if name in self.edited_files:
+            return dict(self.edited_files[name])
+        is_there = self.folder is not None and (self.folder / name).is_file()
+        return (
+            read_json_object(self.folder / name, "model file") if self.folder and is_there else {}
+        )
+
+    @property
+    def as_saved(self) -> Model:
+        """The model without a fix's edits to its small files. This is what its author had."""
+        return dataclasses.replace(self, edited_files={}) if self.edited_files else self
 
     @functools.cached_property
     def small_files(self) -> dict[str, Path]:
         """The config, tokenizer and pooling files, by path within the model."""
-        return {
-            name: self._rewritten_copy(name, path) if name in self.rewritten else path
-            for name, path in self._files_as_saved.items()
-            if not (self.is_unquantized and name in QUANTIZATION_FILES)
-        }
+        files = {**self._files_as_saved, **{n: self._rewritten_copy(n) for n in self.rewritten}}
+        left_out = QUANTIZATION_FILES if self.is_unquantized else ()
+        return {name: path for name, path in files.items() if name not in left_out}
 
     @property
     def rewritten(self) -> list[str]:
         """The small files that we use in another form than the one in which they were saved."""
         return list(dict.fromkeys([*self.oddly_saved, *self.edited_files]))
 
-    def _rewritten_copy(self, name: str, path: Path) -> Path:
-        edited = self.edited_files.get(name)
-        text = json.dumps(edited, indent=2) if edited else read_text(path, "model file")
+    def _rewritten_copy(self, name: str) -> Path:
+        if (content := self.edited_files.get(name)) is None:
+            content = read_text(self._files_as_saved[name], "model file")
+        text = content if isinstance(content, str) else json.dumps(content, indent=2)
         copy = cache.section("sources") / f"plain-{digest(text)}"
         write_atomically(copy, text)
         return copy
@@ -273,7 +283,7 @@ class Model:
             self.only_template,
             self.options,
             self.overrides,
-            self.requests,
+            (self.requests, self.trained_with),
             (self.exporter, self.variant, self.lora),
             self.own_adapter and self.own_adapter.fingerprint,
             (self.repair, self.is_unquantized, self.is_resaved, self.edited_files, self.variables),

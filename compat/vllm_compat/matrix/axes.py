@@ -27,12 +27,15 @@ class Axes:
     def __init__(self, group: Group, deployment: Deployment | None = None) -> None:
         self.group, self.cards, self.deployment = group, group.cards(), deployment
         # Read here too, so that a wrong value is refused whichever checks are chosen.
-        for read in (group.required, group.vias, group.base, group.conversations):
+        for read in (group.required, group.vias, group.base):
             read()
+        self.conversations = group.conversations()
         models, self.templates, self.clients = group.models(), group.templates(), group.clients()
         adapted = _with_adapters(group, models)
         if not models:
             models = list({base.name: base for base, _ in adapted}.values())
+        if adapted:  # It is the adapter that was trained so, and not its base.
+            models = [dataclasses.replace(model, trained_with=None) for model in models]
         if (exporters := group.exporters()) and not models:
             raise UsageError("An export needs a model to start from; name one.")
         self.models = [variant for model in models for variant in _variants(model, exporters)]

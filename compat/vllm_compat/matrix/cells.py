@@ -53,6 +53,8 @@ class Cell:
     # The server that it is a part of, and the release from which that is being moved.
     deployment: Deployment | None = None
     baseline: Request | None = None
+    # What a fix has the caller add to each request.
+    request: dict[str, Any] = field(default_factory=dict)
     # One of the user's own tests.
     test: ProjectTest | None = None
     # Why it is `untested`, where that is known before anything is installed.

@@ -19,6 +19,7 @@ from vllm_compat.inputs.model_lookup import base_of, find_adapter, find_model
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.parsers import find_parser
 from vllm_compat.inputs.templates import Template, find_template
+from vllm_compat.inputs.trainers import Training, find_training
 from vllm_compat.runtime.cards import NamedCard, find_card
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import selection
@@ -39,8 +40,17 @@ AXES = (
     "checks",
     "via",
 )
-DEFAULTS = ("messages", "base", "require", "weights", "options", "config", "pooling_params")
-MODEL_KEYS = ("id", "name", "weights", "options", "config", "pooling_params")
+DEFAULTS = (
+    "messages",
+    "base",
+    "require",
+    "weights",
+    "options",
+    "config",
+    "pooling_params",
+    "trained_with",
+)
+MODEL_KEYS = ("id", "name", "weights", "options", "config", "pooling_params", "trained_with")
 # Options that would load something other than the model under test.
 RESERVED_OPTIONS = ("model", "load_format")
 SECRET_KEYS = ("hf_token", "api_key", "token", "use_auth_token")
@@ -193,7 +203,17 @@ class Group:
         except UsageError as error:
             raise UsageError(f"{entry.origin.place(source)}{error}") from None
         requests = layered.table("pooling_params").mappings("pooling_params")
-        return dataclasses.replace(model, requests=tuple(requests)) if requests else model
+        trained = layered._look_up("trained_with", layered._training)
+        if len(trained) > 1:
+            raise layered.table("trained_with").refuse("trained_with", "A model has one trainer")
+        if not (requests or trained):
+            return model
+        return dataclasses.replace(
+            model, requests=tuple(requests), trained_with=next(iter(trained), None)
+        )
+
+    def _training(self, source: str) -> Training:
+        return find_training(source, self.table("trained_with").origin.folder)
 
 
 def model_entries(table: Table) -> list[Table]:

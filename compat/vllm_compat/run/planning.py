@@ -114,6 +114,10 @@ def _cells_on(group: Group, axes: Axes, names: list[str]) -> Iterator[Cell]:
 def _keep(cells: dict[str, Cell], cell: Cell) -> None:
     known = cells.get(cell.id)
     if known is not None:
+        # Two groups may give one model other messages, which only a template's cell is named for.
+        if known.conversations != cell.conversations and not cell.messages:
+            both = known.conversations + cell.conversations
+            known, cell = (dataclasses.replace(c, conversations=both) for c in (known, cell))
         if known.fingerprint != cell.fingerprint:
             raise UsageError(
                 f"Two different cells are called {cell.id!r}; give each model a 'name'."

@@ -132,11 +132,11 @@ class Worker:
                 job.end()
 
     @contextlib.contextmanager
-    def shared_job(self, seconds: float, purpose: str) -> Iterator[Job]:
+    def shared_job(self, seconds: float, purpose: str, *, uses_vllm: bool = True) -> Iterator[Job]:
         """Yield a job that is left running, for the next caller with the same purpose."""
         job = self._lent or self._job
         if not job or not (self._lent or (job.is_alive and job.purpose == purpose)):
-            job = self.start_job(seconds, uses_vllm=True)
+            job = self.start_job(seconds, uses_vllm=uses_vllm)
             job.purpose = purpose
         yield job
 

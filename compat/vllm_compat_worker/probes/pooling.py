@@ -19,6 +19,17 @@ def pool(llm: Any, prompts: list[Tokens], tasks: list[str]) -> list[Json]:
     return [{"prompt": p, "values": pooled_values(result)} for p, result in zip(prompts, results)]
 
 
+@implements(protocol.embed_texts)
+def embed_texts(llm: Any, texts: list[str], dimensions: int | None) -> list[Json]:
+    """Each answer has its "text", the "prompt" ids that vLLM made of it, and its "values"."""
+    params = vllm.PoolingParams(dimensions=dimensions) if dimensions else None
+    results = llm.encode(texts, params, use_tqdm=False, **task_argument(llm, ["embed"]))
+    return [
+        {"text": text, "prompt": list(result.prompt_token_ids), "values": pooled_values(result)}
+        for text, result in zip(texts, results)
+    ]
+
+
 @implements(protocol.score_pairs)
 def score_pairs(llm: Any, pairs: list[list[str]]) -> list[Json]:
     """Each answer has its "pair" and its "values"."""

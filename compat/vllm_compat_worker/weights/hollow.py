@@ -47,6 +47,7 @@ def write_files(folder: Path, contents: dict[str, Any]) -> None:
     """Write each text as it is, and anything else as JSON."""
     for name, content in contents.items():
         text = content if isinstance(content, str) else json.dumps(content, indent=2)
+        (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).unlink(missing_ok=True)  # It may be a link to the user's own file.
         (folder / name).write_text(text, encoding="utf-8")
 
@@ -58,7 +59,6 @@ def link_files(
 
     Files whose names have an ending of `without` are left out.
     """
-    write_files(folder, written)
     for path in source.iterdir():
         is_wanted = not (path.name.startswith(".") or path.name.endswith(without))
         if not is_wanted or os.path.lexists(folder / path.name):
@@ -69,6 +69,7 @@ def link_files(
             )
         else:
             _link(str(path), str(folder / path.name))
+    write_files(folder, written)
 
 
 def _link(source: str, target: str) -> None:

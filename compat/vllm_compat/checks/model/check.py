@@ -1,19 +1,24 @@
 """The load and pooling checks. Both put a model through the pipeline of stages."""
 
+import itertools
 from collections.abc import Iterator
 
 from vllm_compat.checks.base import HINDERED, Check, Code
 from vllm_compat.checks.context import Context
+from vllm_compat.checks.fault import Fault
 from vllm_compat.checks.fix import Fix
 from vllm_compat.core.errors import HarnessError
 from vllm_compat.core.files import digest
 from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.inputs.models import Model
+from vllm_compat.inputs.templates import Template
+from vllm_compat.inputs.trainers import training_of
 from vllm_compat.matrix.axes import Axes
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.runtime.cards import NamedCard
 from vllm_compat.runtime.environments.environment import Request
 from . import pipeline
+from .answers import Answers
 from .fixes import find_fix
 from .self_test import engine_request, self_test
 from .verdict import verdict
@@ -36,6 +41,20 @@ class LoadCheck(Check):
             "log-probabilities differ from transformers', or vLLM starts with a tensor missing, "
             "dropped or not finite, or misreads the config",
         ),
+        Code(
+            "tokens.differ",
+            "text becomes other tokens, or tokens other text, than for the model's author",
+        ),
+        Code(
+            "template.differs-from-training",
+            "the served prompt is not the start of what the trainer trained on, or the end of a "
+            "trained answer does not stop the served one",
+        ),
+        Code(
+            "sampling.defaults",
+            "`generation_config.json` caps every answer, one of its values is ignored, or a plain "
+            "request is sampled otherwise on another release",
+        ),
         Code("gpu.refused", "the release refuses the model, or its options, for the named GPU"),
         Code("gpu.memory", "the weights and the KV cache do not fit the named GPU, or barely do"),
     )
@@ -52,7 +71,8 @@ class LoadCheck(Check):
         tested = self_test(context, request)
         workspace = context.workspace(request)
         with pipeline.subject_of(cell, context, workspace, [self.name], tested.culprit) as subject:
-            outcome = verdict(pipeline.run(subject))
+            answers = pipeline.run(subject)
+            outcome = verdict(answers)
         if outcome.timed_out and context.settings.timeout < tested.seconds * HANG_MARGIN:
             raise HarnessError(
                 f"--timeout is too short: a known-good model takes {tested.seconds:.0f} s here."
@@ -61,6 +81,8 @@ class LoadCheck(Check):
         if outcome.status == "unsupported" and subject.model.dispensable_options:
             if fix := _fix_for(cell, outcome, context):
                 outcome.details["fix"] = fix.as_json(f"fixes/{digest(cell.id)[:8]}", outcome)
+        if outcome.status == "pass":
+            _fix_warnings(cell, answers, outcome, context)
         return outcome
 
     def fixes(
@@ -71,7 +93,13 @@ class LoadCheck(Check):
 
     def _direct_cells(self, axes: Axes, request: Request, model: Model) -> Iterator[Cell]:
         cards: list[NamedCard | None] = [*axes.cards] or [None]
-        return (Cell(self.name, request, model, for_gpu=card) for card in cards)
+        conversations = axes.conversations if model.kind == "generate" else []
+        # Only against its trainer's does the served template matter to these cells.
+        templates: list[Template | None] = [*axes.templates] if training_of(model) else []
+        for card, template in itertools.product(cards, templates or [None]):
+            yield Cell(
+                self.name, request, model, template, conversations=conversations, for_gpu=card
+            )
 
     def _client_cells(self, axes: Axes, request: Request, model: Model) -> Iterator[Cell]:
         if model.sends_adapter:  # No driver sends one.
@@ -100,11 +128,22 @@ class PoolingCheck(LoadCheck):
                     yield from self._client_cells(axes, request, model)
 
 
-def _fix_for(cell: Cell, outcome: Outcome, context: Context) -> Fix | None:
+def _fix_warnings(cell: Cell, answers: Answers, outcome: Outcome, context: Context) -> None:
+    """Attach a tried fix to the warnings of each stage that asks for one."""
+    for stage in (stage for stage in pipeline.STAGES if stage.fixes_warnings):
+        faults = [answer for answer in answers[stage.name] if isinstance(answer, Fault)]
+        ids = {fault.as_finding().id for fault in faults if fault.changes}
+        if ids and (fix := _fix_for(cell, outcome, context, stage.name)):
+            for finding in (finding for finding in outcome.findings if finding.id in ids):
+                fix.attach(finding, outcome)
+
+
+def _fix_for(cell: Cell, outcome: Outcome, context: Context, aim: str | None = None) -> Fix | None:
     """Return the fix that a model's load and pooling cells share, and note any trouble on the way."""
     assert cell.model is not None
-    key = "fix", cell.environment, cell.model.fingerprint, cell.runnable, cell.for_gpu
-    fix, trouble = context.once(key, lambda: find_fix(cell, context))
+    served = cell.model.fingerprint, cell.template, digest(cell.conversations)
+    key = "fix", cell.environment, served, cell.runnable, cell.for_gpu, aim
+    fix, trouble = context.once(key, lambda: find_fix(cell, context, aim))
     if trouble and not fix:
         outcome.details[HINDERED] = True
         outcome.details["notes"].append(f"not every fix could be tried. {trouble}")

@@ -15,7 +15,7 @@ from vllm_compat.inputs.models import Model
 from vllm_compat.matrix.cells import Cell
 from . import other_releases, pipeline
 from .answers import Answers, held_in
-from .checkpoint.scripts import REPAIRED
+from .checkpoint.scripts import REPAIRED, writing_small_copy
 from .merging import try_merge
 from .search import MAX_CHANGES, Run, Step, changes_for, search
 from .self_test import engine_request, self_test
@@ -25,13 +25,17 @@ from .verdict import verdict
 BOTH_CHECKS = ("load", "pooling")
 POOLING_CALLS = {"embed": "embed", "classify": "classify", "token-scores": "encode"}
 COPY = "The script writes such a copy beside itself, or in a folder that you name."
+SMALL_COPY = "The script writes a copy with the changed files, and links to the weights."
 
 
-def find_fix(cell: Cell, context: Context) -> tuple[Fix | None, str | None]:
-    """Return the cell's fix, and any trouble of ours on the way, which must not cost its verdict."""
+def find_fix(cell: Cell, context: Context, aim: str | None = None) -> tuple[Fix | None, str | None]:
+    """Return the cell's fix, and any trouble of ours on the way, which must not cost its verdict.
+
+    With `aim`, the fix is for the warnings of that stage.
+    """
     runner = Runner(cell, context)
     try:
-        start, unproven = Run(cell, runner.answers_for(cell)), None
+        start, unproven = Run(cell, runner.answers_for(cell), aim=aim), None
         for changes, max_changes in _rounds(start, context):
             found = search(start, changes, runner.rerun, max_changes)
             if found and found.status == "pass":
@@ -54,7 +58,7 @@ def _rounds(start: Run, context: Context) -> Iterator[tuple[Iterable[Change], in
     may_install = bool(errors) and not (request.python or is_beyond_libraries)
     if may_install:
         yield other_releases.stock_pins(request, context), 1
-    yield changes_for(start), MAX_CHANGES if errors else 1
+    yield changes_for(start), MAX_CHANGES if errors or start.aim else 1
     if may_install:
         if any(f.layer == "transformers" or f.details.get("tokenizer") for f in errors):
             yield other_releases.later_transformers(request, context), 1
@@ -74,7 +78,8 @@ class Runner:
         self._seen = {self._key(cell)}
 
     def rerun(self, run: Run, step: Step) -> Run | None:
-        cell = replace(run.cell, **step.change.cell)
+        request = {**run.cell.request, **step.change.request}
+        cell = replace(run.cell, request=request, **step.change.cell)
         assert cell.model is not None
         model = step.change.applied_to(cell.model)
         changed = replace(cell, model=model)
@@ -86,7 +91,7 @@ class Runner:
                 after = self._merged(run, step)
             elif (key := self._key(changed)) not in self._seen:
                 self._seen.add(key)
-                after = Run(changed, self.answers_for(changed), (*run.steps, step))
+                after = Run(changed, self.answers_for(changed), (*run.steps, step), run.aim)
             else:
                 return None
         except HarnessError as error:
@@ -116,7 +121,8 @@ class Runner:
 
     @staticmethod
     def _key(cell: Cell) -> object:
-        return cell.model and cell.model.fingerprint, cell.environment, cell.runnable
+        model = cell.model and cell.model.fingerprint
+        return model, cell.environment, cell.runnable, cell.template, repr(cell.request)
 
 
 def _as_fix(cell: Cell, run: Run) -> Fix:
@@ -129,10 +135,14 @@ def _as_fix(cell: Cell, run: Run) -> Fix:
     # A later change may undo an earlier one, so only the difference in the options is told.
     left_out = tuple(name for name in before.options if name not in after.options)
     options = {k: v for k, v in after.options.items() if before.options.get(k) != v}
-    difference = Change(options=dict.fromkeys(left_out) | options, variables=after.variables)
+    options, request = dict.fromkeys(left_out) | options, run.cell.request
+    difference = Change(options=options, variables=after.variables, request=request)
     sentences = [*(change.summary for change in changes), difference.description]
     if any(change.repair or change.merges for change in changes):
         sentences.append(COPY)
+    elif script and after.edited_files and after.folder:
+        sentences.append(SMALL_COPY)
+        script = writing_small_copy(script, after)
     if not is_verified:
         sentences.append(
             f"That mends this fault, but the check then gives no verdict. {outcome.reason}"
@@ -145,7 +155,12 @@ def _as_fix(cell: Cell, run: Run) -> Fix:
     fix = Fix(summary, None, None, script, changes[0].install, changes[0].culprit, is_verified)
     if fix.install:
         return fix
-    fix = replace(fix, python=_python_for(after), serve=_command_for(after), left_out=left_out)
+    fix = replace(fix, python=_python_for(after), serve=_command_for(after))
+    fix = replace(fix, left_out=left_out, request=request or None)
+    if (template := run.cell.template) and template is not cell.template:
+        chat = f".chat(messages, chat_template=open({template.source!r}).read())"
+        flag = as_flags({"chat_template": template.source})
+        return replace(fix, python=f"{fix.python}{chat}", serve=f"{fix.serve} {flag}")
     if cell.runnable and not run.cell.runnable:
         # The server is what failed, if the client was one of its routes.
         serve = None if cell.runnable.is_route else fix.serve
@@ -169,7 +184,7 @@ def _script_for(run: Run) -> Script | None:
 
 
 def _python_for(model: Model) -> str:
-    source = repr(REPAIRED if model.repair else model.source) if model.folder else "model"
+    source = repr(_served_name(model)) if model.folder else "model"
     code = f"vllm.LLM({', '.join(filter(None, [source, as_arguments(model.options)]))})"
     if model.own_adapter and model.kind == "generate":
         request = f"vllm.lora.request.LoRARequest('adapter', 1, {_path_of(model.own_adapter)!r})"
@@ -184,8 +199,12 @@ def _command_for(model: Model) -> str:
         options = {**options, "lora_modules": f"adapter={_path_of(model.own_adapter)}"}
     if model.folder is None:
         return "\n".join(filter(None, [*(f"export {v}" for v in variables), as_flags(options)]))
-    source = shlex.quote(REPAIRED if model.repair else model.source)
+    source = shlex.quote(_served_name(model))
     return " ".join([*variables, "vllm serve", source, as_flags(options)]).strip()
+
+
+def _served_name(model: Model) -> str:
+    return REPAIRED if model.repair or model.edited_files else model.source
 
 
 def _path_of(adapter: Model) -> str:

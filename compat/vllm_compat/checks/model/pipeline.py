@@ -17,6 +17,9 @@ from .stage import Stage, Subject
 
 ORDER = [
     "files:STAGE",
+    "tokens:STAGE",
+    "training:STAGE",
+    "sampling_defaults:STAGE",
     "config_keys:STAGE",
     "full_size_load:STAGE",
     "adapter_load:STAGE",
@@ -24,6 +27,7 @@ ORDER = [
     "weights:WHOLE",
     "quantization:STAGE",
     "engine:STAGE",
+    "sentences:STAGE",
     "arithmetic:STAGE",
     "vocabulary:STAGE",
     "engine:OWN_LENGTH",

@@ -32,6 +32,8 @@ class Run:
     cell: Cell
     answers: Answers
     steps: tuple[Step, ...] = ()
+    # The stage whose warnings are to be mended, in a cell that passes.
+    aim: str | None = None
 
     @functools.cached_property
     def status(self) -> str:
@@ -45,7 +47,7 @@ class Run:
         In a stage that is being mended, a warning that offers changes counts too: a model that
         barely fits its card has not been given room.
         """
-        mended = [step.stage for step in self.steps]
+        mended = [self.aim, *(step.stage for step in self.steps)]
         for stage, answers in self.answers.items():
             for answer in answers:
                 if isinstance(answer, Fault):

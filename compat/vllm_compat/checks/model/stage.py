@@ -19,6 +19,7 @@ from .checkpoint.full_size import FullSize, has_quantized_files
 from .checkpoint.scripts import Layout
 from .miniature.options import portable
 from .miniature.trial import Trial, trial_of
+from .serving import Server
 
 # Options that say how a model lies on its cards. A rehearsal judges them, in the miniature's place.
 CARD_OPTION = re.compile(
@@ -82,6 +83,17 @@ class Subject:
             raise Untested("Its files were not checked, since these pins break every model.")
         return FullSize(self.workspace, self.model.unquantized, self.scratch, self.workspace.gpu)
 
+    @functools.cached_property
+    def server(self) -> Server:
+        """The release's request handlers for the model, with no engine behind them."""
+        return Server(self.full)
+
+    @property
+    def is_served_text(self) -> bool:
+        """Whether the user's own tokenizer stands between their text and the model."""
+        is_own = self.has_users_files and self.model.has_tokenizer and not self.cell.runnable
+        return is_own and not self.model.config.get("is_encoder_decoder")
+
     @property
     def layout(self) -> Layout:
         """How a script repeats a load of `full`."""
@@ -118,5 +130,7 @@ class Stage:
     is_required: bool = True
     # Most faults explain all that goes wrong after them, so most stages stop at the first error.
     runs_after_errors: bool = False
+    # Whether the search is also run for its warnings that offer changes, in a cell that passes.
+    fixes_warnings: bool = False
     # What its answers depend on beyond `subject.model` and the card. They are kept under all that.
     inputs: Callable[[Subject], Hashable] = lambda subject: None

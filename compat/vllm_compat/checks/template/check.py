@@ -37,7 +37,7 @@ class TemplateCheck(Check):
 
     def cells(self, axes: Axes) -> Iterator[Cell]:
         group = axes.group
-        base, conversations, required = group.base(), group.conversations(), group.required()
+        base, required = group.base(), group.required()
         messages = "+".join(group.texts("messages")) or None
         combinations = itertools.product(axes.environments, axes.chats(), group.vias())
         for request, (model, template), via in combinations:
@@ -49,7 +49,7 @@ class TemplateCheck(Check):
                 via,
                 base=base,
                 messages=messages,
-                conversations=conversations,
+                conversations=axes.conversations,
                 required=required,
             )
 

@@ -103,7 +103,7 @@ def _open(workspace: Workspace, model: Model | None, via: str) -> Renderer:
         job.call(calls[0])
         tokenizer = job.call(protocol.describe_tokenizer(TOKENIZER))
         if via == "vllm":
-            calls.append(protocol.open_chat_handler(folder, trust))
+            calls.append(protocol.open_chat_handler(folder, {"trust_remote_code": trust}, None))
             job.call(calls[1])
         renderer = Renderer(job, subject, via, tokenizer, calls)
         if CONTROL_TEMPLATE not in renderer.render(CONTROL_REQUEST, CONTROL_TEMPLATE)["text"]:

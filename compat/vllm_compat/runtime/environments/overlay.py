@@ -14,7 +14,7 @@ from ..index import settings
 from .environment import Environment
 
 PINS_FILE = "pins.json"
-# Never in an overlay: torch is gigabytes, and was built against the environment's numpy.
+# These stay the environment's: torch is gigabytes, and was built against that numpy.
 SHARED = ("torch", "numpy")
 
 
@@ -24,28 +24,38 @@ class Overlay:
     pins: tuple[str, ...]
 
 
-def build_overlay(environment: Environment, wanted: list[str], cutoff: str | None) -> Overlay:
-    """Install what `wanted` needs and the environment lacks. The environment is not touched."""
+def build_overlay(
+    environment: Environment, wanted: list[str], cutoff: str | None, may_build: bool = False
+) -> Overlay:
+    """Install what `wanted` needs and the environment lacks. The environment is not touched.
+
+    A package of `SHARED` is resolved only if `wanted` names it. With `may_build`, a dependency
+    that has no wheel is built from its source.
+    """
     key = digest(environment.python_version, environment.packages, wanted, cutoff)
     folder = cache.section("sources") / f"overlay-{key}"
     with building(folder) as partial:
         if partial:
-            pins = _resolve(environment, wanted, cutoff)
+            kinds = () if may_build else ("--only-binary", ":all:")
+            pins = _resolve(environment, wanted, cutoff, kinds)
             if pins:
-                target = ("--target", str(partial), "--compile-bytecode")
+                target = ("--target", str(partial), "--compile-bytecode", *kinds)
                 _uv(wanted, "install", "--python", environment.python, "--no-deps", *target, *pins)
             (partial / PINS_FILE).write_text(json.dumps(pins))
     return Overlay(folder, tuple(json.loads((folder / PINS_FILE).read_bytes())))
 
 
-def _resolve(environment: Environment, wanted: list[str], cutoff: str | None) -> list[str]:
+def _resolve(
+    environment: Environment, wanted: list[str], cutoff: str | None, kinds: tuple[str, ...]
+) -> list[str]:
     installed = {f"{name}=={version}" for name, version in environment.packages.items()}
     with tempfile.TemporaryDirectory() as scratch:
         listing, overrides = Path(scratch, "pins.txt"), Path(scratch, "overrides.txt")
         # uv keeps the pins of the file that is already there, wherever it can.
         listing.write_text("\n".join(installed))
-        overrides.write_text("".join(f"{name}; sys_platform == 'never'\n" for name in SHARED))
-        options = ["--python", environment.python, "--overrides", overrides.as_uri()]
+        shared = [name for name in SHARED if name not in wanted]
+        overrides.write_text("".join(f"{name}; sys_platform == 'never'\n" for name in shared))
+        options = ["--python", environment.python, "--overrides", overrides.as_uri(), *kinds]
         options += ["--exclude-newer", cutoff] if cutoff else []
         _uv(wanted, "compile", "-", "-o", str(listing), *options, stdin="\n".join(wanted))
         pins = re.findall(r"(?m)^[\w.-]+==\S+", listing.read_text(encoding="utf-8"))
@@ -54,6 +64,6 @@ def _resolve(environment: Environment, wanted: list[str], cutoff: str | None) ->
 
 def _uv(wanted: list[str], *arguments: str, stdin: str = "") -> None:
     variables = settings.configured().uv_environment
-    result = uv.run("pip", *arguments, "--only-binary", ":all:", stdin=stdin, settings=variables)
+    result = uv.run("pip", *arguments, stdin=stdin, settings=variables)
     if result.returncode:
         raise HarnessError(f"Cannot install {' with '.join(wanted)}: {uv.complaint(result)}")

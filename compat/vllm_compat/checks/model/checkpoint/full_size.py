@@ -175,9 +175,9 @@ class FullSize:
 
 
 def changed_files(model: Model) -> dict[str, Any]:
-    """Return the top-level files that a load gets in another form than the user saved, by name."""
+    """Return the small files that a load gets in another form than the user saved, by name."""
     is_as_saved = model.is_adapter and not model.is_resaved
-    names = [] if is_as_saved else [name for name in model.rewritten if "/" not in name]
+    names = [] if is_as_saved else model.rewritten
     files: dict[str, Any] = {name: model.small_files[name].read_text("utf-8") for name in names}
     return {**files, model.config_name: model.config} if model.overrides else files
 

@@ -176,6 +176,18 @@ class Layout:
         return code
 
 
+def writing_small_copy(script: Script, model: Model) -> Script:
+    """Return a script that first writes the model with its changed small files, ready to serve."""
+    copy = dataclasses.replace(script, body="", texts=dict(script.texts))
+    source = folder_code(model, with_weights=model.has_weights)
+    return copy.add(
+        DESTINATION.format("repaired", REPAIRED).rstrip(),
+        f"link_files({source}, repaired, {copy.edits(changed_files(model))})",
+        script.body.rstrip(),
+        'print("Now: vllm serve", repaired)',
+    )
+
+
 def _with_weights(name: str, weights: Weights, copies: dict[str, Path]) -> str:
     """Return code that sets the variable `name` to a folder of these weights."""
     model, written = weights.model, changed_files(weights.model)

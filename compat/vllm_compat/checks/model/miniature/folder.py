@@ -14,7 +14,9 @@ from vllm_compat.checks.attempt import Attempt, ask
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Unsupported, Untested
 from vllm_compat.inputs import adapters
+from vllm_compat.inputs.file_kinds import MODULE_FILES
 from vllm_compat.inputs.models import ADAPTER_CONFIG, WEIGHT_SUFFIXES, Model
+from vllm_compat.inputs.sentence_models import further_modules
 from vllm_compat.inputs.weights import Weights, shapes_in
 from vllm_compat.runtime.environments.overlay import Overlay
 from vllm_compat.runtime.workers import Job, Worker
@@ -260,6 +262,10 @@ def add_weights(job: Job, files: ModelFolder) -> None:
     model = files.model
     if model.real_weights:
         _link_weights(model, files.folder)
+    elif model.kind == "embed":
+        for path in (module.path for module in further_modules(model) if module.kind == "Dense"):
+            if f"{path}/config.json" in model.small_files:
+                files.make(job, protocol.draw_dense_weights(files.folder, path))
     if files.no_reference:
         return
     files.model_class = model_class = job.call(protocol.find_class(files.config, files.trust))
@@ -354,10 +360,13 @@ def _shrink_less(job: Job, files: ModelFolder, count: Call[int], small_error: Cr
 
 
 def _link_weights(model: Model, folder: Path) -> None:
-    for path in model.folder_with_weights().iterdir():
+    source = model.folder_with_weights()
+    for path in (*source.iterdir(), *source.glob(MODULE_FILES)):
         if path.suffix in WEIGHT_SUFFIXES or path.name.endswith(".index.json"):
-            (folder / path.name).unlink(missing_ok=True)
-            (folder / path.name).symlink_to(path)
+            link = folder / path.relative_to(source)
+            link.parent.mkdir(exist_ok=True)
+            link.unlink(missing_ok=True)
+            link.symlink_to(path)
 
 
 def _unknown_architecture(job: Job, model: Model) -> Exception:

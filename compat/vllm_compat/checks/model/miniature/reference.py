@@ -1,7 +1,6 @@
 """The libraries that give a model's right answers, and how far from those vLLM may be."""
 
 import contextlib
-import json
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,8 +8,8 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from vllm_compat.core.errors import HarnessError, Untested
-from vllm_compat.core.files import read_text
 from vllm_compat.inputs.models import Model
+from vllm_compat.inputs.sentence_models import further_modules, modules_of
 from vllm_compat.runtime.environments.environment import Environment
 from vllm_compat.runtime.environments.overlay import build_overlay
 from vllm_compat.runtime.environments.resolve import GRACE, timestamp
@@ -25,7 +24,6 @@ ROUNDING_PER_POSITION = 2**-22
 HALF_TOLERANCES = {"float16": 0.03, "bfloat16": 0.15}
 HALF_NAMES = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16", "auto": "bfloat16"}
 DECLARED_MODES = {"cls_token": "cls", "mean_tokens": "mean", "lasttoken": "last"}
-PLAIN_MODULES = ("Transformer", "Pooling", "Normalize")
 
 
 def stated_writer(model: Model) -> Version | None:
@@ -42,9 +40,9 @@ def newer_writer(model: Model, environment: Environment) -> Version | None:
     return writer if writer and writer.release > installed.release else None
 
 
-def writers_worker(worker: Worker, model: Model) -> Worker:
-    """Return a worker with the transformers that saved the model, or else with the newest."""
-    return _with_transformers(worker, stated_writer(model), [], is_dated=True)
+def writers_worker(worker: Worker, writer: Version | None, *extras: str) -> Worker:
+    """Return a worker with that version of transformers, or else with the newest."""
+    return _with_transformers(worker, writer, list(extras), is_dated=True)
 
 
 def candidates(worker: Worker, model: Model) -> Iterator[Worker]:
@@ -67,23 +65,28 @@ def candidates(worker: Worker, model: Model) -> Iterator[Worker]:
 def _with_transformers(
     worker: Worker, writer: Version | None, extras: list[str], is_dated: bool
 ) -> Worker:
-    release, cutoff = _release_for(writer), None
-    if is_dated and release.uploaded:
-        cutoff = max(timestamp(release.uploaded + GRACE), worker.environment.cutoff or "")
+    release = release_for("transformers", writer)
+    cutoff = cutoff_for(worker.environment, release) if is_dated else None
     wanted = [f"transformers=={release.version}", *extras]
     return worker.layered(build_overlay(worker.environment, wanted, cutoff))
 
 
-def _release_for(writer: Version | None) -> projects.Release:
-    """Return the release of that version. For a development version, it is the one that followed."""
+def release_for(project: str, version: Version | None) -> projects.Release:
+    """Return that release, or else the newest. For a development version, it is the one that followed."""
     releases = [
         release
-        for version, release in projects.releases("transformers").items()
-        if not (version.is_prerelease or release.yanked)
+        for number, release in projects.releases(project).items()
+        if not (number.is_prerelease or release.yanked)
     ]
     if not releases:
-        raise HarnessError("The package index has no transformers.")
-    return next((r for r in releases if writer and r.version >= writer), releases[-1])
+        raise HarnessError(f"The package index has no {project}.")
+    return next((r for r in releases if version and r.version >= version), releases[-1])
+
+
+def cutoff_for(environment: Environment, *releases: projects.Release) -> str | None:
+    """Return the earliest date for dependencies at which the environment and all these existed."""
+    dates = [timestamp(release.uploaded + GRACE) for release in releases if release.uploaded]
+    return max(*dates, environment.cutoff or "") if len(dates) == len(releases) else None
 
 
 def tolerance(engine_dtype: str, expected: Any, compute: Callable[[str], Any]) -> float:
@@ -117,29 +120,31 @@ def pooling_modes(model: Model) -> list[str]:
         if name.endswith("pooler_config") and isinstance(pooler, dict):
             if asked := pooler.get("pooling_type") or pooler.get("seq_pooling_type"):
                 return _comparable([str(asked).lower()])
-    if model.folder is None or not model.has("modules.json"):
-        return list(POOLERS)
-    try:
-        listed = json.loads(read_text(model.folder / "modules.json", "module list"))
-        modules = {entry["type"].rpartition(".")[2]: entry["path"] for entry in listed}
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+    if further := further_modules(model):
         raise Untested(
-            "Its modules.json is not a sentence-transformers module list; save the model again."
-        ) from None
-    if extra := modules.keys() - set(PLAIN_MODULES):
-        raise Untested(
-            f"No reference covers its sentence-transformers module {min(extra)}; compare its results yourself."
+            f"Only sentence-transformers has its module {further[0].kind}, and it gave no answer here."
         )
-    config = model.optional_json(f"{modules.get('Pooling')}/config.json")
+    paths = [module.path for module in modules_of(model) if module.kind == "Pooling"]
+    config = model.optional_json(f"{paths[0]}/config.json") if paths else {}
     modes = [
         key.removeprefix("pooling_mode_")
         for key, on in config.items()
         if on is True and "_mode_" in key
     ]
-    modes += [config["pooling_mode"]] if isinstance(config.get("pooling_mode"), str) else []
+    named = config.get("pooling_mode") or []
+    modes += map(str, named if isinstance(named, list) else [named])
     return (
         _comparable([DECLARED_MODES.get(mode, mode) for mode in modes]) if modes else list(POOLERS)
     )
+
+
+def has_plain_pooling(model: Model) -> bool:
+    """Return whether transformers' outputs are enough to tell the model's right results."""
+    try:
+        pooling_modes(model)
+    except Untested:
+        return False
+    return True
 
 
 def _comparable(modes: list[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """The parts of a reproduction that builds a trial's model, and makes the calls that the trial made."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +50,7 @@ def with_model(trial: Trial, with_tokenizer: bool = False) -> Script:
     script = Script.in_environment(trial.workspace.environment)
     script.places[files.folder] = "folder"
     # A fix's script shares these copies with the reproduction, so it makes its edits as it runs.
-    saved = replace(model, edited_files={})
+    saved = model.as_saved
     if model.reference:  # An export's files exist only in our cache.
         _copy_export(script, model)
         script.add(_new_folder(script))
@@ -69,7 +68,7 @@ def with_model(trial: Trial, with_tokenizer: bool = False) -> Script:
             script.add(script.call(protocol.generate_tokenizer(files.folder, not model.folder)))
     script.add(f'(folder / "config.json").write_text(json.dumps({literal(files.config)}))')
     if model.edited_files:
-        script.add(f"write_files(folder, {literal(model.edited_files)})")
+        script.add(f"write_files(folder, {script.edits(model.edited_files)})")
     if files.overlay:
         script.add(overlay_line(files.overlay))
     script.add(*(in_reference(script, trial, call) for call in files.calls))

@@ -15,6 +15,7 @@ from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Untested
 from vllm_compat.inputs.models import Model
+from vllm_compat.inputs.sentence_models import is_sentence_model, needs_own_width
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import LLM, Call, Reference, Release, Vocabulary
@@ -36,6 +37,7 @@ NO_REFERENCE = (
     "--trust-remote-code for a checkpoint that brings its own code."
 )
 PAIRS = [["Who hunts at night?", "Owls do."], ["Who hunts at night?", "Rain is wet."]]
+SENTENCES = ["Who hunts at Night?", "OWLS do, 9 times in 10.", "rain"]
 # A tokenizer adds these to ordinary text by itself.
 ALWAYS_SENT = ("bos_token", "eos_token", "cls_token", "sep_token")
 
@@ -83,6 +85,8 @@ class Trial:
     # What a cross-encoder gives for `pairs`.
     scores: list[dict[str, Any]] = field(default_factory=list)
     pairs: list[list[str]] = field(default_factory=list)
+    # What a sentence-transformers embedder gives for `SENTENCES`.
+    sentences: list[dict[str, Any]] | Crash = field(default_factory=list)
     # A crash is that of reading the tokenizer's vocabulary.
     stray: StrayToken | Crash | None = None
     # The length that the user's server would have, or what stops its configuration.
@@ -245,7 +249,8 @@ def _run_trial(workspace: Workspace, model: Model, takes_text: bool) -> Trial:
         if not (trial.crash or trial.stray):
             return trial
         ending = trial.crash if trial.crash and trial.crash.ending else None
-    trial = _try_at("full" if model.real_weights else "small", workspace, model)
+    size = "wide" if needs_own_width(model) else "small"
+    trial = _try_at("full" if model.real_weights else size, workspace, model)
     if ending and not trial.crash:  # Our small vocabulary may be the cause, and so may chance.
         reason = f"A first try, with fewer tokens, did not end ({ending})."
         trial.files.gaps.append(Gap(reason, rule=NO_ANSWER))
@@ -337,6 +342,8 @@ def _run(trial: Trial) -> None:
         _send_prompts(job, trial)
         if trial.crash:
             return
+        if trial.model.kind == "embed" and is_sentence_model(trial.model):
+            trial.sentences = ask(job, protocol.embed_texts(LLM, SENTENCES, None))
         if isinstance(stray := trial.stray, StrayToken):
             with Attempt(is_under_test=True) as sending:
                 job.call(trial.ask_call([[stray.number]]))

@@ -11,10 +11,10 @@ from vllm_compat.core.errors import HarnessError, NoVerdict, Unsupported, Untest
 from vllm_compat.inputs.adapters import design_of
 from vllm_compat_worker import comparing, protocol
 from vllm_compat_worker.comparing import flatten, shape
-from ..answers import Answer, Held, NotApplicable
+from ..answers import Answer, Held, NotApplicable, held_in
 from ..blame.engine import rule_out_others
 from ..checkpoint.faults import MERGE
-from ..miniature.reference import pooling_modes, tolerance
+from ..miniature.reference import has_plain_pooling, pooling_modes, tolerance
 from ..miniature.scripts import MISMATCH, asking, in_reference, starting, with_model
 from ..miniature.trial import MissingTensor, Trial, control
 from ..stage import Stage, Subject
@@ -39,6 +39,8 @@ def run(subject: Subject) -> Iterator[Answer]:
         if crash.is_refusal and crash.frames[-1].module.startswith("vllm.entrypoints"):
             raise Unsupported(crash.summary)
         yield crashed(subject, "pooling.crash", "A pooling request crashes the engine", crash)
+    elif held_in(subject.answers["sentence-transformers"]) and not has_plain_pooling(trial.model):
+        yield NotApplicable()  # That stage has judged all of its modules.
     elif isinstance(found := compare(trial), Held):
         yield found
     elif trial.model.own_adapter:

@@ -82,7 +82,7 @@ def _lost_keys(full: FullSize, is_newer: bool) -> list[LostKey] | Gap:
         return []
     found: list[protocol.Json] | Exception
     try:
-        worker = reference.writers_worker(workspace.worker, full.model)
+        worker = reference.writers_worker(workspace.worker, reference.stated_writer(full.model))
     except Killed:
         raise
     except HarnessError as error:  # It cannot be installed here.

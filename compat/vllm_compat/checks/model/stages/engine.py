@@ -16,6 +16,7 @@ from ..miniature.scripts import asking, starting, with_model
 from ..miniature.trial import Trial, own_length
 from ..stage import Stage, Subject
 from .media import causes as media_causes
+from .tokens import as_plain_file
 
 # The names under which releases have switched a pooler's final activation.
 ACTIVATIONS = ("use_activation", "activation", "softmax")
@@ -59,13 +60,15 @@ def crashed(subject: Subject, code: str, what: str, crash: Crash) -> Fault[None]
             return fault
     rule, (layer, why) = find_layer(trial, crash, subject.broken_by)
     may_be_new = layer == "checkpoint" and crash.involves_tokenizer and not _is_damaged(trial.model)
+    has_file = crash.involves_tokenizer and trial.model.has("tokenizer.json")
+    for_tokenizer = [as_plain_file(subject)] if has_file and subject.has_users_files else []
     return Fault.of_crash(
         code,
         crash,
         f"{what}{why}.",
         layer=layer,
         script=_script_for(trial, crash),
-        changes=guesses(subject),
+        changes=[*for_tokenizer, *guesses(subject)],
         rule=rule,
         details={"tokenizer": "possibly too new"} if may_be_new else {},
     )

@@ -19,7 +19,7 @@ from vllm_compat_worker import protocol
 from vllm_compat_worker.comparing import SWITCHES, RightAnswer, shape
 from vllm_compat_worker.protocol import LLM, Call
 from ..answers import Answer, Gap, Held, Note, deciding_gaps_in, is_clear
-from ..miniature.reference import pooling_modes, relative_tolerance
+from ..miniature.reference import has_plain_pooling, pooling_modes, relative_tolerance
 from ..miniature.scripts import in_reference, starting, with_model
 from ..miniature.trial import POOLING_TASKS, Trial
 from ..stage import Stage, Subject
@@ -60,7 +60,8 @@ class Sender(contextlib.ExitStack):
         (output,) = trial.ask_reference(trial.outputs_call([first]))
         self.fields, offered = self._engine().call(protocol.describe_requests(LLM))
         self.task = next((t for t in POOLING_TASKS[kind] if t in offered), POOLING_TASKS[kind][0])
-        modes, allowed = pooling_modes(trial.model), relative_tolerance(trial.options["dtype"])
+        modes = pooling_modes(trial.model) if has_plain_pooling(trial.model) else []
+        allowed = relative_tolerance(trial.options["dtype"])
         self.right = RightAnswer(kind, self.fields, modes, allowed, first["values"], output)
 
     def send(self, request: Request) -> Fault[None] | Crash | None:

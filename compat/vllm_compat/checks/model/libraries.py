@@ -1,0 +1,97 @@
+"""A library that a model was made with, such as its trainer, in a worker beside the release."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from packaging.version import InvalidVersion, Version
+
+from vllm_compat.checks.attempt import NO_ANSWER, Attempt
+from vllm_compat.checks.script import Script
+from vllm_compat.checks.workspace import Workspace
+from vllm_compat.core.errors import HarnessError, Killed, Untested
+from vllm_compat.runtime.environments.overlay import Overlay, build_overlay
+from vllm_compat_worker import protocol
+from vllm_compat_worker.protocol import Call
+from .miniature.reference import cutoff_for, release_for
+from .miniature.scripts import overlay_line
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Library:
+    workspace: Workspace
+    overlay: Overlay
+    # With its version.
+    name: str
+
+    def call(self, call: Call[T]) -> T:
+        """Call a probe in a process that stays, since these libraries take seconds to import."""
+        worker, seconds = (
+            self.workspace.worker.layered(self.overlay),
+            self.workspace.settings.timeout,
+        )
+        with worker.shared_job(seconds, "library", uses_vllm=False) as job:
+            return job.call(call)
+
+    def in_script(self, script: Script, call: Call[Any], **names: str) -> str:
+        """Prepare the script for this library, and return the code of the call."""
+        script.add(overlay_line(self.overlay))
+        return script.call(call, via="newer", **names)
+
+
+def find_library(
+    workspace: Workspace,
+    project: str,
+    modules: list[str],
+    version: str | None = None,
+    transformers: Version | None = None,
+) -> Library:
+    """Install the project, at `version` or else the newest, with `transformers` if it can.
+
+    One of `modules` must import. Raises `Untested` if that cannot be had beside this release.
+    """
+
+    def find() -> Library | Untested:
+        trouble = ""
+        for wanted, cutoff in _requirements(workspace, project, version, transformers):
+            try:
+                overlay = build_overlay(workspace.environment, wanted, cutoff, may_build=True)
+            except Killed:
+                raise
+            except HarnessError as error:
+                trouble = str(error)
+                continue
+            pins = (
+                pin.replace("==", " ") for pin in overlay.pins if pin.startswith(f"{project}==")
+            )
+            library = Library(workspace, overlay, next(pins, project))
+            with Attempt() as attempt:
+                library.call(protocol.import_library(modules))
+                return library
+            trouble = str(attempt.crash)
+        return Untested(f"{project} does not run beside this release ({trouble}).", NO_ANSWER)
+
+    found = workspace.remembered((project, version, transformers), find)
+    if isinstance(found, Untested):
+        raise found
+    return found
+
+
+def _requirements(
+    workspace: Workspace, project: str, version: str | None, transformers: Version | None
+) -> Iterator[tuple[list[str], str | None]]:
+    """Yield what to install, and the date of its dependencies, the nearest to the author's first."""
+    environment, stated = workspace.environment, None
+    with contextlib.suppress(InvalidVersion):
+        stated = Version(version or "")
+    release = release_for(project, stated)
+    wanted = f"{project}=={release.version}"
+    if transformers:
+        writer = release_for("transformers", transformers)
+        yield [wanted, f"transformers=={writer.version}"], cutoff_for(environment, release, writer)
+    yield [wanted], cutoff_for(environment, release)
+    if environment.cutoff and not version:  # An old torch needs a version of its own time.
+        yield [project], environment.cutoff

@@ -1,0 +1,192 @@
+"""The served prompt is the start of what the trainer trained on, and a trained answer stops."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vllm_compat.checks.attempt import Attempt
+from vllm_compat.checks.fault import Fault
+from vllm_compat.checks.script import Script, assertion, literal
+from vllm_compat.core.crash import Crash
+from vllm_compat.core.errors import Untested
+from vllm_compat.core.files import digest
+from vllm_compat.inputs.trainers import training_of
+from vllm_compat_worker import protocol
+from vllm_compat_worker.comparing import is_as_trained, stops_as_trained
+from vllm_compat_worker.protocol import HANDLER, Call, Json, ServedChat
+from ...answers import Answer, Gap, Held
+from ...stage import Stage, Subject
+from . import changes
+from .examples import ANSWERS, Example, Trainer
+
+CODE = "template.differs-from-training"
+DIFFERS = "AssertionError: the served prompt is not the one that the model was trained on"
+RUNS_ON = "AssertionError: the end of a trained answer does not stop the served one"
+SHOWN_CHARACTERS = 70
+
+
+@dataclass(frozen=True)
+class Difference:
+    example: Example
+    served: ServedChat | Crash
+    # Why it may do no harm. Without that, it is an error.
+    excuse: str = ""
+
+
+def run(subject: Subject) -> Iterator[Answer]:
+    training = training_of(subject.model)
+    assert training is not None
+    try:
+        if not subject.is_served_text:
+            raise Untested("Its prompt can be held against the trainer's only with its tokenizer.")
+        trainer = Trainer(subject, training)
+    except Untested as stop:  # Who names the trainer has asked for this very check.
+        yield Gap(str(stop), stop.status if training.is_stated else None, rule=stop.rule)
+        return
+    served = {example.name: _serve(subject, example.request) for example in trainer.examples}
+    found = [_difference(example, served) for example in trainer.examples]
+    differences = [difference for difference in found if difference]
+    if worst := min(differences, key=lambda difference: bool(difference.excuse), default=None):
+        yield _prompt_fault(subject, trainer, worst)
+    first, answered = trainer.examples[0], served[trainer.examples[0].name]
+    if isinstance(answered, dict) and not stops_as_trained(answered, first.trained[0]):
+        yield _stop_fault(subject, trainer, answered)
+    if trainer.passed_over:
+        yield Gap(f"{trainer.passed_over} of your conversations were not given to the trainer.")
+    agreed = [e for e, difference in zip(trainer.examples, found, strict=True) if not difference]
+    requests = [e.request for e in agreed if not (e.is_users or e.request.get("tools"))]
+    yield Held(script=_script(subject, trainer, requests, with_stop=True))
+
+
+def _serving(subject: Subject, request: Json) -> Call[ServedChat]:
+    template, fields = subject.cell.template, subject.cell.request
+    added = {name: fields[name] for name in ("chat_template_kwargs", "stop") if name in fields}
+    text = template.text_for(request) if template else None
+    return protocol.served_chat(HANDLER, {**request, **added}, text)
+
+
+def _serve(subject: Subject, request: Json) -> ServedChat | Crash:
+    subject.server.open()
+    with Attempt() as attempt:
+        return subject.server.call(_serving(subject, request))
+    assert attempt.crash is not None
+    return attempt.crash
+
+
+def _difference(example: Example, answers: dict[str, ServedChat | Crash]) -> Difference | None:
+    served, (plain, reasoned) = answers[example.name], example.trained
+    has_tools = bool(example.request.get("tools")) and not example.is_users
+    if isinstance(served, Crash):
+        # The template check reports a refusal. Here it counts only if no request is served at all.
+        is_first = example.name == next(iter(answers))
+        return Difference(example, served) if is_first else None
+    if is_as_trained(served, plain) or (has_tools and served == next(iter(answers.values()))):
+        return None
+    excuse = ""
+    if plain["text"].startswith(served["text"]) and served["text"].startswith(
+        plain["prompt"] or ""
+    ):
+        if max(plain["ids"]) < served["size"]:
+            excuse = "The text is the same, so the harm is likely small."
+    elif has_tools:
+        excuse = "That matters only if the model was trained with tools."
+    elif reasoned and is_as_trained(served, reasoned):
+        excuse = "They agree if the trained answers had reasoning in them."
+    elif example.name == "several turns" and "<think>" in plain["text"]:
+        excuse = "That matters only if the model was trained on several turns."
+    return Difference(example, served, excuse)
+
+
+def _prompt_fault(subject: Subject, trainer: Trainer, found: Difference) -> Fault[None]:
+    example, served, trained = found.example, found.served, found.example.trained[0]
+    crash = served if isinstance(served, Crash) else None
+    if isinstance(served, Crash):
+        shown = f"vLLM does not render what {trainer.name} trains on"
+    elif (same := len(os.path.commonprefix([served["text"], trained["text"]]))) == len(
+        served["text"]
+    ) and not (trained["prompt"] or "")[same:]:
+        at = len(os.path.commonprefix([served["ids"], trained["ids"]]))
+        ours, theirs = served["ids"][at : at + 4], trained["ids"][at : at + 4]
+        shown = (
+            f"vLLM splits the prompt into the ids {ours} where {trainer.name} trains on {theirs}"
+        )
+    else:
+        ours, theirs = (one["text"][same : same + SHOWN_CHARACTERS] for one in (served, trained))
+        before = served["text"][max(same - SHOWN_CHARACTERS // 2, 0) : same]
+        place = f"after {before!r}" if before else "at its start"
+        has = f"has {ours!r}" if ours else "ends"
+        shown = f"vLLM's prompt {has} {place}, where {trainer.name} trains on {theirs!r}"
+    noticed = "The model is prompted in a way that it was not trained for, and answers worse."
+    return Fault(
+        CODE,
+        (subject.model.source, str(trainer.training), example.name, bool(found.excuse)),
+        f"For {example.name}, {shown}. {found.excuse or noticed}",
+        "warning" if found.excuse else "error",
+        "template",
+        "chat_template",
+        crash,
+        error=None if crash else DIFFERS,
+        script=_script(subject, trainer, [example.request], ending_in=crash),
+        advice="Serve it with a template that writes what the trainer did.",
+        changes=() if found.excuse else list(changes.for_prompt(subject, trainer.examples)),
+        details={"request": example.request, "trained": trained["text"]},
+    )
+
+
+def _stop_fault(subject: Subject, trainer: Trainer, served: ServedChat) -> Fault[None]:
+    example = trainer.examples[0]
+    ending = example.trained[0]["ending"]
+    return Fault(
+        CODE,
+        (subject.model.source, str(trainer.training), "stop"),
+        f"{trainer.name} ends an answer with {repr(ending) if ending else 'nothing'}, and vLLM stops "
+        f"only at the ids {served['stops']}. Answers run on until they reach max_tokens.",
+        layer="checkpoint",
+        name="eos_token_id",
+        error=RUNS_ON,
+        script=_script(subject, trainer, [example.request], with_prompt=False, with_stop=True),
+        advice="Train with a template that ends each answer with a stop token.",
+        changes=list(changes.for_stop(subject.model, example.trained[0], served)),
+    )
+
+
+def _script(
+    subject: Subject,
+    trainer: Trainer,
+    requests: list[Json],
+    with_prompt: bool = True,
+    with_stop: bool = False,
+    ending_in: Crash | None = None,
+) -> Script:
+    script, serving = subject.server.script(), _serving(subject, {})
+    template = serving.arguments["template"]
+    if template is not None:
+        name = changes.TRAINED if changes.is_ours(subject.cell.template) else "served.jinja"
+        script.texts[name], template = template, f"(BESIDE / {name!r}).read_text('utf-8')"
+    request = f"{{**request, **{literal(serving.arguments['request'])}}}"
+    training = trainer.library.in_script(
+        script, trainer.encoding([], ANSWERS[:1]), requests="requests"
+    )
+    return script.add(
+        f"requests = {literal(requests)}",
+        f"for request, trained in zip(requests, {training}):",
+        f"    served = {script.call(serving, show=True, request=request, template=str(template))}",
+        "    print('served: ', repr(served['text']), '\\ntrained:', repr(trained['text']))",
+        f"    {assertion('is_as_trained(served, trained)', DIFFERS)}" * with_prompt,
+        f"    {assertion('stops_as_trained(served, trained)', RUNS_ON)}" * with_stop,
+        ending_in=ending_in,
+    )
+
+
+def _applies(subject: Subject) -> bool:
+    is_users = subject.is_direct("load") and subject.model.reference is None
+    return is_users and training_of(subject.model) is not None
+
+
+def _inputs(subject: Subject) -> str:
+    cell = subject.cell
+    served = cell.template and cell.template.variants, cell.request, cell.conversations
+    return digest(served, training_of(subject.model))
+
+
+STAGE = Stage("training-prompt", run, _applies, is_required=False, inputs=_inputs)
