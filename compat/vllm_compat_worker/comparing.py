@@ -79,12 +79,11 @@ def unmet_settings(served: dict[str, Any], meant: dict[str, Any]) -> list[str]:
     """The names of the sampling settings that are not served as they were meant."""
 
     def is_met(name: str, value: Any) -> bool:
-        got = served.get(name)
         if name in ("top_p", "top_k", "min_p") and served["temperature"] == 0:
             return True  # A greedy choice has no use for them.
         if name == "temperature" and isinstance(value, (int, float)):
-            return bool(abs(got - value) <= MIN_TEMPERATURE)
-        return bool(got == value)
+            return bool(abs(served[name] - value) <= MIN_TEMPERATURE)
+        return bool(served.get(name) == value)
 
     return [name for name, value in meant.items() if not is_met(name, value)]
 

@@ -11,6 +11,7 @@ import torch
 
 from .. import protocol
 from ..protocol import Json, SentenceModel, implements
+from .libraries import keep_apart
 
 
 @implements(protocol.draw_dense_weights)
@@ -62,6 +63,7 @@ def score_sentences(folder: Path, trust: bool, dtype: str, pairs: list[list[str]
 
 @functools.lru_cache(maxsize=1)
 def _load(folder: Path, trust: bool, scores_pairs: bool, dtype: str) -> Any:
+    keep_apart()
     import sentence_transformers as library
 
     kind = library.CrossEncoder if scores_pairs else library.SentenceTransformer

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-import importlib.util
+import importlib
 import json
-import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -14,21 +13,10 @@ from typing import Any
 from .. import protocol
 from ..protocol import Json, Tokens, Trained, implements
 from ..releases.server_api import call_by_names
+from .libraries import keep_apart
 
 # From messages and tools, the ids, and how many of them come before the last answer's own.
 Encode = Callable[[list[Json], Any], "tuple[Tokens, int | None]"]
-OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HF": "1", "GRADIO_ANALYTICS_ENABLED": "False"}
-
-
-@implements(protocol.import_library)
-def import_library(modules: list[str]) -> None:
-    """Import the first of `modules` that exists, and keep it from reaching for the network."""
-    os.environ.update(OFFLINE, MODELSCOPE_CACHE=tempfile.gettempdir())
-    for module in modules[:-1]:
-        if importlib.util.find_spec(module):
-            importlib.import_module(module)
-            return
-    importlib.import_module(modules[-1])
 
 
 @implements(protocol.encode_as_trained)
@@ -36,9 +24,9 @@ def encode_as_trained(
     folder: Path, trust: bool, training: Json, requests: list[Json], answers: list[str]
 ) -> list[Trained | None]:
     """Each request with each of the answers. None where the trainer takes no such conversation."""
+    keep_apart()
     import transformers
 
-    os.environ.update(OFFLINE)
     tokenizer = transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust)
     openers = {"llamafactory": _llamafactory, "ms-swift": _swift, "trl": _trl}
     encode = openers[training["trainer"]](folder, tokenizer, training)
@@ -60,12 +48,13 @@ def encode_as_trained(
 @implements(protocol.find_llamafactory_template)
 def find_llamafactory_template(folder: Path, trust: bool) -> str | None:
     """The template that left its mark on the tokenizer: its Jinja, or new tokens at the very end."""
+    keep_apart()
     import transformers
     from llamafactory.data.template import TEMPLATES
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(str(folder), trust_remote_code=trust)
     newest = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer) - 8, len(tokenizer))))
-    found = {}
+    found: dict[str, str] = {}
     for name, template in TEMPLATES.items():
         stops = template.stop_words
         is_marked = bool(stops) and sorted(stops) == sorted(newest[-len(stops) :])
@@ -91,7 +80,7 @@ def _describe(tokenizer: Any, ids: Tokens, prompt: int | None, last_word: str) -
         "ids": ids,
         "text": text(ids),
         "prompt": None if prompt is None else text(ids[:prompt]),
-        "ending": text(ids[end:]),
+        "ending": text(ids).rpartition(last_word)[2],
         "ending_ids": ids[end:],
         "ending_token": next((n for n in ids[end:] if n in added and text([n]).strip()), None),
     }
@@ -150,6 +139,7 @@ def _swift(folder: Path, tokenizer: Any, training: Json) -> Encode:
 
 def _trl(folder: Path, tokenizer: Any, training: Json) -> Encode:
     import datasets
+    import pyarrow
     import transformers
     import trl
 
@@ -161,7 +151,8 @@ def _trl(folder: Path, tokenizer: Any, training: Json) -> Encode:
     settings.max_length = settings.max_seq_length = 2**22
 
     def encode(messages: list[Json], tools: Any) -> tuple[Tokens, None]:
-        data = datasets.Dataset.from_list([{"messages": messages, "tools": tools}])
+        table = pyarrow.Table.from_pylist([{"messages": messages, "tools": tools}])
+        data = datasets.Dataset(table, fingerprint="unused")  # Not every version can hash a table.
         trainer = trl.SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer)
         return list(trainer.train_dataset[0]["input_ids"]), None
 

@@ -29,6 +29,8 @@ PLACES = {
 SERVED_NAME = "model"
 # Conversations are judged for what the template does, not for their length.
 CONTEXT_LENGTH = 2**22
+# Each of a renderer's threads gets a copy of the tokenizer, and requests come one at a time.
+OPTIONS = {"enforce_eager": True, "dtype": "float32", "renderer_num_workers": 1}
 
 
 class ReachedEngine(BaseException):
@@ -44,7 +46,7 @@ class ChatHandler:
 
     def __init__(self, folder: str, options: dict[str, Any], adapter: str | None = None) -> None:
         known = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
-        options = {"enforce_eager": True, "dtype": "float32", **as_objects(options)}
+        options = {**OPTIONS, **as_objects(options)}
         arguments = vllm.EngineArgs(folder, **{k: v for k, v in options.items() if k in known})
         self.config = arguments.create_engine_config()
         self.config.model_config.max_model_len = CONTEXT_LENGTH

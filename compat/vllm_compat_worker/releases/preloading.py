@@ -43,6 +43,10 @@ DEVICE_MODULES = {
         "vllm.v1.worker.cpu_worker",
         "vllm.v1.worker.cpu.model_runner",
         "vllm.v1.attention.backends.cpu_attn",
+        "vllm.entrypoints.openai.chat_completion.serving",
+        "vllm.entrypoints.openai.completion.serving",
+        "vllm.entrypoints.openai.serving_chat",
+        "vllm.entrypoints.openai.serving_completion",
     ),
     "rehearsal": (
         "vllm.worker.worker",

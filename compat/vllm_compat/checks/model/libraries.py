@@ -39,7 +39,7 @@ class Library:
     def in_script(self, script: Script, call: Call[Any], **names: str) -> str:
         """Prepare the script for this library, and return the code of the call."""
         script.add(overlay_line(self.overlay))
-        return script.call(call, via="newer", **names)
+        return script.call(call, show=False, via="newer", **names)
 
 
 def find_library(
@@ -58,7 +58,7 @@ def find_library(
         trouble = ""
         for wanted, cutoff in _requirements(workspace, project, version, transformers):
             try:
-                overlay = build_overlay(workspace.environment, wanted, cutoff, may_build=True)
+                overlay = build_overlay(workspace.environment, wanted, cutoff, is_large=True)
             except Killed:
                 raise
             except HarnessError as error:

@@ -25,21 +25,26 @@ class Overlay:
 
 
 def build_overlay(
-    environment: Environment, wanted: list[str], cutoff: str | None, may_build: bool = False
+    environment: Environment, wanted: list[str], cutoff: str | None, is_large: bool = False
 ) -> Overlay:
     """Install what `wanted` needs and the environment lacks. The environment is not touched.
 
-    A package of `SHARED` is resolved only if `wanted` names it. With `may_build`, a dependency
-    that has no wheel is built from its source.
+    A package of `SHARED` is resolved only if `wanted` names it. `is_large` is for a tool
+    with many dependencies: some have no wheel, and few of their modules are ever imported.
     """
     key = digest(environment.python_version, environment.packages, wanted, cutoff)
     folder = cache.section("sources") / f"overlay-{key}"
     with building(folder) as partial:
         if partial:
-            kinds = () if may_build else ("--only-binary", ":all:")
+            kinds = () if is_large else ("--only-binary", ":all:")
             pins = _resolve(environment, wanted, cutoff, kinds)
             if pins:
-                target = ("--target", str(partial), "--compile-bytecode", *kinds)
+                target = (
+                    "--target",
+                    str(partial),
+                    *kinds,
+                    *["--compile-bytecode"] * (not is_large),
+                )
                 _uv(wanted, "install", "--python", environment.python, "--no-deps", *target, *pins)
             (partial / PINS_FILE).write_text(json.dumps(pins))
     return Overlay(folder, tuple(json.loads((folder / PINS_FILE).read_bytes())))

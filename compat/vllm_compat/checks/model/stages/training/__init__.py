@@ -1,7 +1,8 @@
 """The served prompt is the start of what the trainer trained on, and a trained answer stops."""
 
-import os
-from collections.abc import Iterator
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from vllm_compat.checks.attempt import Attempt
@@ -13,7 +14,7 @@ from vllm_compat.core.files import digest
 from vllm_compat.inputs.trainers import training_of
 from vllm_compat_worker import protocol
 from vllm_compat_worker.comparing import is_as_trained, stops_as_trained
-from vllm_compat_worker.protocol import HANDLER, Call, Json, ServedChat
+from vllm_compat_worker.protocol import HANDLER, Call, Json, ServedChat, Trained
 from ...answers import Answer, Gap, Held
 from ...stage import Stage, Subject
 from . import changes
@@ -22,7 +23,8 @@ from .examples import ANSWERS, Example, Trainer
 CODE = "template.differs-from-training"
 DIFFERS = "AssertionError: the served prompt is not the one that the model was trained on"
 RUNS_ON = "AssertionError: the end of a trained answer does not stop the served one"
-SHOWN_CHARACTERS = 70
+# Characters around the first difference.
+SHOWN_BEFORE, SHOWN_AFTER = 25, 45
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def run(subject: Subject) -> Iterator[Answer]:
 
 def _serving(subject: Subject, request: Json) -> Call[ServedChat]:
     template, fields = subject.cell.template, subject.cell.request
-    added = {name: fields[name] for name in ("chat_template_kwargs", "stop") if name in fields}
+    added = {name: v for name, v in fields.items() if name in ("chat_template_kwargs", "stop")}
     text = template.text_for(request) if template else None
     return protocol.served_chat(HANDLER, {**request, **added}, text)
 
@@ -83,11 +85,11 @@ def _difference(example: Example, answers: dict[str, ServedChat | Crash]) -> Dif
     if is_as_trained(served, plain) or (has_tools and served == next(iter(answers.values()))):
         return None
     excuse = ""
-    if plain["text"].startswith(served["text"]) and served["text"].startswith(
-        plain["prompt"] or ""
-    ):
-        if max(plain["ids"]) < served["size"]:
-            excuse = "The text is the same, so the harm is likely small."
+    # A last token that is cut short, such as a space that belongs to the answer's first word, is
+    # what harms answers most.
+    ends_alike = _common_length(served["ids"], plain["ids"]) < len(served["ids"]) - 1
+    if _has_same_text(served, plain) and ends_alike and max(plain["ids"]) < served["size"]:
+        excuse = "The text is the same, so the harm is likely small."
     elif has_tools:
         excuse = "That matters only if the model was trained with tools."
     elif reasoned and is_as_trained(served, reasoned):
@@ -102,20 +104,8 @@ def _prompt_fault(subject: Subject, trainer: Trainer, found: Difference) -> Faul
     crash = served if isinstance(served, Crash) else None
     if isinstance(served, Crash):
         shown = f"vLLM does not render what {trainer.name} trains on"
-    elif (same := len(os.path.commonprefix([served["text"], trained["text"]]))) == len(
-        served["text"]
-    ) and not (trained["prompt"] or "")[same:]:
-        at = len(os.path.commonprefix([served["ids"], trained["ids"]]))
-        ours, theirs = served["ids"][at : at + 4], trained["ids"][at : at + 4]
-        shown = (
-            f"vLLM splits the prompt into the ids {ours} where {trainer.name} trains on {theirs}"
-        )
     else:
-        ours, theirs = (one["text"][same : same + SHOWN_CHARACTERS] for one in (served, trained))
-        before = served["text"][max(same - SHOWN_CHARACTERS // 2, 0) : same]
-        place = f"after {before!r}" if before else "at its start"
-        has = f"has {ours!r}" if ours else "ends"
-        shown = f"vLLM's prompt {has} {place}, where {trainer.name} trains on {theirs!r}"
+        shown = _first_difference(served, trained, trainer.name)
     noticed = "The model is prompted in a way that it was not trained for, and answers worse."
     return Fault(
         CODE,
@@ -131,6 +121,27 @@ def _prompt_fault(subject: Subject, trainer: Trainer, found: Difference) -> Faul
         changes=() if found.excuse else list(changes.for_prompt(subject, trainer.examples)),
         details={"request": example.request, "trained": trained["text"]},
     )
+
+
+def _first_difference(served: ServedChat, trained: Trained, trainer: str) -> str:
+    if _has_same_text(served, trained):
+        at = _common_length(served["ids"], trained["ids"])
+        ours, theirs = served["ids"][at : at + 4], trained["ids"][at : at + 4]
+        return f"vLLM splits the prompt into the ids {ours} where {trainer} trains on {theirs}"
+    at = _common_length(served["text"], trained["text"])
+    start = max(at - SHOWN_BEFORE, 0)
+    got, wanted = (text[start : at + SHOWN_AFTER] for text in (served["text"], trained["text"]))
+    verb = "ends with" if at == len(served["text"]) else "has" if start else "starts with"
+    return f"vLLM's prompt {verb} {got!r} where {trainer} trains on {wanted!r}"
+
+
+def _has_same_text(served: ServedChat, trained: Trained) -> bool:
+    text = served["text"]
+    return trained["text"].startswith(text) and text.startswith(trained["prompt"] or "")
+
+
+def _common_length(first: Sequence[object], second: Sequence[object]) -> int:
+    return len(list(itertools.takewhile(bool, map(operator.eq, first, second))))
 
 
 def _stop_fault(subject: Subject, trainer: Trainer, served: ServedChat) -> Fault[None]:

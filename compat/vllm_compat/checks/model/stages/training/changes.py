@@ -65,7 +65,10 @@ def for_prompt(subject: Subject, examples: list[Example]) -> Iterator[Change]:
             "start": start,
             "before_system": before_system,
             "after_system": after_system,
-            "before_answer": rest.partition(ANSWERS[0])[0],
+            # Unless the trainer sets the prompt apart, its last space is the answer's first.
+            "before_answer": rest
+            if single["prompt"]
+            else rest.partition(ANSWERS[0])[0].rstrip(" "),
             "after_question": _between(several["text"], QUESTION, REPLY),
             "after_reply": _between(several["text"], REPLY, FOLLOW_UP),
             "ending": single["ending"],
