@@ -56,7 +56,9 @@ def main() -> None:
             for model, check in MODELS.items():
                 (cell,) = plan([], {"models": model, "checks": check, "vllm": release}, Settings())
                 seconds_for(cell, context, True)
-                rounds = [[seconds_for(cell, context, on) for on in (False, True)] for _ in range(ROUNDS)]
+                rounds = [
+                    [seconds_for(cell, context, on) for on in (False, True)] for _ in range(ROUNDS)
+                ]
                 without, with_them = map(statistics.median, zip(*rounds, strict=True))
                 print(
                     f"{release} {model}: {without:.2f} s without, {with_them:.2f} s with; "

@@ -2,9 +2,11 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 
 from vllm_compat.core.errors import Untested
 from vllm_compat.core.files import read_text
+from .file_kinds import MODULE_FILES, WEIGHT_FORMATS
 from .models import Model
 
 SETTINGS = "config_sentence_transformers.json"
@@ -55,6 +57,15 @@ def is_sentence_model(model: Model) -> bool:
 def further_modules(model: Model) -> list[Module]:
     """Return the steps beyond pooling and normalising, such as a Dense layer."""
     return [module for module in modules_of(model) if module.kind not in PLAIN_MODULES]
+
+
+def module_weights(model: Model) -> dict[str, Path]:
+    """Return the weight files of its further modules, which are small, if they are on this machine."""
+    if model.folder is None or model.on_hub or model.kind != "embed":
+        return {}
+    folders = [module.path for module in further_modules(model)]
+    files = (path for path in model.folder.glob(MODULE_FILES) if path.parent.name in folders)
+    return {f"{p.parent.name}/{p.name}": p for p in sorted(files) if p.suffix in WEIGHT_FORMATS}
 
 
 def needs_own_width(model: Model) -> bool:

@@ -31,7 +31,7 @@ def describe_saved_tokenizer(folder: Path) -> SavedTokenizer:
     if (folder / TOKENIZER_FILE).exists():
         saved, names = _tokenizer_file(folder), [TOKENIZER_FILE, *names]
         added = saved.get_added_tokens_decoder().values()
-        is_special.update({token.content: token.special for token in added})
+        is_special = {token.content: token.special for token in added}
         listed = {text: n for text, n in listed.items() if saved.token_to_id(text) != n}
         mask = saved.encode("a").special_tokens_mask or [0]
         ends = {"add_bos_token": mask[0], "add_eos_token": mask[-1]}
@@ -77,8 +77,14 @@ def read_with_transformers(
 
 @implements(protocol.rebuild_tokenizer_file)
 def rebuild_tokenizer_file(folder: Path, trust: bool) -> str:
-    """Return a tokenizer.json that does by itself all that this transformers makes of the folder."""
-    return str(_from_pretrained(folder, trust, True).backend_tokenizer.to_str())
+    """Return a tokenizer.json that does by itself all that this transformers makes of the folder.
+
+    What only training has use for is left out.
+    """
+    built = json.loads(_from_pretrained(folder, trust, True).backend_tokenizer.to_str())
+    if "dropout" in built["model"]:
+        built["model"]["dropout"] = None
+    return json.dumps(built, ensure_ascii=False)
 
 
 def _settings(folder: Path, name: str) -> Json:
@@ -100,6 +106,8 @@ def _tokenizer_file(folder: Path) -> Any:
     # A trainer saves these along, and transformers sets them anew for every call.
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if getattr(tokenizer.model, "dropout", None):  # It splits words at random, for training only.
+        tokenizer.model.dropout = None
     return tokenizer
 
 

@@ -16,7 +16,7 @@ from vllm_compat.core.errors import HarnessError, Unsupported, Untested
 from vllm_compat.inputs import adapters
 from vllm_compat.inputs.file_kinds import MODULE_FILES
 from vllm_compat.inputs.models import ADAPTER_CONFIG, WEIGHT_SUFFIXES, Model
-from vllm_compat.inputs.sentence_models import further_modules
+from vllm_compat.inputs.sentence_models import further_modules, module_weights
 from vllm_compat.inputs.weights import Weights, shapes_in
 from vllm_compat.runtime.environments.overlay import Overlay
 from vllm_compat.runtime.workers import Job, Worker
@@ -263,9 +263,7 @@ def add_weights(job: Job, files: ModelFolder) -> None:
     if model.real_weights:
         _link_weights(model, files.folder)
     elif model.kind == "embed":
-        for path in (module.path for module in further_modules(model) if module.kind == "Dense"):
-            if f"{path}/config.json" in model.small_files:
-                files.make(job, protocol.draw_dense_weights(files.folder, path))
+        _add_module_weights(job, files)
     if files.no_reference:
         return
     files.model_class = model_class = job.call(protocol.find_class(files.config, files.trust))
@@ -299,6 +297,17 @@ def add_weights(job: Job, files: ModelFolder) -> None:
             _adopt_wrappers(job, files, weights)
         if weights and weights.tensors and not model.is_unquantized:
             _adopt_tensor_names(job, files, weights)
+
+
+def _add_module_weights(job: Job, files: ModelFolder) -> None:
+    """Give sentence-transformers' further modules their own weights if those are at hand, or else random ones."""
+    for name, path in module_weights(files.model).items():
+        (files.folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, files.folder / name)
+    for path in (module.path for module in further_modules(files.model) if module.kind == "Dense"):
+        has_weights = any(name.startswith(f"{path}/") for name in module_weights(files.model))
+        if f"{path}/config.json" in files.model.small_files and not has_weights:
+            files.make(job, protocol.draw_dense_weights(files.folder, path))
 
 
 def _adopt_wrappers(job: Job, files: ModelFolder, weights: Weights | None) -> None:

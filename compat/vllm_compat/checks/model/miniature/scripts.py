@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm_compat.checks.script import Script, folder_code, literal
 from vllm_compat.inputs.models import Model
+from vllm_compat.inputs.sentence_models import module_weights
 from vllm_compat.runtime.environments.overlay import Overlay
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import LLM, Call
@@ -63,6 +64,9 @@ def with_model(trial: Trial, with_tokenizer: bool = False) -> Script:
         for name, path in saved.small_files.items():
             if keeps_all or name in POOLING_FILES or name.endswith("/config.json"):
                 script.copies[f"model/{name}"] = path
+        script.copies.update(
+            {f"model/{name}": path for name, path in module_weights(model).items()}
+        )
         script.add(_new_folder(script))
         if files.has_generated_tokenizer or not keeps_all:
             script.add(script.call(protocol.generate_tokenizer(files.folder, not model.folder)))

@@ -59,6 +59,10 @@ def _meant(subject: Subject) -> Json:
     if options.get("generation_config", "auto") != "auto":
         return {}
     saved = subject.model.as_saved.optional_json(FILE)
+    if not subject.model.has(FILE):  # Older configs have these keys, often with every default.
+        config = subject.model.config
+        idle = () if config.get("do_sample") else (*ONLY_WHEN_SAMPLING, "do_sample")
+        saved = {key: value for key, value in config.items() if key not in idle}
     stated = {k: saved[k] for k, idle in NEUTRAL.items() if saved.get(k) not in (None, idle)}
     if saved.get("do_sample") is False:
         stated = {k: v for k, v in stated.items() if k not in ONLY_WHEN_SAMPLING}
@@ -100,7 +104,7 @@ def _ignored(subject: Subject, meant: Json, served: Json) -> Fault[None]:
     return Fault(
         "sampling.defaults",
         (subject.model.source, "ignored", sorted(meant)),
-        f"{FILE} asks for {_spelt(meant)}, and a plain request {instead}. Answers are chosen "
+        f"{FILE if subject.model.has(FILE) else 'config.json'} asks for {_spelt(meant)}, and a plain request {instead}. Answers are chosen "
         "otherwise than in transformers.",
         "warning",
         name=min(meant),

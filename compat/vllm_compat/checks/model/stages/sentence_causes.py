@@ -1,6 +1,7 @@
 """Why vLLM's result for a text is not sentence-transformers', and what may mend that."""
 
 import math
+import operator
 from dataclasses import dataclass, field
 
 from vllm_compat.checks.change import Change
@@ -80,10 +81,10 @@ def of_difference(
     if len(ours) != len(theirs):
         seen = f"vLLM returns {len(ours)} values where sentence-transformers returns {len(theirs)}"
     else:
-        pairs = zip(*direction([ours, theirs]), strict=True)
-        cosine = math.fsum(a * b for a, b in pairs) / len(ours)
-        kind = "the model" if model.real_weights else "a miniature"
-        seen = f"For {kind}, vLLM's vector has a cosine of {cosine:.2f} with sentence-transformers'"
+        cosine = math.fsum(map(operator.mul, *direction([ours, theirs]))) / len(ours)
+        seen = f"vLLM's vector has a cosine of {cosine:.2f} with sentence-transformers'"
+    if not (model.real_weights or (further and len(ours) != len(theirs))):
+        seen = f"For a miniature, {seen}"
     for got, wanted in zip(served, meant, strict=True):
         if got["prompt"] != wanted["prompt"]:
             why = f"it reads {got['text']!r} as {got['prompt']}, and the library as {wanted['prompt']}"

@@ -105,7 +105,7 @@ def _changes(subject: Subject, comparer: Comparer) -> Iterator[Change]:
             text = comparer.call(
                 writer, protocol.rebuild_tokenizer_file(server.saved, server.trust)
             )
-            summary = f"Save {TOKENIZER_FILE} as {writer.name} builds it. {plain.summary}"
+            summary = f"Save {TOKENIZER_FILE} as {writer.name} builds it, without any dropout. {plain.summary}"
             yield Change(summary, files={**plain.files, TOKENIZER_FILE: text})
 
 

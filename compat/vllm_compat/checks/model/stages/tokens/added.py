@@ -20,7 +20,7 @@ def faults(subject: Subject, saved: SavedTokenizer) -> Iterator[Fault[None]]:
     size, served = subject.server.call(protocol.served_vocabulary(HANDLER, list(listed)))
     rows = max(subject.full.files.setting("vocab_size"), default=size)
     if lost := {text: n for text, n in listed.items() if served[text] != n and n < rows}:
-        yield _listed_and_lost(subject, saved, lost, served)
+        yield _listed_and_lost(subject, lost, served)
         return
     stops = model.optional_json("generation_config.json").get("eos_token_id")
     stops = [*(stops if isinstance(stops, list) else [stops]), model.config.get("eos_token_id")]
@@ -46,15 +46,15 @@ def faults(subject: Subject, saved: SavedTokenizer) -> Iterator[Fault[None]]:
 
 
 def _listed_and_lost(
-    subject: Subject, saved: SavedTokenizer, lost: dict[str, int], served: dict[str, int | None]
+    subject: Subject, lost: dict[str, int], served: dict[str, int | None]
 ) -> Fault[None]:
     text, script = min(lost, key=lambda text: lost[text]), subject.server.script()
     now = "spells it out in pieces" if served[text] is None else f"gives it id {served[text]}"
     others = f", like {len(lost) - 1} more," if len(lost) > 1 else ""
     asking = script.call(protocol.served_vocabulary(HANDLER, [text]), show=True)
     settings = subject.model.optional_json("tokenizer_config.json")
-    entries = {str(n): {"content": t, "special": t in saved["special"]} for t, n in lost.items()}
-    settings["added_tokens_decoder"] = {**(settings.get("added_tokens_decoder") or {}), **entries}
+    entries = {str(n): {"content": token, "special": False} for token, n in lost.items()}
+    settings["added_tokens_decoder"] = {**entries, **(settings.get("added_tokens_decoder") or {})}
     return Fault(
         "tokens.differ",
         (subject.server.author.source, "lost", text),
