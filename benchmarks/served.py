@@ -38,7 +38,7 @@ def seconds_for(cell: Cell, context: Context, with_added: bool) -> float:
         for s in pipeline.STAGES
     ]
     # The trial's engine is sent texts for one of those stages.
-    without_texts = mock.patch.object(trial, "is_sentence_model", lambda model: False)
+    without_texts = mock.patch.object(trial, "is_sentence_model", return_value=False)
     workspace, began = context.workspace(cell.environment), time.monotonic()
     with (
         contextlib.nullcontext() if with_added else without_texts,

@@ -143,14 +143,22 @@ def test_clearing_our_cache_leaves_the_files_that_it_linked_to(hub):
 def test_files_are_fetched_by_kind(hub):
     small = ["tokenizer.model.v3", "source.spm", "1_Pooling/config.json", "modeling_x.py"]
     weights = ["model.safetensors", "mtp.safetensors", "2_Dense/model.safetensors"]
-    others = ["README.md", "q4.gguf", "q8/a.gguf", "pytorch_model.bin", "consolidated.safetensors"]
+    records = ["README.md", "args.json", "run.yaml"]
+    others = [
+        "docs/README.md",
+        "q4.gguf",
+        "q8/a.gguf",
+        "pytorch_model.bin",
+        "consolidated.safetensors",
+    ]
     others += ["onnx/config.json", "original/model.safetensors", "training_args.bin"]
-    hub.publish({**{name: name.encode() for name in small + weights + others}, **SMALL})
+    hub.publish({**{name: name.encode() for name in small + records + weights + others}, **SMALL})
     model = "find_model('org/model', Path())"
     laid_out, listed = hub.value(f"[[*{model}.small_files], {model}.file_names()]")
-    assert {*hub.downloads} == {*laid_out} == {*small, *SMALL}
+    assert {*hub.downloads} - {*records} == {*laid_out} == {*small, *SMALL}
+    assert {*records} <= {*hub.downloads}
     assert {"q4.gguf", "q8/a.gguf"} < {*listed}
-    assert {*contents(hub.value(REAL))} == {*small, *SMALL, *weights}
+    assert {*contents(hub.value(REAL))} == {*small, *SMALL, *records, *weights}
 
 
 def test_each_revision_is_a_model_of_its_own(hub, cells):

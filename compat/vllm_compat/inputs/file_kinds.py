@@ -15,8 +15,8 @@ VOCABULARIES = ("tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.model.
 VOCABULARIES_AND_MERGES = (*VOCABULARIES, "*.spm", "*.tokenizer", "*.bpe", "*.codes", "merges.*")
 TOKENIZER_SETTINGS = ("tokeniz*", "*_tokens*.json", "*vocab*", "chat_template.jinja")
 SETTINGS_AND_CODE = ("*.json", "*.txt", "*.jinja", "*.py")
-# These may say how the model was trained.
-TRAINING_RECORDS = ("README.md", "*.yaml", "*.yml")
+# These may say how the model was trained. No release reads them, and they may hold its author's keys.
+TRAINING_RECORDS = ("README.md", "args.json", "trainer_state.json", "*.yaml", "*.yml")
 # The folders of sentence-transformers' modules, such as `2_Dense`.
 MODULE_FILES = "[0-9]_*/*"
 FURTHER_TEMPLATES = "additional_chat_templates/*"
@@ -24,13 +24,12 @@ OTHER_FORMATS = ("onnx/*", "openvino/*", "original/*", "coreml/*", "runs/*", "ch
 
 
 def is_small(path: str) -> bool:
-    """Return whether this is a settings, template, tokenizer or code file that a release may read."""
+    """Return whether this is a settings, template, tokenizer or code file, or a trainer's record."""
     name = path.rpartition("/")[2]
     is_left_out = name.endswith(WEIGHT_SUFFIXES) or matches(path, OTHER_FORMATS)
-    return (
-        matches(name, (*SETTINGS_AND_CODE, *VOCABULARIES_AND_MERGES, *TRAINING_RECORDS))
-        and not is_left_out
-    )
+    is_record = "/" not in path and matches(name, TRAINING_RECORDS)
+    is_read = matches(name, (*SETTINGS_AND_CODE, *VOCABULARIES_AND_MERGES))
+    return (is_read or is_record) and not is_left_out
 
 
 def belongs_to_tokenizer(path: str) -> bool:

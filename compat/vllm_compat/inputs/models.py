@@ -25,7 +25,7 @@ from .file_kinds import VOCABULARIES
 from .file_kinds import WEIGHT_SUFFIXES as WEIGHT_SUFFIXES
 from .hub import Snapshot
 from .repairs import Repair
-from .trainers import Training
+from .trainers import NOBODY, Training, recorded_in
 
 ARCH_PREFIX = "arch:"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -218,6 +218,21 @@ class Model:
             read_json_object(self.folder / name, "model file") if self.folder and is_there else {}
         )
 
+    @functools.cached_property
+    def recorded_training(self) -> Training | None:
+        """How it was trained, if the trainer left files that say so."""
+        return recorded_in(self.folder, self.file_names()) if self.folder else None
+
+    @property
+    def training(self) -> Training | None:
+        """How a chat model was trained: what the user stated, with what the files add to that."""
+        stated, found = self.trained_with, (self.own_adapter or self).recorded_training
+        if self.kind != "generate" or (stated and stated.trainer == NOBODY):
+            return None
+        if not (stated and found and stated.trainer == found.trainer):
+            return stated or found
+        return dataclasses.replace(found, **{k: v for k, v in vars(stated).items() if v})
+
     @property
     def as_saved(self) -> Model:
         """The model without a fix's edits to its small files. This is what its author had."""
@@ -264,7 +279,8 @@ class Model:
             for path in sorted(self.folder.glob(pattern))
             if file_kinds.is_small(path.name) and path.is_file()
             if not path.name.startswith("._")  # What macOS leaves beside each file that it copies.
-            if not path.name.endswith(".index.json") and path.name != "trainer_state.json"
+            if not path.name.endswith(".index.json")
+            and not file_kinds.matches(path.name, file_kinds.TRAINING_RECORDS)
         }
 
     @functools.cached_property
@@ -283,7 +299,7 @@ class Model:
             self.only_template,
             self.options,
             self.overrides,
-            (self.requests, self.trained_with),
+            (self.requests, self.trained_with, self.recorded_training),
             (self.exporter, self.variant, self.lora),
             self.own_adapter and self.own_adapter.fingerprint,
             (self.repair, self.is_unquantized, self.is_resaved, self.edited_files, self.variables),

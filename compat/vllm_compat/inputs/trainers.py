@@ -1,22 +1,16 @@
 """How a model was trained: as the user says, or as the files that its trainer left say."""
 
-from __future__ import annotations
-
-import dataclasses
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
 from vllm_compat.core.errors import UsageError, choose
 from vllm_compat.core.files import decode, read_text
 from vllm_compat.runtime.index import selection
-
-if TYPE_CHECKING:
-    from .models import Model
 
 LLAMAFACTORY, SWIFT, TRL = TRAINERS = "llamafactory", "ms-swift", "trl"
 OTHER_SPELLINGS = {"llama-factory": LLAMAFACTORY, "swift": SWIFT}
@@ -67,37 +61,24 @@ def find_training(source: str, relative_to: Path) -> Training:
     return Training(trainer, version, template, text, is_stated=True)
 
 
-def training_of(model: Model) -> Training | None:
-    """Return what the user stated, with what the files add to that."""
-    stated = model.trained_with
-    if model.kind != "generate" or (stated and stated.trainer == NOBODY):
-        return None
-    found = _left_in(model.own_adapter or model)
-    if not (stated and found and stated.trainer == found.trainer):
-        return stated or found
-    given = {name: value for name, value in vars(stated).items() if value}
-    return dataclasses.replace(found, **given)
-
-
-def _left_in(model: Model) -> Training | None:
-    if model.folder is None:
-        return None
-    arguments = _mapping(model.folder / "args.json")
+def recorded_in(folder: Path, names: list[str]) -> Training | None:
+    """Return what a trainer's output folder says. `names` are its files, downloaded or not."""
+    arguments = _mapping(folder / "args.json")
     if arguments.keys() & {"swift_version", "template_backend"}:
         return _with_settings(SWIFT, arguments, arguments.get("swift_version"))
     # Only LLaMA-Factory's web interface saves its settings, but people copy theirs along.
-    places = [model.folder, *[model.folder.parent] * model.folder.name.startswith("checkpoint-")]
+    places = [folder, *[folder.parent] * folder.name.startswith("checkpoint-")]
     for path in (path for place in places for path in sorted(place.glob("*.y*ml"))):
         if {"stage", "model_name_or_path", "template"} <= (arguments := _mapping(path)).keys():
             return _with_settings(LLAMAFACTORY, arguments, None)
     # It is a pickle, and so is searched and never loaded.
-    pickled, card = _start_of(model.folder / "training_args.bin"), _text(model.folder / "README.md")
+    pickled, card = _start_of(folder / "training_args.bin"), _text(folder / "README.md")
     tags = re.findall(r"(?m)^- (\S+?)\s*$", card.partition("\n---")[0])
     for trainer, (module, tag) in MARKS.items():
         if module in pickled or {tag, "generated_from_trainer"} <= {*tags}:
             version = re.search(r"(?m)^- TRL: (\S+)", card) if trainer == TRL else None
             return Training(trainer, version[1] if version else None)
-    return Training(LLAMAFACTORY) if "trainer_log.jsonl" in model.file_names() else None
+    return Training(LLAMAFACTORY) if "trainer_log.jsonl" in names else None
 
 
 def _with_settings(trainer: str, arguments: dict[str, Any], version: object) -> Training:

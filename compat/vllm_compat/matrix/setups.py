@@ -17,6 +17,7 @@ from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.parsers import AUTO, FLAGS, find_parser
 from vllm_compat.inputs.server_options import as_flag
 from vllm_compat.inputs.templates import Template, read_variants
+from vllm_compat.inputs.trainers import NOBODY
 from vllm_compat.runtime import cards
 from .axes import Axes
 from .cells import Cell
@@ -60,6 +61,8 @@ class Setup:
         wanted = set(group.checks()) - {"serve"}
         has_stand_in = bool(group.table("models").items("models"))
         templates = self._templates() if wanted else []
+        if "template" in self.obstacles:  # The model's own template is not the one that is served.
+            keys["trained_with"] = NOBODY
         if not wanted:
             keys["models"] = keys["adapters"] = []
         elif not (has_stand_in and is_alone):

@@ -73,7 +73,7 @@ class ChatHandler:
     def complete(self, body: dict[str, Any]) -> tuple[list[int], Any]:
         """As `chat`, for a request with a plain `prompt`."""
         request = find("CompletionRequest")(model=SERVED_NAME, **body)
-        return self._reach_engine(self._completion.create_completion(request))
+        return self._reach_engine(self._completion.create_completion(request, None))
 
     def stop_tokens(self, sampling: Any) -> list[int]:
         """Return the ids that end an answer, once the engine has added the checkpoint's."""

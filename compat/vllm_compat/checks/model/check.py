@@ -12,7 +12,6 @@ from vllm_compat.core.files import digest
 from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.templates import Template
-from vllm_compat.inputs.trainers import training_of
 from vllm_compat.matrix.axes import Axes
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.runtime.cards import NamedCard
@@ -95,7 +94,7 @@ class LoadCheck(Check):
         cards: list[NamedCard | None] = [*axes.cards] or [None]
         conversations = axes.conversations if model.kind == "generate" else []
         # Only against its trainer's does the served template matter to these cells.
-        templates: list[Template | None] = [*axes.templates] if training_of(model) else []
+        templates: list[Template | None] = [*axes.templates] if model.training else []
         for card, template in itertools.product(cards, templates or [None]):
             yield Cell(
                 self.name, request, model, template, conversations=conversations, for_gpu=card

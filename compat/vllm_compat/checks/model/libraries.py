@@ -10,12 +10,13 @@ from packaging.version import InvalidVersion, Version
 from vllm_compat.checks.attempt import NO_ANSWER, Attempt
 from vllm_compat.checks.script import Script
 from vllm_compat.checks.workspace import Workspace
-from vllm_compat.core.errors import HarnessError, Killed, Untested
+from vllm_compat.core.errors import HarnessError, Untested
 from vllm_compat.runtime.environments.overlay import Overlay, build_overlay
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import Call
 from .miniature.reference import cutoff_for, release_for
 from .miniature.scripts import overlay_line
+from .stage import Subject
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ class Library:
 
 
 def find_library(
-    workspace: Workspace,
+    subject: Subject,
     project: str,
     modules: list[str],
     version: str | None = None,
@@ -53,31 +54,38 @@ def find_library(
 
     One of `modules` must import. Raises `Untested` if that cannot be had beside this release.
     """
+    workspace = subject.workspace
 
     def find() -> Library | Untested:
-        trouble = ""
-        for wanted, cutoff in _requirements(workspace, project, version, transformers):
-            try:
-                overlay = build_overlay(workspace.environment, wanted, cutoff, is_large=True)
-            except Killed:
-                raise
-            except HarnessError as error:
-                trouble = str(error)
-                continue
-            pins = (
-                pin.replace("==", " ") for pin in overlay.pins if pin.startswith(f"{project}==")
-            )
-            library = Library(workspace, overlay, next(pins, project))
-            with Attempt() as attempt:
-                library.call(protocol.import_library(modules))
-                return library
-            trouble = str(attempt.crash)
-        return Untested(f"{project} does not run beside this release ({trouble}).", NO_ANSWER)
+        subject.context.say(f"vLLM {subject.cell.environment.vllm}: setting {project} up beside it")
+        troubles: list[object] = []
+        with _noting(troubles):
+            for wanted, cutoff in _requirements(workspace, project, version, transformers):
+                with _noting(troubles):
+                    overlay = build_overlay(workspace.environment, wanted, cutoff, is_large=True)
+                    pin = next((p for p in overlay.pins if p.startswith(f"{project}==")), project)
+                    library = Library(workspace, overlay, pin.replace("==", " "))
+                    with Attempt() as attempt:
+                        library.call(protocol.import_library(modules))
+                        return library
+                    troubles.append(attempt.crash)
+        return Untested(f"{project} does not run beside this release ({troubles[-1]}).", NO_ANSWER)
 
     found = workspace.remembered((project, version, transformers), find)
     if isinstance(found, Untested):
         raise found
     return found
+
+
+@contextlib.contextmanager
+def _noting(troubles: list[object]) -> Iterator[None]:
+    """Go on after the package index or an installation has failed. A rule of blame says it was more."""
+    try:
+        yield
+    except HarnessError as error:
+        if error.rule:
+            raise
+        troubles.append(error)
 
 
 def _requirements(

@@ -100,11 +100,12 @@ def _capped(subject: Subject, cap: int) -> Fault[None]:
 def _ignored(subject: Subject, meant: Json, served: Json) -> Fault[None]:
     """Return the fault for values that a request could set, or else, with no `served`, that none can."""
     instead = f"gets {_spelt({name: served[name] for name in meant})}" if served else "goes without"
+    file = FILE if subject.model.has(FILE) else "config.json"
     changes = [Change(options={"generation_config": "auto"}), Change(request=meant)]
     return Fault(
         "sampling.defaults",
         (subject.model.source, "ignored", sorted(meant)),
-        f"{FILE if subject.model.has(FILE) else 'config.json'} asks for {_spelt(meant)}, and a plain request {instead}. Answers are chosen "
+        f"{file} asks for {_spelt(meant)}, and a plain request {instead}. Answers are chosen "
         "otherwise than in transformers.",
         "warning",
         name=min(meant),

@@ -66,7 +66,7 @@ class Comparer:
         self.scores_pairs = self.model.kind == "classify"
         _require_known_kind(self.model, self.trial.files.trust)
         project, module = "sentence-transformers", "sentence_transformers"
-        self.library = find_library(subject.workspace, project, [module])
+        self.library = find_library(subject, project, [module])
         # The trial's weights, with the small files that the author had.
         self.saved = subject.full.new_folder()
         link_files(self.trial.files.folder, self.saved, self._saved_files())

@@ -81,10 +81,14 @@ def _fault(subject: Subject, comparer: Comparer, failing: Comparison) -> Fault[N
 
 
 def as_plain_file(subject: Subject) -> Change:
-    """Return the change after which no transformers builds the tokenizer anew."""
+    """Return the change after which every transformers reads tokenizer.json, and builds nothing anew."""
     settings = {**subject.model.optional_json(SETTINGS), "tokenizer_class": PLAIN_CLASS}
-    summary = f'Set "tokenizer_class": "{PLAIN_CLASS}" in {SETTINGS}.'
-    return Change(summary, files={SETTINGS: settings})
+    summary = f'Set "tokenizer_class": "{PLAIN_CLASS}" in {SETTINGS}'
+    # transformers 5 saves a list under a key that earlier ones read as a table.
+    if isinstance(settings.get("extra_special_tokens"), list):
+        settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        summary += ', and rename "extra_special_tokens" to "additional_special_tokens"'
+    return Change(f"{summary}.", files={SETTINGS: settings})
 
 
 def _changes(subject: Subject, comparer: Comparer) -> Iterator[Change]:

@@ -11,7 +11,6 @@ from vllm_compat.checks.script import Script, assertion, literal
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Untested
 from vllm_compat.core.files import digest
-from vllm_compat.inputs.trainers import training_of
 from vllm_compat_worker import protocol
 from vllm_compat_worker.comparing import is_as_trained, stops_as_trained
 from vllm_compat_worker.protocol import HANDLER, Call, Json, ServedChat, Trained
@@ -36,7 +35,7 @@ class Difference:
 
 
 def run(subject: Subject) -> Iterator[Answer]:
-    training = training_of(subject.model)
+    training = subject.model.training
     assert training is not None
     try:
         if not subject.is_served_text:
@@ -191,13 +190,13 @@ def _script(
 
 def _applies(subject: Subject) -> bool:
     is_users = subject.is_direct("load") and subject.model.reference is None
-    return is_users and training_of(subject.model) is not None
+    return is_users and subject.model.training is not None
 
 
 def _inputs(subject: Subject) -> str:
     cell = subject.cell
     served = cell.template and cell.template.variants, cell.request, cell.conversations
-    return digest(served, training_of(subject.model))
+    return digest(served, subject.model.training)
 
 
 STAGE = Stage("training-prompt", run, _applies, is_required=False, inputs=_inputs)

@@ -61,9 +61,7 @@ class Trainer:
         if server.author.has_own_code and not server.trust:
             raise Untested("Its trainer would run its own code, which needs --trust-remote-code.")
         writer = stated_writer(subject.model)
-        self.library = find_library(
-            subject.workspace, name, MODULES[name], training.version, writer
-        )
+        self.library = find_library(subject, name, MODULES[name], training.version, writer)
         users, self.passed_over = _users_requests(subject.cell.conversations)
         key = "trained", server.author.fingerprint, digest(training, users)
         self.training, self.examples = subject.workspace.remembered(key, lambda: self._ask(users))
