@@ -9,6 +9,7 @@ import inspect
 from pathlib import Path
 
 import pytest
+import silent_faults
 from injecting import FAULTS, SETTINGS, Injector, bug, sharing_workers
 
 from vllm_compat.inputs.suites import ProjectTest, Suite
@@ -108,10 +109,38 @@ def project_with_a_miniature(folder):
 @scenario(
     "describe_release write_config load_at_full_size find_class count_parameters add_weights "
     "start_engine describe_engine tokens_past generate own_length generate_long loading_report "
-    "log_probabilities long_log_probabilities"
+    "log_probabilities long_log_probabilities open_chat_handler describe_saved_tokenizer "
+    "served_vocabulary read_as_served read_with_file served_sampling"
 )
 def checkpoint_with_weights(samples):
     return cell_of("load", models=str(samples("checkpoints") / "sound"))
+
+
+@scenario("read_with_transformers", thorough=True)
+def tokens_that_its_transformers_decides(folder):
+    return cell_of("load", models=str(silent_faults.write(folder, "bos-only-in-settings")))
+
+
+@scenario("rebuild_tokenizer_file", thorough=True, status="fail")
+def tokenizer_to_rebuild(folder):
+    return cell_of("load", models=str(silent_faults.write(folder, "dropout-left-in")))
+
+
+@scenario("import_library encode_as_trained served_chat find_llamafactory_template", thorough=True)
+def trained(folder):
+    model = str(silent_faults.write(folder, "chat-sound"))
+    return cell_of("load", models=model, trained_with="llamafactory==0.9.3")
+
+
+@scenario("embed_texts describe_sentence_model encode_sentences", thorough=True)
+def embedder():
+    return cell_of("pooling", models=silent_faults.EMBEDDER)
+
+
+@scenario("draw_dense_weights", thorough=True, status="fail")
+def dense_layer(folder):
+    (silent_faults.write(folder, "embedder-dense") / "2_Dense/model.safetensors").unlink()
+    return cell_of("pooling", models=str(folder / "embedder-dense"))
 
 
 @scenario("layer_settings", thorough=True, status="fail")
@@ -138,7 +167,7 @@ def engines_for_longrope_and_a_window():
 
 @scenario(
     "joins_pairs pool score_pairs model_outputs describe_requests send_request submit_generation "
-    "finish_requests",
+    "finish_requests score_sentences",
     thorough=True,
 )
 def reranker():

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import vllm
+from starlette.requests import Request
 
 from .engine_api import as_objects
 from .server_api import part
@@ -73,7 +74,8 @@ class ChatHandler:
     def complete(self, body: dict[str, Any]) -> tuple[list[int], Any]:
         """As `chat`, for a request with a plain `prompt`."""
         request = find("CompletionRequest")(model=SERVED_NAME, **body)
-        return self._reach_engine(self._completion.create_completion(request, None))
+        raw = Request({"type": "http", "headers": []})
+        return self._reach_engine(self._completion.create_completion(request, raw))
 
     def stop_tokens(self, sampling: Any) -> list[int]:
         """Return the ids that end an answer, once the engine has added the checkpoint's."""

@@ -99,3 +99,13 @@ def test_a_second_error_that_turns_into_a_gap_is_not_mended():
 
     found, tried = mend(needing("a"), Stage("values", values, needs=(), runs_after_errors=True))
     assert (found, len(tried)) == (None, 1)
+
+
+def test_a_fault_that_an_earlier_stage_could_not_see_before_is_followed():
+    def blind(subject):
+        if "later" not in subject.model.options:
+            return [Gap("It could not be run.")]
+        return needing("earlier").run(subject)
+
+    found, _ = mend(Stage("earlier", blind, needs=()), needing("later"))
+    assert [step.stage for step in found.steps] == ["later", "earlier"]

@@ -9,7 +9,7 @@ from typing import Any
 from vllm_compat.checks.change import Change
 from vllm_compat.checks.fault import Fault
 from vllm_compat.matrix.cells import Cell
-from .answers import Answers, deciding_gaps_in, errors_in, is_clear
+from .answers import Answers, Gap, deciding_gaps_in, errors_in, is_clear
 from .verdict import verdict
 
 # One fault often hides the next.
@@ -68,11 +68,15 @@ class Run:
         return [fault for answers in self.answers.values() for fault in errors_in(answers)]
 
     def is_further_than(self, earlier: "Run") -> bool:
-        """Return whether this run stops at another fault than `earlier`, and at no earlier stage."""
+        """Return whether this run stops at another fault than `earlier`, and one that it did not cause.
+
+        That is a fault of no earlier stage, or of one that could not be run in full before.
+        """
         if not (self.obstacle and earlier.obstacle) or self.obstacle == earlier.obstacle:
             return False
-        order = list(self.answers)
-        return order.index(self.obstacle[0]) >= order.index(earlier.obstacle[0])
+        order, stage = list(self.answers), self.obstacle[0]
+        had_gap = any(isinstance(answer, Gap) for answer in earlier.answers[stage])
+        return had_gap or order.index(stage) >= order.index(earlier.obstacle[0])
 
 
 # Applies a step to a run's cell and runs the pipeline. None if that cannot be done, or has been.

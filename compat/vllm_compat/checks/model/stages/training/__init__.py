@@ -105,6 +105,8 @@ def _prompt_fault(subject: Subject, trainer: Trainer, found: Difference) -> Faul
         shown = f"vLLM does not render what {trainer.name} trains on"
     else:
         shown = _first_difference(served, trained, trainer.name)
+        if max(trained["ids"]) >= served["size"]:
+            shown += ", with tokens of its own that the served tokenizer lacks"
     noticed = "The model is prompted in a way that it was not trained for, and answers worse."
     return Fault(
         CODE,
