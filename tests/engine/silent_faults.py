@@ -31,6 +31,8 @@ def write(root, name, with_weights=False):
 
     shutil.copytree(hub.find(source).folder(with_weights), root / name, copy_function=copy)
     change(root / name)
+    for path in [] if with_weights else [*root.glob(f"{name}/*/*.safetensors")]:
+        path.unlink()
     return root / name
 
 

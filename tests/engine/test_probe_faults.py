@@ -139,8 +139,7 @@ def embedder():
 
 @scenario("draw_dense_weights", thorough=True, status="fail")
 def dense_layer(folder):
-    (silent_faults.write(folder, "embedder-dense") / "2_Dense/model.safetensors").unlink()
-    return cell_of("pooling", models=str(folder / "embedder-dense"))
+    return cell_of("pooling", models=str(silent_faults.write(folder, "embedder-dense")))
 
 
 @scenario("layer_settings", thorough=True, status="fail")

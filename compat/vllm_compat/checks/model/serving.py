@@ -73,7 +73,7 @@ class Server:
         else:
             script.add(f"folder = {source if self._adapter else 'saved'}")
         options = literal(self._opening.arguments["options"])
-        return script.add(script.call(self._opening, show=True, options=options))
+        return script.add(script.call(self._opening, options=options))
 
     @functools.cached_property
     def _opening(self) -> Call[object]:

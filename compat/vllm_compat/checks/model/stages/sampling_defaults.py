@@ -122,7 +122,7 @@ def _spelt(values: dict[str, Any]) -> str:
 
 def _script(subject: Subject, meant: Json) -> Script:
     script = subject.server.script()
-    asking = script.call(protocol.served_sampling(HANDLER, _sampling_fields(subject)), show=True)
+    asking = script.call(protocol.served_sampling(HANDLER, _sampling_fields(subject)))
     return script.add(
         f"print(served := {asking})",
         assertion(f"not unmet_settings(served, {literal(meant)})", NOT_AS_MEANT),

@@ -29,7 +29,7 @@ def faults(subject: Subject, saved: SavedTokenizer) -> Iterator[Fault[None]]:
     if model.kind == "generate" and model.has_weights and (nameless or is_resized):
         stop = f", and the model ends its answers with id {nameless[0]}" if nameless else ""
         script = subject.server.script()
-        counting = script.call(protocol.served_vocabulary(HANDLER, []), show=True)
+        counting = script.call(protocol.served_vocabulary(HANDLER, []))
         yield Fault(
             "tokens.differ",
             (model.source, "rows without tokens"),
@@ -51,7 +51,7 @@ def _listed_and_lost(
     text, script = min(lost, key=lambda text: lost[text]), subject.server.script()
     now = "spells it out in pieces" if served[text] is None else f"gives it id {served[text]}"
     others = f", like {len(lost) - 1} more," if len(lost) > 1 else ""
-    asking = script.call(protocol.served_vocabulary(HANDLER, [text]), show=True)
+    asking = script.call(protocol.served_vocabulary(HANDLER, [text]))
     settings = subject.model.optional_json("tokenizer_config.json")
     entries = {str(n): {"content": token, "special": False} for token, n in lost.items()}
     settings["added_tokens_decoder"] = {**entries, **(settings.get("added_tokens_decoder") or {})}

@@ -137,7 +137,7 @@ class Comparer:
         """Return a script that fails if the server and this author read one of the texts differently."""
         script, overlay = self._server.script(), author.worker and author.worker.overlay
         reading = protocol.read_as_served(HANDLER, [], self._writes_text)
-        serving = script.call(reading, show=True, texts="texts")
+        serving = script.call(reading, texts="texts")
         meaning = script.call(author.reading([]), via="newer" if overlay else "", texts="texts")
         return script.add(
             overlay_line(overlay) if overlay else "",

@@ -182,7 +182,7 @@ def _script(
     return script.add(
         f"requests = {literal(requests)}",
         f"for request, trained in zip(requests, {training}):",
-        f"    served = {script.call(serving, show=True, request=request, template=str(template))}",
+        f"    served = {script.call(serving, request=request, template=str(template))}",
         "    print('served: ', repr(served['text']), '\\ntrained:', repr(trained['text']))",
         f"    {assertion('is_as_trained(served, trained)', DIFFERS)}" * with_prompt,
         f"    {assertion('stops_as_trained(served, trained)', RUNS_ON)}" * with_stop,
