@@ -114,8 +114,8 @@ class PoolingCheck(LoadCheck):
         Code("pooling.crash", "a request crashes or hangs a pooling engine"),
         Code(
             "pooling.wrong-result",
-            "an embedding or score differs from transformers', has another shape, or ignores a "
-            "field of the request",
+            "an embedding or score differs from transformers' or sentence-transformers', has "
+            "another shape, or ignores a field of the request",
         ),
     )
 

@@ -26,7 +26,7 @@ CARRIED = re.findall(
     tensor_parallel_size pipeline_parallel_size enable_expert_parallel gpu_memory_utilization
     cpu_offload_gb block_size max_num_seqs max_num_batched_tokens enable_prefix_caching
     enable_chunked_prefill enable_lora max_lora_rank max_loras max_cpu_loras
-    generation_config override_generation_config
+    override_generation_config
     """,
 )
 # These have no bearing on an engine, or reach the cells in another way.
@@ -67,8 +67,9 @@ def with_server_options(cell: Cell, context: Context, remarks: Outcome) -> Cell:
         raise Untested("The release refuses the command, and no rewrite of it was taken.")
     options = {dest: _value(reviewed, dest) for dest in reviewed.dests.values() if dest in CARRIED}
     options = {dest: value for dest, value in options.items() if value is not None}
-    if options.get("generation_config") not in ("auto", "vllm"):  # Any other is a folder.
-        options.pop("generation_config", None)
+    source = reviewed.values.get("generation_config")  # Any other value names a folder.
+    if "generation_config" in reviewed.dests.values() and source in ("auto", "vllm"):
+        options["generation_config"] = source
     options |= {k: value for k, value in cell.model.options.items() if k in REVISION_OPTIONS}
     flags = {o.name: reviewed.dests.get(o.name) for o in reviewed.rewritten if o.flag}
     left = [flag for flag, dest in flags.items() if dest not in (*options, *ELSEWHERE)]
