@@ -111,6 +111,8 @@ def test_a_pass_says_what_it_covered_and_zeros_only_warn(run):
         cell = run.cell(model=name)
         assert cell["status"] == "pass"
         assert cell["covered"] == [
+            "tokens",
+            "sampling-defaults",
             "full-size-load",
             "weights-sampled",
             "arithmetic",

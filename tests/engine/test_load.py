@@ -34,6 +34,8 @@ def test_a_real_model_passes_on_every_supported_release(compat, tmp_path, newest
             assert (cell["status"], cell["evidence"]) == ("pass", "cpu"), cell
             weights = "weights" if subject == "real" else "weights-sampled"
             assert cell["covered"] == [
+                "tokens",
+                "sampling-defaults",
                 "full-size-load",
                 weights,
                 "arithmetic",
@@ -92,7 +94,8 @@ def test_what_is_not_the_models_fault_is_no_failure(assorted, name, status, word
 
 def test_a_folder_without_weights_does_not_look_loaded(assorted):
     cell = assorted[0].cell(name="bare")
-    assert (cell["status"], cell["covered"]) == ("pass", ["arithmetic", "config", "long-context"])
+    covered = ["tokens", "sampling-defaults", "arithmetic", "config", "long-context"]
+    assert (cell["status"], cell["covered"]) == ("pass", covered)
     assert "pass (miniature only)" in assorted[0].stdout
 
 

@@ -72,7 +72,13 @@ def test_a_release_in_between_takes_the_sigmoid_too(compat):
 
 
 def test_a_clear_refusal_of_a_generation_request_is_no_finding(run, newest):
-    assert pooling(run, "one", newest)["findings"] == []
+    assert run.findings(pooling(run, "one", newest), code="pooling.crash") == []
+
+
+def test_white_space_that_is_grouped_otherwise_only_warns(run, newest):
+    """transformers 5 gives every Qwen2 model the rules of Qwen's tokenizer, and this has SmolLM2's."""
+    (finding,) = run.findings(pooling(run, "one", newest))
+    assert (finding["code"], finding["severity"]) == ("tokens.differ", "warning")
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,9 @@ def test_an_adapter_s_own_tokenizer_is_the_one_that_counts(compat, newest, sampl
     )
     for path in [*adapter.iterdir(), *base.glob("token*")]:
         (tmp_path / path.name).write_bytes(path.read_bytes())
-    silent_faults.edit(tmp_path / "tokenizer.json", normalizer={"type": "Lowercase"})
+    model = json.loads((tmp_path / "tokenizer.json").read_bytes())["model"]
+    model["vocab"]["a"], model["vocab"]["e"] = model["vocab"]["e"], model["vocab"]["a"]
+    silent_faults.edit(tmp_path / "tokenizer.json", model=model)
     run = compat("run", "--adapter", tmp_path, "--check", "load", "--vllm", OLD, "--vllm", newest)
     # The older release serves an adapter with its own tokenizer.
     assert run.cell(adapter=str(tmp_path), vllm=OLD)["status"] == "pass"

@@ -33,7 +33,7 @@ def find_fix(cell: Cell, context: Context, aim: str | None = None) -> tuple[Fix 
 
     With `aim`, the fix is for the warnings of that stage.
     """
-    runner = Runner(cell, context)
+    runner = Runner(cell, context, aim)
     try:
         start, unproven = Run(cell, runner.answers_for(cell), aim=aim), None
         for changes, max_changes in _rounds(start, context):
@@ -71,8 +71,8 @@ def _rounds(start: Run, context: Context) -> Iterator[tuple[Iterable[Change], in
 class Runner:
     """Applies changes to a cell, and runs the whole pipeline on each result once."""
 
-    def __init__(self, cell: Cell, context: Context) -> None:
-        self.context = context
+    def __init__(self, cell: Cell, context: Context, aim: str | None) -> None:
+        self.context, self._aim = context, aim
         self.trouble: str | None = None
         self._request = engine_request(context, cell.environment)
         self._seen = {self._key(cell)}
@@ -109,6 +109,13 @@ class Runner:
         broken_by = self_test(self.context, request).culprit if request == self._request else None
         workspace = self.context.workspace(request)
         with pipeline.subject_of(cell, self.context, workspace, BOTH_CHECKS, broken_by) as subject:
+            if (
+                self._aim
+            ):  # A warning stops no later stage, though those would then run for nothing.
+                names = [stage.name for stage in pipeline.STAGES]
+                first = pipeline.run(subject, pipeline.STAGES[: names.index(self._aim) + 1])
+                if Run(cell, first, aim=self._aim).obstacle:
+                    return first
             return pipeline.run(subject)
 
     def _merged(self, run: Run, step: Step) -> Run | None:

@@ -75,7 +75,7 @@ class Run:
         if not (self.obstacle and earlier.obstacle) or self.obstacle == earlier.obstacle:
             return False
         order, stage = list(self.answers), self.obstacle[0]
-        had_gap = any(isinstance(answer, Gap) for answer in earlier.answers[stage])
+        had_gap = any(isinstance(answer, Gap) for answer in earlier.answers.get(stage, []))
         return had_gap or order.index(stage) >= order.index(earlier.obstacle[0])
 
 

@@ -12,7 +12,7 @@ from vllm_compat_worker import protocol
 from ...answers import Answer, Gap, Held, Note
 from ...stage import Stage, Subject
 from . import added, samples
-from .comparing import DIFFERS, TOKENIZER_FILE, Comparer, Comparison
+from .comparing import DIFFERS, TOKENIZER_FILE, Comparer, Comparison, Weight
 
 SETTINGS = "tokenizer_config.json"
 # With this class, every transformers takes tokenizer.json as it is.
@@ -22,6 +22,12 @@ NOTICED = {
     "text": "Clients get other text than the model wrote.",
     "whole": "A prompt that is sent as plain text begins or ends otherwise than in training.",
 }
+ONLY_WHITE_SPACE = "Only white space is grouped otherwise, which matters most for code."
+# For some model types, transformers chooses the class by config.json, whatever the tokenizer says.
+ADVICE = (
+    f"Copy the tokenizer's files, without config.json, to a folder of their own, set tokenizer_class "
+    f"to {PLAIN_CLASS} there, and pass that as --tokenizer."
+)
 
 
 def run(subject: Subject) -> Iterator[Answer]:
@@ -34,11 +40,11 @@ def run(subject: Subject) -> Iterator[Answer]:
     ours = [*comparer.compare(texts), *comparer.compare(of_added, is_strict=True)]
     compared = [*ours, *comparer.compare(users)]
     for part in NOTICED:
-        if first := next((c for c in compared if c.part == part and c.is_serious), None):
-            yield (fault := _fault(subject, comparer, first))
+        if found := [one for one in compared if one.part == part and one.is_finding]:
+            yield (fault := _fault(subject, comparer, max(found, key=lambda one: one.weight)))
             if fault.is_error:
                 return
-    if slight := next((c for c in reversed(compared) if c.part and not c.is_serious), None):
+    if slight := next((c for c in reversed(compared) if c.part and not c.is_finding), None):
         served, meant = slight.first_differing_pieces
         yield Note(
             f"a few places, under {slight.SERIOUS_SHARE:.0%} of any text that was tried, are split "
@@ -66,15 +72,17 @@ def _fault(subject: Subject, comparer: Comparer, failing: Comparison) -> Fault[N
         shown[part] += f" It comes back as {served['text']!r}."
     # A chat's template writes its own BOS. And who names another tokenizer means it.
     is_for_chat = part == "whole" and model.kind == "generate" and template_of(model).variants
+    is_mild = found.weight is Weight.WHITE_SPACE
     return Fault(
         "tokens.differ",
         (subject.server.author.source, part),
-        f"{shown[part]} {NOTICED[part]}",
-        "warning" if is_for_chat or "tokenizer" in model.options else "error",
+        f"{shown[part]} {ONLY_WHITE_SPACE if is_mild else NOTICED[part]}",
+        "warning" if is_mild or is_for_chat or "tokenizer" in model.options else "error",
         "transformers",
         SETTINGS,
         error=DIFFERS,
         script=comparer.script(found.author, [found.text]),
+        advice=ADVICE,
         changes=list(_changes(subject, comparer)),
         details={"text": found.text, "served": served, "saved": meant},
     )

@@ -1,7 +1,9 @@
 """Hold the server's reading of a text against that of the checkpoint's author."""
 
 import difflib
+import enum
 import functools
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,11 +28,24 @@ T = TypeVar("T")
 DIFFERS = "AssertionError: vLLM and the saved tokenizer disagree"
 TOKENIZER_FILE = "tokenizer.json"
 MAX_SHRINKING_TRIES = 200
+# As it is in a text, in a vocabulary of bytes, and in SentencePiece's.
+WHITE_SPACE = " \t\r\n" + "ĠĉčĊ" + "▁"
 # The last transformers that takes tokenizer.json as it is, and reads SentencePiece models itself.
 # Later ones always save that file, and their version.
 LAST_PLAIN_READER = Version("4.57.1")
 # Earlier ones need a build of tokenizers that is not published for today's Pythons.
 FIRST_INSTALLABLE = Version("4.34.0")
+
+
+class Weight(enum.IntEnum):
+    """How much a difference matters."""
+
+    NONE = 0
+    # The same text, with a few of its tokens split otherwise.
+    SLIGHT = 1
+    # The same text and words, with the white space between them grouped otherwise.
+    WHITE_SPACE = 2
+    SERIOUS = 3
 
 
 @dataclass(frozen=True)
@@ -66,12 +81,22 @@ class Comparison:
         return not _has_same_words(self.served, self.meant)
 
     @property
-    def is_serious(self) -> bool:
+    def weight(self) -> Weight:
         if self.part != "ids":
-            return self.part is not None
-        missing = Counter(self.meant["ids"]) - Counter(self.served["ids"])
-        is_slight = 0 < missing.total() < self.SERIOUS_SHARE * len(self.meant["ids"])
-        return self.is_strict or self.loses_words or not is_slight
+            return Weight.SERIOUS if self.part else Weight.NONE
+        texts = {_composed(reading["text"]).strip() for reading in (self.served, self.meant)}
+        is_rewritten = self.served["text"] and self.meant["text"] and len(texts) > 1
+        ours, theirs = Counter(self.served["pieces"]), Counter(self.meant["pieces"])
+        missing, allowed = theirs - ours, self.SERIOUS_SHARE * theirs.total()
+        visible = sum(count for piece, count in missing.items() if piece.strip(WHITE_SPACE))
+        # With no piece missing, there are further ones, or the same ones under other ids.
+        if self.is_strict or is_rewritten or not missing or visible >= allowed:
+            return Weight.SERIOUS
+        return Weight.WHITE_SPACE if missing.total() >= allowed else Weight.SLIGHT
+
+    @property
+    def is_finding(self) -> bool:
+        return self.weight >= Weight.WHITE_SPACE
 
     @property
     def first_differing_pieces(self) -> tuple[list[str], list[str]]:
@@ -112,7 +137,7 @@ class Comparer:
         nearest = [_nearest(some) for some in of_files if some]
         # No transformers that the author used can have lost words that the file keeps.
         is_lost = any(one.loses_words for one in nearest)
-        is_settled = not (self.saved["disputes_ends"] or any(one.is_serious for one in nearest))
+        is_settled = not (self.saved["disputes_ends"] or any(one.is_finding for one in nearest))
         if nearest and (is_settled or (is_lost and not is_strict)):
             return nearest
         both = zip(of_files, with_each(self._writers), strict=True)
@@ -122,7 +147,7 @@ class Comparer:
         def same_fault(text: str) -> Comparison | None:
             (found,) = self.compare([text], failing.is_strict)
             is_alike = (found.part, found.loses_words) == (failing.part, failing.loses_words)
-            return found if is_alike and found.is_serious else None
+            return found if is_alike and found.weight == failing.weight else None
 
         return shrink(failing.text, failing, smaller_texts, same_fault, MAX_SHRINKING_TRIES)[1]
 
@@ -182,9 +207,14 @@ class Comparer:
 
 
 def _nearest(comparisons: list[Comparison]) -> Comparison:
-    return min(comparisons, key=lambda one: (one.is_serious, one.part is not None))
+    return min(comparisons, key=lambda one: one.weight)
 
 
 def _has_same_words(first: Reading, second: Reading) -> bool:
     texts = [reading["text"] for reading in (first, second)]
-    return None in texts or len({tuple(str(text).casefold().split()) for text in texts}) == 1
+    return None in texts or len({tuple(_composed(text).casefold().split()) for text in texts}) == 1
+
+
+def _composed(text: str | None) -> str:
+    """Return the text with each accent joined to its letter, which Unicode counts as the same."""
+    return unicodedata.normalize("NFC", text or "")
