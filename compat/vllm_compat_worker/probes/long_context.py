@@ -14,7 +14,7 @@ import vllm
 from .. import protocol
 from ..positions import spread
 from ..protocol import Json, Tokens, implements
-from ..releases import engine_api
+from ..releases.engine_api import as_objects, chunking_scheduler, running_model
 from .engine import MAX_STEPS, generate
 
 
@@ -22,7 +22,7 @@ from .engine import MAX_STEPS, generate
 def own_length(folder: Path, options: Json) -> int:
     """Configure an engine, and return its `max_model_len`."""
     names = {field.name for field in dataclasses.fields(vllm.EngineArgs)}
-    given = {k: v for k, v in engine_api.as_objects(options).items() if k in names}
+    given = {k: v for k, v in as_objects(options).items() if k in names}
     config = vllm.EngineArgs(str(folder), **given).create_engine_config()
     return int(config.model_config.max_model_len)
 
@@ -33,7 +33,7 @@ def generate_long(llm: Any, prompts: list[Tokens], sampling: Json, stride: int, 
 
     Beside the "answers" come the "rows" of the shortest table of rotations, and "is_chunked".
     """
-    model, scheduler = engine_api.running_model(llm), engine_api.chunking_scheduler(llm)
+    model, scheduler = running_model(llm), chunking_scheduler(llm)
     is_chunked, seen = bool(chunk) and scheduler is not None, None
     with contextlib.ExitStack() as changes:
         if stride > 1 and model is not None:

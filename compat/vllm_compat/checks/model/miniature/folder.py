@@ -301,13 +301,14 @@ def add_weights(job: Job, files: ModelFolder) -> None:
 
 def _add_module_weights(job: Job, files: ModelFolder) -> None:
     """Give sentence-transformers' further modules their own weights if those are at hand, or else random ones."""
-    for name, path in module_weights(files.model).items():
+    at_hand = module_weights(files.model)
+    for name, path in at_hand.items():
         (files.folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, files.folder / name)
-    for path in (module.path for module in further_modules(files.model) if module.kind == "Dense"):
-        has_weights = any(name.startswith(f"{path}/") for name in module_weights(files.model))
-        if f"{path}/config.json" in files.model.small_files and not has_weights:
-            files.make(job, protocol.draw_dense_weights(files.folder, path))
+    for dense in (module for module in further_modules(files.model) if module.kind == "Dense"):
+        has_weights = any(name.startswith(f"{dense.path}/") for name in at_hand)
+        if f"{dense.path}/config.json" in files.model.small_files and not has_weights:
+            files.make(job, protocol.draw_dense_weights(files.folder, dense.path))
 
 
 def _adopt_wrappers(job: Job, files: ModelFolder, weights: Weights | None) -> None:
