@@ -230,9 +230,7 @@ class Trained(TypedDict):
 
     ids: Tokens
     text: str
-    prompt: (
-        str | None
-    )  # The part of `text` that the model is not taught to write, if any is marked.
+    prompt: str | None  # The part of `text` before the answer, where that is known.
     ending: str  # What follows the answer's own words.
     ending_ids: Tokens
     ending_token: int | None  # The first added token in there.

@@ -28,6 +28,8 @@ CASES = {
     "system-prompt-lost": (PLAIN, SYSTEM + PLAIN, "the trainer's system prompt, 'Be kind.'"),
     "system-prompt-added": (SYSTEM + PLAIN, PLAIN, "writes what the trainer did"),
     "bos-lost": (PLAIN, "{{ bos_token }}" + PLAIN, "writes what the trainer did"),
+    "generation-prompt-lost": (CHATML, PLAIN, "writes what the trainer did"),
+    "no-template": (None, PLAIN, "writes what the trainer did"),
     "space-at-the-end": (SPACED, SPACED, "writes what the trainer did"),
     "empty-thinking": (
         CHATML + ASKING.replace("MORE", "{{ '<think>\n\n</think>' if not enable_thinking }}"),

@@ -132,6 +132,13 @@ def test_the_users_cache_alone_serves_offline_and_may_be_deleted(hub):
     assert not hub.home.exists()
 
 
+def test_a_cached_model_without_its_card_is_whole_offline(hub):
+    hub.publish({**WHOLE, "README.md": b"A card."})
+    hub.python(f"{USERS_DOWNLOAD}; from vllm_compat.inputs import hub; hub.find('org/model')")
+    next(hub.home.rglob("README.md")).unlink()
+    assert "README.md" not in hub.value("find_model('org/model', Path()).file_names()", **OFFLINE)
+
+
 def test_clearing_our_cache_leaves_the_files_that_it_linked_to(hub):
     hub.publish(WHOLE)
     hub.value(USERS_DOWNLOAD)

@@ -27,6 +27,8 @@ RECORDS = [
     ("training_args.bin", "PK..ctransformers.training_args", None),
     ("args.json", '{"template": "of another tool"}', None),
     ("run.yaml", "a: [", None),
+    ("run.yaml", YAML.replace("sft", "pt"), None),
+    ("args.json", json.dumps({**SWIFT, "use_chat_template": False}), None),
 ]
 
 

@@ -145,8 +145,12 @@ def _cached_commit(repository: str, revision: str) -> Commit | None:
     for commit in filter(COMMIT_ID.fullmatch, ids):
         cached = _cached_names(repository, commit)
         listed = cache.load("index", f"files-{digest(repository, commit)}")
-        if listed and set(filter(file_kinds.is_small, listed)) <= set(cached):
-            return Commit(commit, tuple(sorted(listed)))
+        lacking = set(filter(file_kinds.is_small, listed or ())) - set(cached)
+        # A server does not fetch a trainer's records, and a model is whole without them.
+        if listed and all(
+            file_kinds.matches(name, file_kinds.TRAINING_RECORDS) for name in lacking
+        ):
+            return Commit(commit, tuple(sorted(set(listed) - lacking)))
         if not listed and {"tokenizer_config.json", "adapter_config.json"} & set(cached):
             return Commit(commit, tuple(cached), is_listed=False)
     return None

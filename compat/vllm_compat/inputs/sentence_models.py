@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_compat.core.errors import Untested
 from vllm_compat.core.files import read_text
 from .file_kinds import MODULE_FILES, WEIGHT_FORMATS
 from .models import Model
@@ -28,16 +27,14 @@ class Module:
 
 
 def modules_of(model: Model) -> list[Module]:
-    """Return the steps as they were saved, or none if it has no list of them."""
+    """Return the steps as they were saved, or none if it has no sound list of them."""
     if model.folder is None or not model.has("modules.json"):
         return []
     try:
         listed = json.loads(read_text(model.folder / "modules.json", "module list"))
         return [Module(str(entry["type"]), str(entry["path"])) for entry in listed]
     except (ValueError, TypeError, KeyError, RecursionError):
-        raise Untested(
-            "Its modules.json is not a sentence-transformers module list; save the model again."
-        ) from None
+        return []
 
 
 def is_cross_encoder(model: Model) -> bool:

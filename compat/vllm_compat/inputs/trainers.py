@@ -20,7 +20,7 @@ SPEC = re.compile(r"\s*([\w-]+)\s*(?:==\s*([^:]+?))?\s*(?::\s*(.+?)\s*)?")
 SETTINGS = {
     LLAMAFACTORY: ("default_system", "tool_format", "enable_thinking", "preserve_thinking"),
     SWIFT: (
-        *("model_type", "system", "agent_template", "use_chat_template", "template_backend"),
+        *("model_type", "system", "agent_template", "template_backend"),
         *("response_prefix", "enable_thinking", "preserve_thinking", "add_non_thinking_prefix"),
     ),
 }
@@ -62,15 +62,20 @@ def find_training(source: str, relative_to: Path) -> Training:
 
 
 def recorded_in(folder: Path, names: list[str]) -> Training | None:
-    """Return what a trainer's output folder says. `names` are its files, downloaded or not."""
+    """Return what a trainer's output folder says. `names` are its files, downloaded or not.
+
+    Training on plain text has no prompt, and counts as none.
+    """
     arguments = _mapping(folder / "args.json")
     if arguments.keys() & {"swift_version", "template_backend"}:
-        return _with_settings(SWIFT, arguments, arguments.get("swift_version"))
+        is_chat = arguments.get("use_chat_template") is not False
+        return _with_settings(SWIFT, arguments, arguments.get("swift_version")) if is_chat else None
     # Only LLaMA-Factory's web interface saves its settings, but people copy theirs along.
     places = [folder, *[folder.parent] * folder.name.startswith("checkpoint-")]
     for path in (path for place in places for path in sorted(place.glob("*.y*ml"))):
         if {"stage", "model_name_or_path", "template"} <= (arguments := _mapping(path)).keys():
-            return _with_settings(LLAMAFACTORY, arguments, None)
+            is_chat = arguments["stage"] != "pt"
+            return _with_settings(LLAMAFACTORY, arguments, None) if is_chat else None
     # It is a pickle, and so is searched and never loaded.
     pickled, card = _start_of(folder / "training_args.bin"), _text(folder / "README.md")
     tags = re.findall(r"(?m)^- (\S+?)\s*$", card.partition("\n---")[0])

@@ -15,6 +15,8 @@ from .. import protocol
 from ..protocol import Json, Reading, SavedTokenizer, implements
 
 TOKENIZER_FILE = "tokenizer.json"
+# The piece for text that a vocabulary lacks. Libraries write it back in different ways.
+UNKNOWN = "<unk>"
 
 
 @implements(protocol.describe_saved_tokenizer)
@@ -129,7 +131,8 @@ def _reader_of(folder: Path, name: str) -> Callable[[str], Reading]:
     def read(text: str) -> Reading:
         ids = encode(text)
         pieces = [model.id_to_piece(number) for number in ids]
-        return {"ids": ids, "whole": None, "pieces": pieces, "text": model.decode(ids)}
+        back = None if UNKNOWN in pieces else model.decode(ids)
+        return {"ids": ids, "whole": None, "pieces": pieces, "text": back}
 
     return read
 
@@ -137,9 +140,11 @@ def _reader_of(folder: Path, name: str) -> Callable[[str], Reading]:
 def _read_with_tokenizers(tokenizer: Any, text: str) -> Reading:
     bare = tokenizer.encode(text, add_special_tokens=False)
     kept, every = (tokenizer.decode(bare.ids, skip_special_tokens=skip) for skip in (True, False))
+    pieces = [tokenizer.id_to_token(number) for number in bare.ids]
+    unknown = getattr(tokenizer.model, "unk_token", UNKNOWN)
     return {
         "ids": bare.ids,
         "whole": tokenizer.encode(text).ids,
-        "pieces": [tokenizer.id_to_token(number) for number in bare.ids],
-        "text": kept if kept == every else None,
+        "pieces": pieces,
+        "text": kept if kept == every and unknown not in pieces else None,
     }

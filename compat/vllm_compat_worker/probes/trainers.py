@@ -150,10 +150,15 @@ def _trl(folder: Path, tokenizer: Any, training: Json) -> Encode:
     settings = trl.SFTConfig(tempfile.gettempdir(), use_cpu=True, bf16=False, report_to="none")
     settings.max_length = settings.max_seq_length = 2**22
 
-    def encode(messages: list[Json], tools: Any) -> tuple[Tokens, None]:
+    def encode(messages: list[Json], tools: Any) -> tuple[Tokens, int | None]:
         table = pyarrow.Table.from_pylist([{"messages": messages, "tools": tools}])
         data = datasets.Dataset(table, fingerprint="unused")  # Not every version can hash a table.
         trainer = trl.SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer)
-        return list(trainer.train_dataset[0]["input_ids"]), None
+        ids = list(trainer.train_dataset[0]["input_ids"])
+        # All of it is trained, so the answer starts where the template's own prompt ends.
+        asking = {"tools": tools, "add_generation_prompt": True, "tokenize": False}
+        text = tokenizer.apply_chat_template(messages[:-1], **asking)
+        prompt = tokenizer.encode(text, add_special_tokens=False)
+        return ids, len(prompt) if ids[: len(prompt)] == prompt else None
 
     return encode

@@ -8,7 +8,14 @@ from vllm_compat.checks.model import pipeline
 from vllm_compat.checks.model.answers import Gap, Held, NotApplicable
 from vllm_compat.checks.model.stage import Stage, Subject
 from vllm_compat.checks.model.verdict import verdict
-from vllm_compat.core.errors import HarnessError, Killed, NoUsableGpu, Unsupported, Untested
+from vllm_compat.core.errors import (
+    HarnessError,
+    Killed,
+    NoUsableGpu,
+    Unsupported,
+    Untested,
+    UsageError,
+)
 from vllm_compat.core.results import COVERAGE
 
 SOUND = stage("sound", Held())
@@ -113,3 +120,11 @@ def test_no_stage_catches_a_crash_by_itself(root):
     for path in (root / "compat/vllm_compat/checks/model").rglob("*.py"):
         for line in path.read_text().splitlines():
             assert not ("Crash" in line and ("except " in line or "suppress(" in line)), path
+
+
+def test_a_damaged_file_that_only_an_optional_stage_reads_makes_the_pass_partial():
+    damaged = UsageError("generation_config.json:1:1: not valid JSON.")
+    outcome = verdict(
+        answers_of([stage("a", Held()), stage("b", raising=damaged, is_required=False)])
+    )
+    assert (outcome.status, outcome.not_covered[0]["reason"]) == ("pass", str(damaged))

@@ -9,7 +9,7 @@ from pathlib import Path
 from vllm_compat.checks.attempt import Attempt
 from vllm_compat.checks.context import Context
 from vllm_compat.checks.workspace import Workspace
-from vllm_compat.core.errors import Killed, NoUsableGpu, NoVerdict, Untested
+from vllm_compat.core.errors import Killed, NoUsableGpu, NoVerdict, Untested, UsageError
 from vllm_compat.core.results import COVERAGE
 from vllm_compat.matrix.cells import Cell
 from .answers import Answer, Answers, Gap, NotApplicable, deciding_gaps_in, errors_in
@@ -92,6 +92,10 @@ def _answers(stage: Stage, subject: Subject) -> list[Answer]:
             raise Untested(f"The check of {what} was cut short ({attempt.crash}).")
     except (Killed, NoUsableGpu):  # The session tries again, or heeds --require-gpu.
         raise
+    except UsageError as error:  # One of the model's files is damaged, and vLLM may do without it.
+        if stage.is_required:
+            raise
+        answers.append(Gap(str(error)))
     except NoVerdict as stop:
         is_partial = isinstance(stop, Untested) and not stage.is_required
         answers.append(Gap(str(stop), None if is_partial else stop.status, rule=stop.rule))

@@ -120,6 +120,10 @@ def pooling_modes(model: Model) -> list[str]:
         if name.endswith("pooler_config") and isinstance(pooler, dict):
             if asked := pooler.get("pooling_type") or pooler.get("seq_pooling_type"):
                 return _comparable([str(asked).lower()])
+    if model.has("modules.json") and not modules_of(model):
+        raise Untested(
+            "Its modules.json is not a sentence-transformers module list; save the model again."
+        )
     if further := further_modules(model):
         raise Untested(
             f"Only sentence-transformers has its module {further[0].kind}, and it gave no answer here."

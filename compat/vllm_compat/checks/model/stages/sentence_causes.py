@@ -128,9 +128,8 @@ def of_prompt(facts: SentenceModel, your_text: str) -> Cause:
     message = f"sentence-transformers puts {puts}, and vLLM leaves that to the caller."
     if facts["pools_prompt"]:
         changes = [Change(request={"input": prompt + your_text})]
-        return Cause(
-            "prompts", f"{message} Without it, searches get worse.", "Send it.", changes, False
-        )
+        advice = "Put the prompt ahead of each text."
+        return Cause("prompts", f"{message} {WORSE}", advice, changes, is_error=False)
     message += (
         " The library also leaves the prompt out of the pooling, which no request can ask for."
     )
@@ -184,14 +183,9 @@ def _in_old_spelling(model: Model, facts: SentenceModel) -> list[Change]:
             width = pooling.pop("embedding_dimension", None)
             modes = {old: old == key for old in OLD_MODE_KEYS.values()}
             files[name] = {"word_embedding_dimension": width, **modes, **pooling}
-    if (
-        not {"max_seq_length", "do_lower_case"}
-        <= (settings := model.optional_json(TOKENIZING)).keys()
-    ):
-        files[TOKENIZING] = {
-            "max_seq_length": facts["max_length"],
-            "do_lower_case": False,
-            **settings,
-        }
+    settings = model.optional_json(TOKENIZING)
+    needed = {"max_seq_length": facts["max_length"], "do_lower_case": False}
+    if needed.keys() - settings.keys():
+        files[TOKENIZING] = needed | settings
     summary = f"Write {', '.join(files)} as sentence-transformers did before 5.4."
     return [Change(summary, files=files)] if files.keys() - model.edited_files else []

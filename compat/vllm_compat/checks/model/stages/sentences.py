@@ -45,7 +45,7 @@ def run(subject: Subject) -> Iterator[Answer]:
     if trial.crash or (model.kind == "classify" and not trial.scores):
         yield NotApplicable()  # The arithmetic answers for it.
         return
-    if missing := causes.missing_module(subject):
+    if not _sets_pooler(model) and (missing := causes.missing_module(subject)):
         yield missing
         return
     try:
@@ -156,8 +156,7 @@ class Comparer:
         return {name: saved[name].read_text("utf-8") for name in sorted(names)}
 
     def _fault(self, steps: Steps, cause: causes.Cause, with_length: bool = False) -> Fault[None]:
-        # Who sets the pooling means another result than the library's.
-        is_chosen = any(name.endswith("pooler_config") for name in self.model.options)
+        is_chosen = _sets_pooler(self.model)
         changes: list[Change] = [] if is_chosen else cause.changes
         return Fault(
             CODE,
@@ -184,6 +183,11 @@ class Comparer:
             f'print("vLLM:", served[0]["values"][:4], "library:", meant[0]["values"][:4], gap := {gap})',
             assertion(f"gap <= {self.allowed}", DIFFERS),
         )
+
+
+def _sets_pooler(model: Model) -> bool:
+    """Return whether the user chose the pooling, and so may mean another result than the library's."""
+    return any(name.endswith("pooler_config") for name in model.options)
 
 
 def _require_known_kind(model: Model, trust: bool) -> None:

@@ -135,8 +135,8 @@ class Comparer:
 
         of_files = with_each(self._files)
         nearest = [_nearest(some) for some in of_files if some]
-        # No transformers that the author used can have lost words that the file keeps.
-        is_lost = any(one.loses_words for one in nearest)
+        # No transformers that the author used can have lost words that tokenizer.json keeps.
+        is_lost = any(one.loses_words and one.author.name == TOKENIZER_FILE for one in nearest)
         is_settled = not (self.saved["disputes_ends"] or any(one.is_finding for one in nearest))
         if nearest and (is_settled or (is_lost and not is_strict)):
             return nearest

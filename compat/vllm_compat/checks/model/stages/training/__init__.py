@@ -11,6 +11,7 @@ from vllm_compat.checks.script import Script, assertion, literal
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Untested
 from vllm_compat.core.files import digest
+from vllm_compat.inputs.templates import template_of
 from vllm_compat_worker import protocol
 from vllm_compat_worker.comparing import is_as_trained, stops_as_trained
 from vllm_compat_worker.protocol import HANDLER, Call, Json, ServedChat, Trained
@@ -41,20 +42,27 @@ def run(subject: Subject) -> Iterator[Answer]:
         if not subject.is_served_text:
             raise Untested("Its prompt can be held against the trainer's only with its tokenizer.")
         trainer = Trainer(subject, training)
+        served = {example.name: _serve(subject, example.request) for example in trainer.examples}
+        first, answered = trainer.examples[0], served[trainer.examples[0].name]
+        # Whose fault the crash of a template is, is for the template check to say.
+        has_template = subject.cell.template or template_of(subject.model).variants
+        if isinstance(answered, Crash) and has_template:
+            raise Untested(f"vLLM renders no prompt to hold against the trainer's ({answered}).")
     except Untested as stop:  # Who names the trainer has asked for this very check.
         yield Gap(str(stop), stop.status if training.is_stated else None, rule=stop.rule)
         return
-    served = {example.name: _serve(subject, example.request) for example in trainer.examples}
-    found = [_difference(example, served) for example in trainer.examples]
+    rendered = [e for e in trainer.examples if e is first or isinstance(served[e.name], dict)]
+    found = [_difference(example, served[example.name], answered) for example in rendered]
     differences = [difference for difference in found if difference]
     if worst := min(differences, key=lambda difference: bool(difference.excuse), default=None):
         yield _prompt_fault(subject, trainer, worst)
-    first, answered = trainer.examples[0], served[trainer.examples[0].name]
     if isinstance(answered, dict) and not stops_as_trained(answered, first.trained[0]):
         yield _stop_fault(subject, trainer, answered)
+    if refused := [e.name for e in trainer.examples if e not in rendered and e.name != "tools"]:
+        yield Gap(f"The trainer takes {refused[0]}, and vLLM does not render that.")
     if trainer.passed_over:
         yield Gap(f"{trainer.passed_over} of your conversations were not given to the trainer.")
-    agreed = [e for e, difference in zip(trainer.examples, found, strict=True) if not difference]
+    agreed = [e for e, difference in zip(rendered, found, strict=True) if not difference]
     requests = [e.request for e in agreed if not (e.is_users or e.request.get("tools"))]
     yield Held(script=_script(subject, trainer, requests, with_stop=True))
 
@@ -74,14 +82,15 @@ def _serve(subject: Subject, request: Json) -> ServedChat | Crash:
     return attempt.crash
 
 
-def _difference(example: Example, answers: dict[str, ServedChat | Crash]) -> Difference | None:
-    served, (plain, reasoned) = answers[example.name], example.trained
-    has_tools = bool(example.request.get("tools")) and not example.is_users
+def _difference(
+    example: Example, served: ServedChat | Crash, single_question: ServedChat | Crash
+) -> Difference | None:
     if isinstance(served, Crash):
-        # The template check reports a refusal. Here it counts only if no request is served at all.
-        is_first = example.name == next(iter(answers))
-        return Difference(example, served) if is_first else None
-    if is_as_trained(served, plain) or (has_tools and served == next(iter(answers.values()))):
+        return Difference(example, served)
+    plain, reasoned = example.trained
+    has_tools = bool(example.request.get("tools")) and not example.is_users
+    # A template that leaves tools out is not meant for them.
+    if is_as_trained(served, plain) or (has_tools and served == single_question):
         return None
     excuse = ""
     # A last token that is cut short, such as a space that belongs to the answer's first word, is
