@@ -28,6 +28,7 @@ def run(
     reasoning_parsers: Sequence[str] = (),
     clients: Sequence[str] = (),
     deployments: Sequence[str] = (),
+    requests: Sequence[str] = (),
     checks: Sequence[str] = (),
     trained_with: str = "",
     device: str = "auto",
@@ -47,6 +48,7 @@ def run(
         "reasoning_parsers": reasoning_parsers,
         "clients": clients,
         "deployments": deployments,
+        "requests": requests,
         "checks": checks,
         "trained_with": trained_with,
     }

@@ -286,6 +286,16 @@ class Reply(TypedDict):
     logged: Json | None  # The last exception that it logged.
 
 
+class Exchange(TypedDict):
+    """One request over HTTP, and what came of it."""
+
+    status: int
+    reply: Any  # Its JSON. A stream is a list of its events.
+    error: str | None  # What the server says, if it fails the request or breaks off its stream.
+    engine: list[Json]  # What the engine was given, where that can be seen.
+    logged: Json | None  # The last exception that the server logged.
+
+
 class TokenizerDesign(TypedDict):
     markers: list[str]
     special: list[str]
@@ -523,6 +533,14 @@ def parser_strings() -> list[str]: ...
 def start_scripted_server(server: Any, folder: Path, template: str, flags: list[str]) -> None: ...
 @probe("round_trip")
 def send_turn(server: Any, request: Json, written: Written, chunk: int | None) -> Reply: ...
+@probe("http_requests", keeps=SERVER)
+def serve_in_process(folder: Path, kind: str, flags: list[str], variables: dict[str, str]) -> Any: ...
+@probe("http_requests")
+def switches_of_server() -> list[str]: ...
+@probe("http_requests")
+def describe_route(server: Any, route: str) -> Json: ...
+@probe("http_requests")
+def post_json(server: Any, route: str, body: Json) -> Exchange: ...
 
 @probe("exporting")
 def make_adapter(folder: Path, model_class: str, trust: bool, settings: Json) -> None: ...

@@ -25,8 +25,9 @@ class Code:
     meaning: str
 
 
-# A deployment and a client can both set one.
+# A client's source can have these, as a deployment or a request can.
 UNREAD_VARIABLE = Code("serve.variable", "a `VLLM_*` variable is not read, or its value is refused")
+IGNORED_FIELD = Code("request.ignored", "a request's field is accepted, and changes nothing")
 
 
 class Check(Protocol):

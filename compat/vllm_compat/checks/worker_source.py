@@ -24,6 +24,7 @@ OFFERED = (
     "probes/*",
     "releases/engine_api",
     "serving/differences",
+    "serving/exchanges",
     "weights/*",
 )
 

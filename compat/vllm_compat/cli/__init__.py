@@ -11,7 +11,21 @@ from typing import NoReturn
 
 from vllm_compat import __version__
 from vllm_compat.core.errors import NoVerdict, UsageError, nearest, suggesting
-from . import api, cache, deployment, diff, lookup, report, run, running, selftest, template, triage
+from . import (
+    api,
+    cache,
+    deployment,
+    diff,
+    lookup,
+    report,
+    requests,
+    run,
+    running,
+    selftest,
+    server,
+    template,
+    triage,
+)
 
 COMMANDS = {
     "lookup": lookup,
@@ -19,6 +33,8 @@ COMMANDS = {
     "api": api,
     "template": template,
     "deployment": deployment,
+    "requests": requests,
+    "server": server,
     "triage": triage,
     "report": report,
     "diff": diff,

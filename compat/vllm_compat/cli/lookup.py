@@ -9,7 +9,7 @@ LABEL_WIDTH = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    meaning = "an architecture, a model's folder or hub id, a server flag, a variable or a parser"
+    meaning = "an architecture, a model's folder or hub id, a server flag, a variable, a parser or a field"
     parser.add_argument("name", metavar="NAME", help=meaning)
 
 

@@ -29,7 +29,7 @@ class Axes:
         # Read here too, so that a wrong value is refused whichever checks are chosen.
         for read in (group.required, group.vias, group.base):
             read()
-        self.conversations = group.conversations()
+        self.conversations, self.requests = group.conversations(), group.requests()
         models, self.templates, self.clients = group.models(), group.templates(), group.clients()
         adapted = _with_adapters(group, models)
         if not models:

@@ -9,7 +9,9 @@ from vllm_compat.core.files import digest
 from vllm_compat.inputs.clients import Client
 from vllm_compat.inputs.deployments.reading import Deployment
 from vllm_compat.inputs.models import Model
+from vllm_compat.inputs.requests.reading import RequestFile
 from vllm_compat.inputs.runnable_clients import RunnableClient
+from vllm_compat.inputs.servers import RunningServer
 from vllm_compat.inputs.suites import ProjectTest
 from vllm_compat.inputs.templates import Template
 from vllm_compat.runtime.cards import NamedCard
@@ -22,6 +24,7 @@ class Needs(enum.Enum):
     ENGINE = "a running engine, on a GPU where there is one"
     ENVIRONMENT = "the installed release"
     SOURCES = "only the release's source"
+    SERVER = "a server that the user runs"
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,10 @@ class Cell:
     # The server that it is a part of, and the release from which that is being moved.
     deployment: Deployment | None = None
     baseline: Request | None = None
+    requests: RequestFile | None = None
+    # A server that runs, and another with which it is compared.
+    server: RunningServer | None = None
+    against: RunningServer | None = None
     # What a fix has the caller add to each request.
     request: dict[str, Any] = field(default_factory=dict)
     # One of the user's own tests.
@@ -72,6 +79,9 @@ class Cell:
         """The cell's name without its check and its release."""
         parts = [
             self.test and self.test.name,
+            self.server and self.server.url,
+            self.against and f"against {self.against.url}",
+            self.requests and self.requests.source,
             self.deployment and self.deployment.name,
             self.model and self.model.name,
             self.for_gpu and f"for {self.for_gpu.source}",
@@ -107,4 +117,5 @@ class Cell:
         subjects = [subject and subject.fingerprint for subject in (self.model, self.client)]
         driver = self.runnable and self.runnable.driver and self.runnable.driver.source
         subjects += [self.deployment.fingerprint, repr(self.baseline)] if self.deployment else []
+        subjects += [self.requests.fingerprint, repr(self.baseline)] if self.requests else []
         return digest(self.id, subjects, templates, self.conversations, driver)

@@ -18,6 +18,7 @@ from vllm_compat.inputs.exporters import Exporter, find_exporter
 from vllm_compat.inputs.model_lookup import base_of, find_adapter, find_model
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.parsers import find_parser
+from vllm_compat.inputs.requests.reading import RequestFile, read_requests
 from vllm_compat.inputs.templates import Template, find_template
 from vllm_compat.inputs.trainers import Training, find_training
 from vllm_compat.runtime.cards import NamedCard, find_card
@@ -36,6 +37,7 @@ AXES = (
     "reasoning_parsers",
     "clients",
     "deployments",
+    "requests",
     "exports",
     "checks",
     "via",
@@ -127,6 +129,10 @@ class Group:
     def deployments(self) -> list[Deployment]:
         folder = self.table("deployments").origin.folder
         return [one for text in self.texts("deployments") for one in find_deployments(text, folder)]
+
+    def requests(self) -> list[RequestFile]:
+        folder = self.table("requests").origin.folder
+        return [read_requests(text, folder) for text in self.texts("requests")]
 
     def conversations(self) -> list[dict[str, Any]]:
         folder = self.table("messages").origin.folder

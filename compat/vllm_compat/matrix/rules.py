@@ -20,6 +20,7 @@ LISTED_KEYS = (
     "reasoning_parser",
     "client",
     "deployment",
+    "request",
 )
 VERSION_KEYS = ("vllm", "transformers")
 SELECTOR_KEYS = ("model", *LISTED_KEYS, *VERSION_KEYS, "via", "check")
@@ -107,6 +108,7 @@ def _matches(cell: Cell, selector: dict[str, set[str]]) -> bool:
         "via": [cell.via],
         "client": [cell.client.source] if cell.client else [],
         "deployment": [cell.deployment.given] if cell.deployment else [],
+        "request": [cell.requests.source] if cell.requests else [],
         "check": [cell.check],
     }
     return all(

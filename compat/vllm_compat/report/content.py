@@ -167,6 +167,7 @@ def _fix_facts(fix: dict[str, Any]) -> list[tuple[str, str]]:
         "install": fix.get("install"),
         "script": fix.get("script"),  # It may write the folder that the next two name.
         "python": fix.get("python"),
+        "send": _as_json(fix.get("request")),
         "flags" if serve.startswith("--") else "serve": serve,
     }
     return [(name, text) for name, text in facts.items() if text]
@@ -221,6 +222,8 @@ def _entry(finding: Finding, cells: list[CellResult], ranges: Ranges) -> Entry:
         "run": finding.details.get("confirmation"),
         "expected": "; ".join(dict.fromkeys(reasons)),
         **dict(_fix_facts(fix)),
+        "for both": _as_json(finding.details.get("rollout")),
+        "curl": finding.details.get("curl"),
         "repro": finding.repro,
     }
     title = f"{finding.severity} {finding.code} (layer: {finding.layer})"
@@ -327,7 +330,7 @@ def tally(results: Results) -> str:
 
 def has_places(cell: CellResult) -> bool:
     """Whether its findings lie in the user's own files."""
-    return cell.evidence == "source" or cell.check in ("serve", "test")
+    return cell.evidence == "source" or cell.check in ("requests", "serve", "test")
 
 
 def source_findings(results: Results) -> list[tuple[Finding, str, str]]:

@@ -80,6 +80,7 @@ def _ranges(cells: list[CellResult], ranges: Ranges) -> list[str]:
 
 def _cell(cell: CellResult, read: Reader) -> dict[str, Any]:
     evidence = {"gpu": "run on a GPU", "cpu": "run on the CPU", "source": "read, not run"}
+    evidence["server"] = "asked of a running server"
     facts = {
         "Evidence": evidence.get(cell.evidence) if cell.has_verdict else None,
         "Card": cell.details.get("gpu"),

@@ -24,6 +24,7 @@ LABEL_WIDTH = 12
 COLOURS = {"pass": "green", "FAIL": "bold red", "fail": "red", "error": "bold red"}
 # These are pasted, so they are never cut, and never broken into lines.
 COMMANDS = {"install", "script", "python", "serve", "flags", "repro", "command", "patch", "diff"}
+COMMANDS |= {"send", "for both", "curl"}
 PROSE = {"fix", "untried"}
 ONLY_WHEN_VERBOSE = {"diff", "expected", "in", "vLLM"}
 # Without -v these lists are cut to `MAX_NOTES` lines. Each has its lines' label, and their name.

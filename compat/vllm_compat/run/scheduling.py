@@ -60,7 +60,7 @@ def units(cells: list[Cell]) -> dict[Request | None, list[Unit]]:
     """Group by release the cells that share an engine. Those that only read source go under None."""
     grouped: dict[Request | None, dict[object, Unit]] = {}
     for cell in cells:
-        is_light = cell.reads_source or cell.obstacle
+        is_light = cell.reads_source or cell.obstacle or cell.server
         release = None if is_light else cell.environment.base or cell.environment
         subject = cell.deployment or (cell.model and cell.model.name)
         key = release and (cell.environment.without_client, subject)

@@ -72,7 +72,7 @@ class Session:
         try:
             if cell.obstacle:
                 outcome = Outcome("untested", cell.obstacle)
-            elif cell.reads_source:
+            elif cell.reads_source or cell.server:
                 outcome = self._run(cell)
             else:
                 context.gpus()  # Before gigabytes are installed for nothing.
@@ -144,7 +144,7 @@ class Session:
             status=outcome.status,
             reason=outcome.reason,
             vllm=cell.environment.vllm,
-            evidence="source" if cell.reads_source else evidence,
+            evidence="source" if cell.reads_source else "server" if cell.server else evidence,
             model=model.source if model else None,
             name=model.name if model else None,
             subject=subject,
@@ -174,6 +174,6 @@ class Session:
 def _release_before(cell: Cell) -> str | None:
     """Return the release that was published before the cell's, if the index says."""
     with contextlib.suppress(NoVerdict):
-        if not cell.environment.python:
+        if not (cell.environment.python or cell.server):
             return selection.release_before("vllm", cell.environment.vllm)
     return None

@@ -108,14 +108,27 @@ class Worker:
         """Return a worker that leaves the machine's GPU alone."""
         return self if self.device == "cpu" else self._companion("cpu", "cpu", None)
 
-    def _companion(self, key: Overlay | str, device: str, overlay: Overlay | None) -> Worker:
+    def beside(self, environment: Environment) -> Worker:
+        """Return a worker of another release, which imports vLLM while this one works."""
+        worker = self._companion(environment.python, "cpu", None, environment)
+        if worker._job is None:
+            worker.send({"preload": True})
+        return worker
+
+    def _companion(
+        self,
+        key: Overlay | str,
+        device: str,
+        overlay: Overlay | None,
+        environment: Environment | None = None,
+    ) -> Worker:
         kept = self._layered.pop(key, None)
         if kept and not kept.is_alive:
             kept.close()
             kept = None
         if len(self._layered) == MAX_LAYERED:
             self._layered.pop(next(iter(self._layered))).close()
-        self._layered[key] = kept or Worker(self.environment, device, overlay)
+        self._layered[key] = kept or Worker(environment or self.environment, device, overlay)
         return self._layered[key]
 
     @property

@@ -6,7 +6,17 @@ from dataclasses import dataclass
 from packaging.version import Version
 
 from vllm_compat.core.ranges import as_ranges
-from .records import ARCHITECTURE, FLAG, TOOL_PARSER, VARIABLE, Table, Verdict, by_verdict
+from .records import (
+    ARCHITECTURE,
+    FLAG,
+    REPLY_FIELD,
+    REQUEST_FIELD,
+    TOOL_PARSER,
+    VARIABLE,
+    Table,
+    Verdict,
+    by_verdict,
+)
 from .search import Match
 
 LABELS = {
@@ -101,6 +111,13 @@ def check_command(table: Table, match: Match) -> tuple[str, str]:
     if match.kind in (FLAG, VARIABLE):
         lead = "To check your own command, run this, paste the command, and press Ctrl-D:"
         return lead, "vllm-compat deployment - --vllm latest"
+    if match.kind in (REQUEST_FIELD, REPLY_FIELD):
+        lead = (
+            "To check your own request, run this, paste it or its curl command, and press Ctrl-D:"
+        )
+        last = having(table, match)[-1]
+        earlier = f" --vllm {last}" if last != table.releases[-1] else ""
+        return lead, f"vllm-compat requests -{earlier} --vllm latest"
     flag = "--tool-parser" if match.kind == TOOL_PARSER else "--reasoning-parser"
     command = f'vllm-compat run --model "$MODEL" {flag} {shlex.quote(match.name)} --vllm latest'
     return with_model, command

@@ -13,13 +13,23 @@ from vllm_compat.core.results import Results
 from vllm_compat.core.settings import Settings
 from vllm_compat.inputs import architectures, parsers, server_options
 from vllm_compat.inputs.models import ARCH_PREFIX
+from vllm_compat.inputs.requests import fields
 from vllm_compat.inputs.trees import SourceTree, release_tree
 from vllm_compat.run.output import Output
 from vllm_compat.run.planning import plan
 from vllm_compat.run.session import Session
 from vllm_compat.runtime.index import selection
 from . import verdicts
-from .records import ARCHITECTURE, FLAG, REASONING_PARSER, TOOL_PARSER, VARIABLE, Table
+from .records import (
+    ARCHITECTURE,
+    FLAG,
+    REASONING_PARSER,
+    REPLY_FIELD,
+    REQUEST_FIELD,
+    TOOL_PARSER,
+    VARIABLE,
+    Table,
+)
 
 Say = Callable[[str], None]
 # Runs of these stay, however old. Of the others, the latest do, which keeps the file small.
@@ -42,6 +52,10 @@ def release_names(version: str) -> dict[str, set[str]]:
         VARIABLE: server_options.variables_in(tree).union(*_read_directly(tree)),
         TOOL_PARSER: set(parsers.names_in("tool", version)),
         REASONING_PARSER: set(parsers.names_in("reasoning", version)),
+        REQUEST_FIELD: {
+            name for one in fields.CLASSES for name in fields.declared_by(version, one)
+        },
+        REPLY_FIELD: set(fields.declared_by(version, "reply")),
     }
 
 

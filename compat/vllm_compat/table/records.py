@@ -13,7 +13,8 @@ from vllm_compat.core.files import write_atomically
 SHIPPED = Path(__file__).with_name("table.json")
 ARCHITECTURE, FLAG, VARIABLE = "architecture", "server flag", "variable"
 TOOL_PARSER, REASONING_PARSER = "tool parser", "reasoning parser"
-KINDS = (ARCHITECTURE, FLAG, VARIABLE, TOOL_PARSER, REASONING_PARSER)
+REQUEST_FIELD, REPLY_FIELD = "request field", "reply field"
+KINDS = (ARCHITECTURE, FLAG, VARIABLE, TOOL_PARSER, REASONING_PARSER, REQUEST_FIELD, REPLY_FIELD)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from vllm_compat.core.errors import UsageError, nearest
 from vllm_compat.core.files import missing_path, read_json_object
-from .records import ARCHITECTURE, FLAG, KINDS, Table
+from .records import ARCHITECTURE, FLAG, KINDS, REPLY_FIELD, REQUEST_FIELD, Table
 
 MAX_NAME = 1000
 
@@ -46,15 +46,16 @@ def find(table: Table, text: str) -> list[Match]:
         return [_of_model(table, known, text)]
     hint = nearest(word, [match.name for match in known], cutoff=0.75)
     raise UsageError(
-        f"No architecture, server flag, variable or parser is called {text!r} in vLLM up to "
+        f"No architecture, server flag, variable, parser or field is called {text!r} in vLLM up to "
         f"{table.releases[-1]}, as recorded on {table.date}"
         + (f"; did you mean {hint!r}?" if hint else ".")
     )
 
 
 def _named(known: list[Match], word: str) -> list[Match]:
-    if exact := [match for match in known if match.name == word]:
-        return exact
+    exact = [match for match in known if match.name == word]
+    if any(match.kind not in (REQUEST_FIELD, REPLY_FIELD) for match in exact):
+        return exact  # A field may share its name with a flag, as `seed` does.
     # `--speculative-config.model` is a key of its flag.
     flag = "--" + word.lstrip("-").partition(".")[0].replace("_", "-").lower()
     if near := [match for match in known if match.name.lower() in (word.lower(), flag)]:

@@ -65,7 +65,7 @@ def start_scripted_server(server: Any, folder: Path, template: str, flags: list[
     # vLLM remembers a template by its path.
     file = folder / f"served-{hashlib.sha256(template.encode()).hexdigest()[:16]}.jinja"
     file.write_bytes(template.encode())
-    server.start(folder, [f"--chat-template={file}", *flags])
+    server.start(folder, [f"--chat-template={file}", "--max-model-len=65536", *flags])
 
 
 @implements(protocol.send_turn)
@@ -90,7 +90,7 @@ def send_turn(server: Any, request: Json, written: Written, chunk: int | None) -
         seen["text"] = None if text is None else text + ending
         return _following(server.tokenizer, seen["prompt_end"], seen["text"] or "")
 
-    server.core.write, server.core.chunk = write, chunk or 0
+    server.core.write, server.core.chunk, server.core.received = write, chunk or 0, []
     log = LastException()
     with mock.patch.object(logging.getLogger("vllm"), "handlers", [log]):
         reply = server.loop.run_until_complete(

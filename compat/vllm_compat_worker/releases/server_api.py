@@ -58,3 +58,7 @@ def parser_names(kind: str) -> list[str]:
 def has_second_engine() -> bool:
     """Return whether the server runs on V1 unless told otherwise."""
     return hasattr(part("AsyncLLM", "v1.engine.async_llm"), "from_vllm_config")
+
+
+def has_first_engine() -> bool:
+    return part("_AsyncLLMEngine", "engine.async_llm_engine") is not None

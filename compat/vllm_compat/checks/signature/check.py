@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_compat.checks.base import UNREAD_VARIABLE, Check, Code
+from vllm_compat.checks.base import IGNORED_FIELD, UNREAD_VARIABLE, Check, Code
 from vllm_compat.checks.context import Context
 from vllm_compat.core.results import Outcome
 from vllm_compat.matrix.axes import Axes
@@ -25,6 +25,7 @@ class SignatureCheck(Check):
         ),
         Code("signature.override", "a caller does not fit an override"),
         UNREAD_VARIABLE,
+        IGNORED_FIELD,
     )
 
     def cells(self, axes: Axes) -> Iterator[Cell]:

@@ -7,9 +7,10 @@ import re
 import sys
 import threading
 
+from vllm_compat.checks.base import IGNORED_FIELD, UNREAD_VARIABLE
 from vllm_compat.checks.fault import Fault
 from vllm_compat.core import cache
-from vllm_compat.core.errors import HarnessError, NoVerdict, Untested
+from vllm_compat.core.errors import HarnessError, NoVerdict, Untested, UsageError
 from vllm_compat.core.files import digest
 from vllm_compat.core.results import Outcome
 from vllm_compat.core.settings import Settings
@@ -19,13 +20,17 @@ from vllm_compat.matrix.cells import Cell
 from .analysis import Analysis, analyse
 from .domain.faults import Break
 from .reuse import forking
-from .rules import variables
+from .rules import request_fields, variables
 from .rules.replacements import replacement
 from .scripts import CLIENT_COPY, is_within_client, script_for
 from .source.project import Project
 from .source.release import Release
 
 DOWNLOADS = 8
+# The gaps that an index leaves when it does not answer.
+FROM_INDEX = ("variables", "request-fields")
+# What raises nothing in the client, and so has no reproduction.
+SILENT = {variables.CODE: UNREAD_VARIABLE.name, request_fields.CODE: IGNORED_FIELD.name}
 MAX_LISTED_UNDECIDED = 100
 # Matches `# vllm-compat: ignore[name] reason`.
 IGNORE = re.compile(r"#\s*vllm-compat:\s*ignore\b(?:\[([^\]]*)\])?[\s:,-]*(.*)")
@@ -80,7 +85,7 @@ class Checker:
         tree = installed_tree(request.python) if request.python else release_tree(request.vllm)
         outcome = self.judge(client, request.vllm, tree)
         # The index may answer next time.
-        if not (request.python or any(gap["name"] == "variables" for gap in outcome.not_covered)):
+        if not (request.python or any(gap["name"] in FROM_INDEX for gap in outcome.not_covered)):
             # Replacing a file makes some file systems wait for the disk.
             if cache.load("verdicts", _key(cell)) != (verdict := dataclasses.asdict(outcome)):
                 cache.store("verdicts", _key(cell), verdict)
@@ -116,7 +121,8 @@ def _judge(project: Project, client: Client, release: Release) -> Outcome:
         for path, text in skipped.items()
         if path in client.listing.unread or project.may_hide_a_break(path)
     ] + analysis.skipped
-    if not (project.importers or analysis.faults or analysis.variables or gaps):
+    sent = request_fields.sent_by(project)
+    if not (project.importers or analysis.faults or analysis.variables or sent or gaps):
         unread_too = "".join(f" {text}." for text in skipped.values())
         raise Untested(f"The client never imports vLLM, so there is nothing to check.{unread_too}")
     count = len(analysis.undecided)
@@ -140,6 +146,11 @@ def _judge(project: Project, client: Client, release: Release) -> Outcome:
             continue
         if message:
             _report(dataclasses.replace(fault, message=message), project, client, release, outcome)
+    try:
+        for fault in request_fields.unknown_to(release.version, project):
+            _report(fault, project, client, release, outcome)
+    except (HarnessError, UsageError) as stop:  # The index is away, or lacks this build.
+        outcome.add_gap("request-fields", f"The fields of its requests were not judged. {stop}")
     for fault in analysis.faults:
         if _reason_to_ignore(project, fault) == "":
             place = f"{fault.file}:{fault.line}"
@@ -163,10 +174,12 @@ def _report(
     fault: Break, project: Project, client: Client, release: Release, outcome: Outcome
 ) -> None:
     message, details = fault.message, dict[str, object]()
-    is_variable, ignored = fault.code == variables.CODE, _reason_to_ignore(project, fault)
+    is_silent, ignored = fault.code in SILENT, _reason_to_ignore(project, fault)
+    is_mild = is_silent and (fault.code == variables.CODE or not fault.certain)
     # Releases share a finding only if its hint holds for each.
     cause: tuple[object, ...] = client.source, fault.file, fault.line, fault.name
-    if not is_variable and (found := replacement(fault, release)):
+    cause += (message,) if fault.code == request_fields.CODE else ()
+    if not is_silent and (found := replacement(fault, release)):
         details["hint"], details["replacement"], sentence = found
         message, cause = f"{message} {sentence}", (*cause, details["replacement"])
     if notebook := project.notebooks.get(fault.file):
@@ -186,14 +199,14 @@ def _report(
     if ignored:
         details["ignored"] = ignored
     finding = Fault(
-        "serve.variable" if is_variable else f"signature.{fault.code}",
+        SILENT.get(fault.code, f"signature.{fault.code}"),
         cause,
         message,
-        "note" if ignored else "warning" if is_variable else "error",
+        "note" if ignored else "warning" if is_mild else "error",
         "client",
         fault.name,
-        error=None if is_variable else fault.error,
-        script=None if is_variable else script_for(fault, release.version),
+        error=None if is_silent else fault.error,
+        script=None if is_silent else script_for(fault, release.version),
         details=details,
     ).report(outcome)
     finding.file, finding.line = fault.file, fault.line

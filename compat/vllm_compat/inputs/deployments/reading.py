@@ -13,7 +13,7 @@ from vllm_compat.core.files import decode, digest
 from vllm_compat.inputs import server_options
 from vllm_compat.runtime.index import selection
 from vllm_compat_worker.protocol import SERVE
-from . import compose, dockerfile, kubernetes, systemd
+from . import compose, dockerfile, kubernetes, shell, systemd
 from .documents import Node, documents_in
 from .launches import MENTION, Host, Launch, in_container, in_script, read_source
 from .options import Option, options_of, settings_in, without_secrets
@@ -115,10 +115,7 @@ def _launches(source: Source) -> Iterator[Launch]:
     elif YAML.match(code) or source.name.lower().endswith((".yaml", ".yml")):
         yield from _in_yaml(documents_in(file), host)
     else:
-        # What is pasted from a page may bring a prompt, a fence, colours or a no-break space.
-        pasted = file.without(r"\x1b\[[\d;]*m").without(r"(?m)^(\$ |```\w*$)")
-        script = pasted.replacing("\xa0", lambda m: pasted.group(m).saying(" "))
-        yield from in_script(script, {}, host)
+        yield from in_script(shell.as_pasted(file), {}, host)
 
 
 def _in_yaml(documents: list[Node], host: Host) -> list[Launch]:

@@ -17,6 +17,7 @@ EXPANSION = re.compile(
     r"(?s)\$(?:(?P<bare>\w+)|\{(?P<name>\w+)(?P<all>\[[@*]\])?(?:(?P<how>:?[-=?+])(?P<other>.*))?\})"
 )
 UNKNOWABLE = ("command_substitution", "arithmetic_expansion", "process_substitution")
+C_ESCAPE = r"""\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|[nrt\\'"])"""
 MAX_WORDS = 5000
 # A piece of a word, and whether white space in it separates words.
 Piece = tuple[Word, bool]
@@ -33,6 +34,12 @@ class Command:
 def commands_in(script: Word, variables: Variables) -> list[Command]:
     # The grammar misreads this idiom for a comment within a command, and a last line's backslash.
     return _Shell(script.without(r"`\s*#[^`\n]*`|(?<=\s)\\\s*\Z"), variables).commands
+
+
+def as_pasted(text: Word) -> Word:
+    """Take out what a page brings along: a prompt, a fence, colours and no-break spaces."""
+    pasted = text.without(r"\x1b\[[\d;]*m").without(r"(?m)^(\$ |```\w*$)")
+    return pasted.replacing("\xa0", lambda m: pasted.group(m).saying(" "))
 
 
 def split(line: Word, variables: Variables) -> list[Word]:
@@ -162,8 +169,13 @@ class _Shell:
                 yield from self._pieces(child)
         elif node.type == "string":
             yield from self._string(node)
-        elif node.type in ("raw_string", "ansi_c_string"):
-            yield raw.part(raw.text.index("'") + 1, -1), False
+        elif node.type == "raw_string":
+            yield raw.part(1, -1), False
+        elif node.type == "ansi_c_string":
+            yield (
+                (inner := raw.part(2, -1)).replacing(C_ESCAPE, lambda m: _decoded(inner, m)),
+                False,
+            )
         elif node.type in ("simple_expansion", "expansion"):
             yield from self._expansion(raw, is_quoted)
         elif node.type in UNKNOWABLE:
@@ -216,3 +228,7 @@ def _unescaped(word: Word, escapable: str) -> Word:
     return word.replacing(
         rf"(?s)\\({escapable})", lambda m: word.part(0, 0) if m[1] == "\n" else word.group(m, 1)
     )
+
+
+def _decoded(word: Word, escape: re.Match[str]) -> Word:
+    return word.group(escape).saying(escape[0].encode().decode("unicode_escape"))

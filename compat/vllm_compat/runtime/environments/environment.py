@@ -96,7 +96,7 @@ class Environment:
         }
 
 
-def inspect_interpreter(python: str) -> Environment:
+def inspect_interpreter(python: str, needs_vllm: bool = True) -> Environment:
     # Not resolved: following a virtual environment's symlink would leave it.
     found = shutil.which(os.path.expanduser(python))
     if found is None:
@@ -111,7 +111,7 @@ def inspect_interpreter(python: str) -> Environment:
     except (OSError, subprocess.SubprocessError, ValueError, IndexError):
         raise UsageError(f"{python!r} is not a working Python 3.9 or newer.") from None
     packages = {str(canonicalize_name(n)): version for n, version in report["packages"].items()}
-    if "vllm" not in packages:
+    if needs_vllm and "vllm" not in packages:
         raise UsageError(
             f"vLLM is not installed for {python!r}; install it, or leave out --python."
         )

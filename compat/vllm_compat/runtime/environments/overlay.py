@@ -1,8 +1,11 @@
 """A few libraries in a folder of their own, which a worker puts ahead of its environment's."""
 
 import json
+import os
 import re
+import sys
 import tempfile
+import venv
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +14,7 @@ from vllm_compat.core.errors import HarnessError
 from vllm_compat.core.files import building, digest
 from .. import uv
 from ..index import settings
-from .environment import Environment
+from .environment import Environment, inspect_interpreter
 
 PINS_FILE = "pins.json"
 # These stay the environment's: torch is gigabytes, and was built against that numpy.
@@ -22,6 +25,15 @@ SHARED = ("torch", "numpy")
 class Overlay:
     folder: Path
     pins: tuple[str, ...]
+
+
+def bare_environment() -> Environment:
+    """Return this Python without any package, to put an overlay on."""
+    folder = cache.section("sources") / f"bare-{digest(os.path.realpath(sys.executable))}"
+    with building(folder) as partial:
+        if partial:
+            venv.create(partial, symlinks=True)
+    return inspect_interpreter(str(folder / "bin" / "python"), needs_vllm=False)
 
 
 def build_overlay(

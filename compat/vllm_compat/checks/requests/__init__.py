@@ -1,0 +1,1 @@
+"""The user's HTTP requests, sent through each release's own server."""

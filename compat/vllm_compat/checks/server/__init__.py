@@ -1,0 +1,1 @@
+"""A running server, held against its checkpoint or against another server."""

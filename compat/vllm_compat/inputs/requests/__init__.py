@@ -1,0 +1,1 @@
+"""Requests as users have them, and the fields that releases declare."""
