@@ -15,9 +15,9 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import requests
 from packaging.version import Version
 
+import requests
 import vllm_compat
 from vllm_compat.runtime.index import projects
 from vllm_compat.runtime.index.wheels import RangeFile
@@ -60,14 +60,14 @@ def serve(python: str, model: Path, flags: list[str]) -> contextlib.AbstractCont
 
 
 @contextlib.contextmanager
-def started(python: str, words: list[str]) -> Iterator[str]:
+def started(python: str, words: list[str], log_file: Path | None = None) -> Iterator[str]:
     """Run `vllm serve` with these words, on the CPU path. Yields the URL."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     command = [str(Path(python).with_name("vllm")), "serve", *words]
     command += ["--host=127.0.0.1", f"--port={port}"]
-    with tempfile.TemporaryDirectory() as site, open(Path(site, "log"), "w") as log:
+    with tempfile.TemporaryDirectory() as site, open(log_file or Path(site, "log"), "w") as log:
         Path(site, "sitecustomize.py").write_text("import vllm_compat_worker.prepare\n")
         variables = {**os.environ, **SETTINGS, "PYTHONPATH": os.pathsep.join([site, *SEARCH_PATH])}
         server = subprocess.Popen(

@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parents[1]
 # With the newest, all that plain `pytest` may install.
 RELEASES = ("0.5.3", "0.8.5")
-WITH_JOBS = ("run", "template", "deployment")
+WITH_JOBS = ("run", "template", "deployment", "requests")
 
 
 @dataclass

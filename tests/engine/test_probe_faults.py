@@ -6,6 +6,7 @@ To cover a new probe, name it in a `scenario` whose cell calls it.
 import dataclasses
 import functools
 import inspect
+import json
 from pathlib import Path
 
 import pytest
@@ -87,6 +88,20 @@ def deployment(folder):
     (folder / "serve.sh").write_text("VLLM_LOGGING_LEVEL=INFO vllm serve m --max-model-len 64")
     cell = cell_of("serve", deployments=str(folder / "serve.sh"))
     return dataclasses.replace(cell, baseline=cell.environment)  # It spares a second worker.
+
+
+@scenario("serve_in_process describe_route post_json", thorough=True)
+def plain_request(folder):
+    (folder / "body.json").write_text('{"prompt": "Hello", "top_k": 3}')
+    return cell_of("requests", requests=str(folder / "body.json"))
+
+
+@scenario("switches_of_server", thorough=True, status="fail")
+def request_that_needs_flags(folder):
+    tools = [{"type": "function", "function": {"name": "clock"}}]
+    body = {"messages": [{"role": "user", "content": "Hello"}], "tools": tools}
+    (folder / "body.json").write_text(json.dumps(body))
+    return cell_of("requests", requests=str(folder / "body.json"))
 
 
 def project_cell(folder, fixture, call):

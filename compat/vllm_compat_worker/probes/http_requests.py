@@ -22,7 +22,8 @@ from .round_trip import LastException
 
 # These tell requests apart, and nothing that is asked for decides them.
 BOOKKEEPING = ("request_id", "external_req_id", "arrival_time")
-MAX_DEPTH = 6
+# Objects within objects, as past this they are the engine's and not the request's.
+MAX_DEPTH = 5
 
 
 @implements(protocol.serve_in_process)
@@ -114,13 +115,13 @@ def _plain(value: Any, depth: int = 0) -> Any:
     if depth > MAX_DEPTH or callable(value):
         return type(value).__name__
     if isinstance(value, (list, tuple, set)):
-        return [_plain(one, depth + 1) for one in (sorted(value) if type(value) is set else value)]
+        return [_plain(one, depth) for one in (sorted(value) if type(value) is set else value)]
     if not isinstance(value, typing.Mapping):
         names = getattr(value, "__struct_fields__", None) or getattr(value, "__dict__", None)
         if not names:
             return None
-        value = {name: getattr(value, name) for name in names}
-    return {str(key): _plain(inner, depth + 1) for key, inner in value.items()}
+        value, depth = {name: getattr(value, name) for name in names}, depth + 1
+    return {str(key): _plain(inner, depth) for key, inner in value.items()}
 
 
 def _answer(server: Any, request: Any) -> Tokens:

@@ -53,11 +53,11 @@ class ScriptedCore(ModelScript):
             step = EngineCoreOutput(request.request_id, tokens[start : start + size])
             batch = EngineCoreOutputs(outputs=[step])
             if sampling.logprobs is not None:
-                scored = self._scored(step.new_token_ids, sampling.logprobs).tolists()
-                is_packed = hasattr(batch, "packed_logprobs")
-                setattr(
-                    *((batch, "packed_logprobs") if is_packed else (step, "new_logprobs")), scored
-                )
+                scored = self._scored(step.new_token_ids, sampling.logprobs)
+                if hasattr(batch, "packed_logprobs"):
+                    batch.packed_logprobs = scored.tolists([0])
+                else:
+                    step.new_logprobs = scored.tolists()
             if sampling.prompt_logprobs is not None and not start:
                 prompt = list(map(int, request.prompt_token_ids[1:]))
                 step.new_prompt_logprobs_tensors = self._scored(prompt, sampling.prompt_logprobs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import functools
 from typing import Any
 
@@ -67,7 +68,9 @@ def script_first_engine() -> None:
     real = engine.add_request_async
 
     async def add_request_async(self: Any, **request: Any) -> None:
-        self.model_executor.received.append(request)
+        # It turns a grammar into code in place, and may yet refuse the request.
+        given = {**request, "params": copy.copy(request["params"])}
         await real(self, **request)
+        self.model_executor.received.append(given)
 
     engine.add_request_async = add_request_async

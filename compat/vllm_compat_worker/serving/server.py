@@ -138,7 +138,7 @@ class ScriptedServer:
             self.client = openai.AsyncOpenAI(
                 base_url=f"{address}/v1", api_key="none", max_retries=0, http_client=self.http
             )
-        self._app.state = State({**self._app_state, "args": kept})
+        self._app.state = State({**self._app_state, "args": kept, "server": mock.Mock()})
         await call_by_names(part("init_app_state"), state=self._app.state, **known)
 
 

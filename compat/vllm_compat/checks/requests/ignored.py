@@ -31,7 +31,7 @@ def judge(trial: Trial, request: HttpRequest, body: Json) -> None:
             found += [(finding, path, rewrite)] * (severity != "note")
         mended = rewrite.body if rewrite else mended
     for finding, path, rewrite in found:
-        trial.reproduce(finding, body, differs_from(bodies.without(body, path)))
+        trial.reproduce(finding, body, differs_from(bodies.without(body, path, True)))
         trial.mend(finding, body, path, rewrite, mended)
 
 

@@ -15,7 +15,7 @@ from .setups import BEARING
 from .trial import Trial
 
 MAX_SHRINKING, MAX_MESSAGE = 100, 400
-TOOL_PARSER = "--tool-call-parser"
+TOOL_SWITCH, TOOL_PARSER = "--enable-auto-tool-choice", "--tool-call-parser"
 # Any parser lets a request in. This one needs no token of its own, and the fix says how to choose.
 ANY_PARSER = "pythonic"
 
@@ -24,6 +24,10 @@ def judge(trial: Trial, request: HttpRequest) -> Json | None:
     """Report each refusal, and return the body that is answered once they are mended, if any is."""
     route, body, server = request.route, request.body, trial.server
     while said := server.send(route, body)["error"]:
+        if server.send(route, body)["engine"]:  # The engine took it, and our answer did not suit.
+            reason = f"The request on line {request.line} needs a real model's answer to be judged."
+            trial.outcome.add_gap("unsent", reason)
+            return None
         finding, suspects = report(trial, request, body)
         rests = {name: bodies.without(body, (name,)) for name in suspects}
         enough = [name for name, rest in rests.items() if not server.send(route, rest)["error"]]
@@ -76,7 +80,8 @@ def flags_wanted(server: Server, request: HttpRequest) -> tuple[str, ...]:
     named = [f for f in dict.fromkeys(re.findall(r"--[a-z-]+", said)) if as_name(f) in BEARING]
     named = [flag for flag in named if flag not in server.setup.flags]
     flags = [flag for flag in named if flag in server.switches]
-    return (*flags, TOOL_PARSER, ANY_PARSER) if TOOL_PARSER in named else tuple(flags)
+    parser = [TOOL_SWITCH, TOOL_PARSER, ANY_PARSER] * (TOOL_PARSER in named)
+    return tuple(dict.fromkeys([*flags, *parser]))
 
 
 def _gist(answer: Exchange) -> tuple[int, str] | None:

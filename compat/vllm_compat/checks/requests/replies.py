@@ -17,7 +17,7 @@ def compare(trial: Trial, request: HttpRequest, body: Json) -> None:
     if not other or Version(other.release) > Version(server.release) or not other.fields(route):
         return
     before, after = other.send(route, body), server.send(route, body)
-    if kind_of(before) != kind_of(after):
+    if kind_of(before) != kind_of(after) or (after["error"] and after["engine"] + before["engine"]):
         return
 
     def report(code: str, name: str, sentence: str, test: str, severity: str = "warning") -> None:
@@ -70,7 +70,7 @@ def reply_changes(before: Exchange, after: Exchange) -> Iterator[tuple[str, str,
             elif alike:
                 yield path, name, f"`{path}` became `{alike[0].rpartition('.')[2]}`"
             else:
-                is_empty = leaves(before["reply"]).get(path.replace("[]", "[0]")) in ([], None)
+                is_empty = leaves(before["reply"]).get(path.replace("[]", "[0]"), 0) in ([], None)
                 yield path, name, f"`{path}` is left out{', where it was empty' * is_empty}"
     for holder, paths in moved.items():
         names = ", ".join(f"`{path}`" for path in paths)

@@ -88,7 +88,9 @@ class Server:
         return {path: v for path, v in found.items() if _general(path) not in self._unsettled}
 
     def effect(self, route: str, body: Json, path: bodies.Path) -> Json:
-        return self.difference(route, body, bodies.without(body, path))
+        rest = bodies.without(body, path, keeps_holder=True)
+        is_taken = not self.send(route, rest)["error"]
+        return self.difference(route, body, rest if is_taken else bodies.without(body, path))
 
     def script(self, route: str, body: Json) -> Script:
         """Return a script that starts this server, and has the `answer` to this `body`."""

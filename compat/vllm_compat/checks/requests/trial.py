@@ -72,8 +72,9 @@ class Trial:
         bare, summary = new, rewrite.summary
         for _, place in rewrite.moves:
             bare = bodies.without(bare, place)
-        # No release honours a misspelling, so the right spelling's effect is all there is to see.
-        is_verified = rewrite.moves[0][1] == rewriting.near_miss(server, route, path)
+        # No release honours these, so the right form's effect is all there is to see.
+        is_misspelt = rewrite.moves[0][1] == rewriting.near_miss(server, route, path)
+        is_verified = is_misspelt or all(old[1:] == place for old, place in rewrite.moves)
         if other and meant:
             is_verified = rewriting.is_same_effect(server.difference(route, new, bare), meant)
             moved = bodies.without(both := rewrite.beside(body), path)

@@ -1,6 +1,6 @@
 """The prompts that a server is given, and the reading of its answers."""
 
-import math
+import collections
 import statistics
 from dataclasses import dataclass
 from typing import Any
@@ -34,10 +34,14 @@ he travelled with forty sheep and a piano. The teacher's name was Marta Okafor, 
 with twelve barrels of herring and a bicycle. The book beside the stove is green."""
 # Each is scored for its next token, so no choice of the model's changes what follows. Scoring a
 # whole prompt at once would be one request, but has crashed engines that cache prefixes.
-PREFIXES = [" ".join(STORY.split()[:words]) for words in range(3, 141, 9)]
-TEXTS = ["A ferry crosses the bay.", "def add(a, b): return a + b", PREFIXES[6]]
-# How far two sound answers are apart in half precision: in probability, and in a vector's values.
-TOLERANCE = {"generate": 0.04, "embed": 0.15, "classify": 0.1}
+PREFIXES = [" ".join(STORY.split()[:words]) for words in range(104, 141, 5)]
+TEXTS = [
+    "A ferry crosses the bay.",
+    "def add(a, b): return a + b",
+    STORY.partition(" On Wednesday")[0],
+]
+# Well above what half precision changes: in log-probability, in a vector's values, and in a score.
+TOLERANCE = {"generate": 0.2, "embed": 0.15, "classify": 0.1}
 NOISE_FACTOR = 3
 
 
@@ -52,7 +56,7 @@ class Measured:
 
     def distance(self, other: list[Any]) -> float:
         if self.kind == "generate":
-            return statistics.mean(map(_moved, self.values, other))
+            return statistics.median(map(_apart, self.values, other))
         if self.kind == "embed":
             return largest_gap(direction(self.values), direction(other))
         return largest_gap(self.values, other) / max(1, *(abs(one[0]) for one in other))
@@ -66,14 +70,12 @@ class Measured:
         return usual + NOISE_FACTOR * noise
 
 
-def _moved(first: dict[str, float], second: dict[str, float]) -> float:
-    """Return how much probability lies elsewhere. A token off one list has at most its least value."""
-
-    def gap(token: str) -> float:
-        a, b = (one.get(token, min(one.values())) for one in (first, second))
-        return abs(math.exp(a) - math.exp(b))
-
-    return sum(map(gap, {**first, **second})) / 2
+def _apart(first: dict[str, float], second: dict[str, float]) -> float:
+    """Return the mean gap of two lists. A token that one lacks has at most its least value there."""
+    pairs = (
+        [one.get(t, min(one.values())) for one in (first, second)] for t in {**first, **second}
+    )
+    return statistics.mean(abs(a - b) for a, b in pairs)
 
 
 def measure(server: RunningServer, kind: str, name: str | None = None) -> Measured:
@@ -95,7 +97,9 @@ def numbers(server: RunningServer, kind: str, name: str | None = None) -> list[A
         }
         asked = {"prompt": PREFIXES, "logprobs": 5, "return_tokens_as_token_ids": True}
         choices = server.ask(COMPLETIONS, **plain, **asked, **named)["choices"]
-        return [dict(choice["logprobs"]["top_logprobs"][0]) for choice in choices]
+        # The token that was drawn comes too, however unlikely it is.
+        steps = (collections.Counter(one["logprobs"]["top_logprobs"][0]) for one in choices)
+        return [dict(step.most_common(5)) for step in steps]
     if kind == "embed":
         return [one["embedding"] for one in server.ask("/v1/embeddings", input=TEXTS)["data"]]
     ranked = server.ask("/v1/rerank", query=TEXTS[0], documents=TEXTS)["results"]

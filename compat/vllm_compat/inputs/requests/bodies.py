@@ -77,12 +77,13 @@ def value_at(body: Any, path: Path) -> Any:
     return body
 
 
-def without(body: Any, path: Path) -> Any:
+def without(body: Any, path: Path, keeps_holder: bool = False) -> Any:
+    """Return the body without a field. An object that this empties goes too, unless it is kept."""
     if isinstance(body, list):
         return [without(item, path) for item in body]
     if not isinstance(body, dict) or path[0] not in body:
         return body
-    if path[1:] and (rest := without(body[path[0]], path[1:])):
+    if path[1:] and ((rest := without(body[path[0]], path[1:])) or keeps_holder):
         return {**body, path[0]: rest}
     return {key: value for key, value in body.items() if key != path[0]}
 
@@ -128,7 +129,8 @@ def shown(body: Json) -> Json:
 def _shown(value: Any, key: str, is_text: bool, is_rule: bool) -> Any:
     is_rule = not is_text and (is_rule or bool(RULES.search(key)))
     if isinstance(value, dict):
-        inner = ((k, v, is_text or k in ("description", "content")) for k, v in value.items())
+        texts = () if is_rule else ("content", *TEXTS)
+        inner = ((k, v, is_text or k in ("description", *texts)) for k, v in value.items())
         return {without_tokens(k): _shown(v, k, text, is_rule) for k, v, text in inner}
     if isinstance(value, list):
         is_ids = is_text and value and all(type(item) is int for item in value)

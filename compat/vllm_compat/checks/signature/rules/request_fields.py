@@ -13,7 +13,7 @@ from ..domain.faults import Break
 from ..source.project import Project
 
 CODE = "request"
-ROUTE = re.compile(r"completions|embeddings|responses|/rerank|/score|/classify")
+ROUTE = re.compile(r"[./](completions|embeddings|responses)[.'\"]|/(rerank|score|classify)")
 OPENAI_CALL = re.compile(
     r"\.(chat\.completions|completions|embeddings|responses)\.(create|parse|stream)$"
 )
@@ -31,6 +31,11 @@ class Sent:
     line: int
     # Whether it is sent on every path, from a file that speaks to vLLM.
     is_sure: bool
+    keys: frozenset[str]  # Those of its value.
+
+    def is_form_of(self, other: "Sent") -> bool:
+        """Return whether the two say the same, as `guided_json` and `structured_outputs.json` do."""
+        return self.name.partition("_")[2] in other.keys
 
 
 @functools.lru_cache(maxsize=1)
@@ -39,7 +44,7 @@ def sent_by(project: Project) -> list[Sent]:
     for module in project.modules:
         text = project.text(module)
         names_vllm = "vllm" in text.lower()
-        may_send = "extra_body" in text or (names_vllm and ROUTE.search(text))
+        may_send = "extra_body" in text or ROUTE.search(text)
         if not (may_send and (tree := project.syntax(module))):
             continue
         parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
@@ -50,7 +55,8 @@ def sent_by(project: Project) -> list[Sent]:
                 above = [*_above(value, parents), *_above(call, parents)]
                 is_sure = is_for_vllm and not any(map(_is_branch, above))
                 place = module.path, value.lineno
-                found[(*place, name)] = Sent(endpoint, name, _literal(value), *place, is_sure)
+                keys = frozenset(key for key, _ in _entries(value, [tree]))
+                found[(*place, name)] = Sent(endpoint, name, _literal(value), *place, is_sure, keys)
     return list(found.values())
 
 
@@ -76,7 +82,8 @@ def _fields(
     if method and names_vllm:  # Elsewhere, OpenAI's own fields may well go to OpenAI.
         pairs += [(name, value) for name, value in given.items() if name not in OF_THE_LIBRARY]
     elif "json" in given and (url := next(iter(call.args), given.get("url"))):
-        if posted := fields.endpoint_of(ast.unparse(url).rstrip("'\"/")):
+        posted = fields.endpoint_of(address := ast.unparse(url).rstrip("'\"/"))
+        if posted and "https://" not in address:  # Such an address is a provider's.
             endpoint, pairs = posted, list(_entries(given["json"], scopes))
     yield from ((endpoint, name, value) for name, value in pairs)
 
@@ -115,11 +122,9 @@ def unknown_to(release: str, project: Project) -> Iterator[Break]:
             continue
         is_sure, meant = one.is_sure, nearest(one.name, declared, fields.NEAR)
         if known := fields.elsewhere(release, one.endpoint, one.name):
-            # A file that also has a field that only this release knows is written for both.
-            there = fields.declared_by(known.release, one.endpoint)
-            beside = {other.name for other in sent if other.file == one.file}
+            beside = (o for o in sent if o.file == one.file and o.name in declared)
             is_default = known.is_default(one.value)
-            if is_default or beside & declared.keys() - there.keys():
+            if is_default or any(one.is_form_of(o) or o.is_form_of(one) for o in beside):
                 continue
             is_sure, why = is_sure and is_default is False, known.sentence
         elif meant:
