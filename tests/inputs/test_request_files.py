@@ -18,6 +18,8 @@ ESCAPED = TEXT.replace("\\", "\\\\").replace("'", "\\'")
 FORMS = {
     "body": (TEXT, 1),
     "pretty": (f"\n{PRETTY}\n", 2),
+    "fenced body": (f"```json\n// One:\n{PRETTY}\n```", 3),
+    "commented": (f"# One:\n{TEXT}", 2),
     "list": (f"[\n{PRETTY}\n]", 2),
     "batch": (json.dumps({"custom_id": "a", "method": "POST", "url": CHAT, "body": BODY}), 1),
     "log": (json.dumps({"time": 1, "request": {"path": CHAT, "body": TEXT}}), 1),

@@ -1,6 +1,7 @@
 """A request's body: its shape, its parts by path, and what a report may show of it."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -135,6 +136,8 @@ def _shown(value: Any, key: str, is_text: bool, is_rule: bool) -> Any:
     if isinstance(value, list):
         is_ids = is_text and value and all(type(item) is int for item in value)
         return [1, 2, 3] if is_ids else [_shown(item, key, is_text, is_rule) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)  # A report is strict JSON.
     if not isinstance(value, str) or not value or value == IMAGE:
         return value
     if re.search(r"(?i)(key|authorization)$", key) or SECRET_NAME.search(key):

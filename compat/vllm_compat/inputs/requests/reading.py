@@ -35,6 +35,8 @@ TELLING_KEYS = {
     **dict.fromkeys(("instructions", "max_output_tokens", "tools", "stream"), "/v1/responses"),
     "input": "/v1/embeddings",
 }
+# The start of a blank line, a comment, or the fence around what was pasted.
+ASIDE = r"[ \t]*(#|//|```|$)"
 # Where logs and batch files keep a request's body, and its address.
 BODY_KEYS = ("body", "request_body", "json", "payload", "request")
 ADDRESS_KEYS = ("url", "path", "endpoint", "route")
@@ -119,7 +121,7 @@ def _read(found: RequestFile, path: Path) -> RequestFile:
 def _records(file: io.TextIOWrapper, name: Path) -> Iterator[tuple[int, Any]]:
     """Yield each record with its line. JSON Lines are read one at a time."""
     lines = enumerate(iter(lambda: file.readline(MAX_DOCUMENT), ""), 1)
-    filled = ((number, text) for number, text in lines if text.strip())
+    filled = ((number, text) for number, text in lines if not re.match(ASIDE, text))
     start, first = next(filled, (1, ""))
     if re.fullmatch(r"\s*\{.*\}\s*", first):
         for line, text in itertools.chain([(start, first)], filled):
@@ -128,10 +130,11 @@ def _records(file: io.TextIOWrapper, name: Path) -> Iterator[tuple[int, Any]]:
     text = "\n" * (start - 1) + first + file.read(MAX_DOCUMENT)
     if len(text) >= MAX_DOCUMENT:
         raise UsageError(f"{name} is over {MAX_DOCUMENT >> 20} MiB, which only JSON Lines may be.")
-    if first.lstrip()[:1] not in "[{":
+    if first.lstrip()[:1] not in ("[", "{"):
         yield from curl.records_in(text, name)
         return
-    # A list of records, or several after each other.
+    # A list of records, or several after each other. No line of JSON starts as those asides do.
+    text = re.sub(f"(?m)^{ASIDE}.*", "", text)
     opening, at, line = re.compile(r"[^\s,\[\]]"), 0, 1
     while found := opening.search(text, at):
         start = found.start()
