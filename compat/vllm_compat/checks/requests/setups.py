@@ -12,6 +12,7 @@ from vllm_compat.core.errors import Untested
 from vllm_compat.core.results import Outcome
 from vllm_compat.inputs.models import Model, label_names
 from vllm_compat.inputs.requests import bodies
+from vllm_compat.inputs.requests.curl import UNSET
 from vllm_compat.inputs.requests.fields import endpoint_of
 from vllm_compat.inputs.requests.reading import HttpRequest
 from vllm_compat.inputs.server_options import as_name
@@ -20,18 +21,21 @@ from ..flags import flag_words
 from .server import Setup
 
 # The options that bear on a request. None names code, a file or an address.
-BEARING = re.findall(
+OF_THE_MODEL = re.findall(
     r"\w+",
-    """
-    task runner convert max_model_len hf_overrides rope_scaling tokenizer_mode pooler_config
-    override_pooler_config limit_mm_per_prompt mm_processor_kwargs override_generation_config
-    enable_auto_tool_choice tool_call_parser reasoning_parser enable_reasoning response_role
+    """task runner convert max_model_len hf_overrides rope_scaling tokenizer_mode pooler_config
+    override_pooler_config limit_mm_per_prompt mm_processor_kwargs""",
+)
+OF_THE_ROUTES = re.findall(
+    r"\w+",
+    """enable_auto_tool_choice tool_call_parser reasoning_parser enable_reasoning response_role
     exclude_tools_when_tool_choice_none chat_template_content_format default_chat_template_kwargs
     trust_request_chat_template max_logprobs logprobs_mode return_tokens_as_token_ids
     enable_prompt_tokens_details enable_force_include_usage scheduling_policy
-    guided_decoding_backend structured_outputs_config
-    """,
+    guided_decoding_backend structured_outputs_config override_generation_config""",
 )
+BEARING = (*OF_THE_MODEL, *OF_THE_ROUTES)
+ANY_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 VARIABLES = ("VLLM_USE_V1", "VLLM_ENABLE_RESPONSES_API_STORE", "VLLM_MAX_N_SEQUENCES")
 # The kind of model that an endpoint needs. Any kind can tokenize.
 KINDS = {"embeddings": "embed", "pooling": "embed"}
@@ -99,7 +103,7 @@ def setup_for(cell: Cell, kind: str, context: Context, outcome: Outcome) -> Setu
     # A deployment whose model is not at hand still has its flags, which are most likely for chat.
     is_deployed = cell.deployment and kind == ("" if cell.model else "generate")
     flags, variables, names = _deployed(cell, context, outcome) if is_deployed else ([], {}, [])
-    if not (names and is_one_server(cell)):
+    if not (names and is_one_server(cell)) or _names(cell) == [UNSET]:
         names += _names(cell)
     template = cell.template.variants.get("default") if cell.template and not kind else None
     if kind:
@@ -110,6 +114,9 @@ def setup_for(cell: Cell, kind: str, context: Context, outcome: Outcome) -> Setu
         assert cell.model is not None
         model, options = cell.model, cell.model.options if not cell.deployment else {}
         flags += flag_words({name: value for name, value in options.items() if name in BEARING})
+        if cell.deployment and cell.deployment.last("--chat-template") and not template:
+            template = ANY_TEMPLATE
+            outcome.add_gap("template", "The deployment's template is not at hand.")
         if cell.tool_parser:
             flags += ["--enable-auto-tool-choice", "--tool-call-parser", cell.tool_parser]
     flags += ["--served-model-name", *(name.lstrip("-") or "-" for name in names)] * bool(names)
@@ -126,10 +133,11 @@ def _deployed(
         raise Untested("The release refuses the command, and no rewrite of it was taken.")
     for option in (option for option in reviewed.rewritten if option.flag):
         dest = reviewed.dests.get(option.name)
-        if dest in BEARING or (dest == "generation_config" and option.value in ("auto", "vllm")):
+        is_carried = dest in (BEARING if cell.model else OF_THE_ROUTES)
+        if is_carried or (dest == "generation_config" and option.value in ("auto", "vllm")):
             setting = option.setting and {option.flag[2:]: json.loads(option.setting)}
             flags += flag_words(setting) if setting else option.typed
-        elif dest not in CARRIED and (dest or as_name(option.name)) not in ELSEWHERE:
+        elif dest not in (*CARRIED, *BEARING) and (dest or as_name(option.name)) not in ELSEWHERE:
             left.append(option.name)
     if left:
         outcome.add_gap("options", f"It was checked without {', '.join(left)}.")

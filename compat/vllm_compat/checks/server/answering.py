@@ -27,7 +27,10 @@ SHOWN = 60
 def tokens(server: RunningServer, checkpoint: Checkpoint) -> Iterator[Answer]:
     for text in (*TEXTS[:2], CONVERSATIONS[1][-1]["content"]):
         ids = server.ask("/tokenize", prompt=text, add_special_tokens=True)["tokens"]
-        if ids not in (meant := checkpoint.readings(text, with_ends=True)):
+        meant = checkpoint.readings(text, with_ends=True)
+        if checkpoint.model.optional_json("sentence_bert_config.json").get("do_lower_case"):
+            meant = checkpoint.readings(text.lower(), with_ends=True) + meant
+        if ids not in meant:
             message = f"The server reads {text!r} as {ids}, and the checkpoint as {meant[0]}."
             advice = "See that it serves this checkpoint, without another --tokenizer."
             yield differs("tokenizer", message, server.curl, advice)
@@ -37,7 +40,7 @@ def tokens(server: RunningServer, checkpoint: Checkpoint) -> Iterator[Answer]:
 
 def template(server: RunningServer, checkpoint: Checkpoint) -> Iterator[Answer]:
     if checkpoint.template is None:
-        return
+        raise Untested("The checkpoint has no chat template.")
     for messages in CONVERSATIONS:
         try:
             text = checkpoint.render({"messages": messages})
@@ -121,10 +124,8 @@ def stopping(server: RunningServer, checkpoint: Checkpoint) -> Iterator[Answer]:
     yield differs("stop-token", message, server.curl, advice)
 
 
-def reasoning(server: RunningServer, checkpoint: Checkpoint | None) -> Iterator[Answer]:
+def reasoning(server: RunningServer) -> Iterator[Answer]:
     """A plain answer comes back as the answer, and any thinking apart from it."""
-    if checkpoint and checkpoint.template is None:
-        return
     for stream, way in WAYS.items():
         reply = chat(server, stream)
         has_ended = reply["finish_reason"] == "stop"
@@ -184,10 +185,8 @@ def tool_calls(server: RunningServer, checkpoint: Checkpoint) -> Iterator[Answer
     yield Gap("The model wrote no tool call in its template's form, whole and streamed.")
 
 
-def structured_output(server: RunningServer, checkpoint: Checkpoint | None) -> Iterator[Answer]:
+def structured_output(server: RunningServer) -> Iterator[Answer]:
     wanted = {"type": "json_schema", "json_schema": {"name": "colour", "schema": SCHEMA}}
-    if checkpoint and checkpoint.template is None:
-        return
     asked = [{"role": "user", "content": "Name a colour, as JSON."}]
     reply = chat(server, messages=asked, response_format=wanted, max_tokens=128)
     answer = "".join(reply["content"].split())

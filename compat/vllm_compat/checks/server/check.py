@@ -69,8 +69,8 @@ def _questions(cell: Cell, server: RunningServer, checkpoint: Checkpoint | None)
         found["stopping"] = bind(answering.stopping, server, checkpoint)
         found["tool-calls"] = bind(answering.tool_calls, server, checkpoint)
     if kind == "generate":
-        found["reasoning"] = bind(answering.reasoning, server, checkpoint)
-        found["structured-output"] = bind(answering.structured_output, server, checkpoint)
+        found["reasoning"] = bind(answering.reasoning, server)
+        found["structured-output"] = bind(answering.structured_output, server)
         found["adapters"] = bind(computing.adapters, server, checkpoint)
     if checkpoint and kind == "embed":
         found["embedding-size"] = bind(computing.embedding_size, server, checkpoint)

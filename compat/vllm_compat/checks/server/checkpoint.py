@@ -59,7 +59,9 @@ class Checkpoint:
 
     @property
     def template(self) -> str | None:
-        found = self.tokenizer["template"]
+        # A processor's template comes before the tokenizer's.
+        own = self.model.optional_json("chat_template.json").get("chat_template")
+        found = own or self.tokenizer["template"]
         return found.get("default") if isinstance(found, dict) else found
 
     def render(self, request: Json, template: str | None = None) -> str:

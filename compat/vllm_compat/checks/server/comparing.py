@@ -117,7 +117,9 @@ def _request(
     elif ours["error"] and not (theirs and theirs["error"]):
         said = "" if bodies.quotes(ours["error"], body) else f": {ours['error'][:300]}"
         yield fault("request", f"The server refuses a request with status {ours['status']}{said}")
-    elif other and theirs and bool(ours["error"]) == bool(theirs["error"]):
+    elif other and theirs and theirs["error"] and not ours["error"]:
+        yield fault("request", f"Only {other.url} refuses line {request.line}.", "warning")
+    elif other and theirs:
         for _, name, change in replies.reply_changes(theirs, ours):
             yield fault(
                 name, f"In {replies.kind_of(ours)}, {change}, against {other.url}.", "warning"
@@ -127,9 +129,13 @@ def _request(
             yield Gap(f"Both servers refuse the request on line {request.line}.")
         elif route.endswith("completions") and bare != body and _start(ours) != _start(theirs):
             # A token may flip by itself, but then it does so without the settings too.
-            if _start(ours) == _start(send(server, bare)) == _start(send(other, bare)):
-                names = ", ".join(key for key in body if key not in bare)
+            plain = _start(send(server, bare))
+            names = ", ".join(key for key in body if key not in bare)
+            if plain == _start(send(other, bare)) == _start(ours):
                 yield fault("request", f"{names} changes the answer on {other.url}, and not here.")
+            elif plain == _start(theirs):
+                message = f"{names} changes the answer here, and not on {other.url}."
+                yield fault("request", message, "warning")
 
 
 def _start(exchange: Exchange) -> str:

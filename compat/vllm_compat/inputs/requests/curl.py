@@ -10,6 +10,8 @@ from vllm_compat_worker.protocol import Json
 from ..deployments import shell
 from ..deployments.words import MAX_CHARACTERS, UNKNOWN, Source, Word
 
+# In place of a variable that the file does not set.
+UNSET = "x"
 DATA = re.compile(r"(?s)(?:-[sSvNLkif]*d|--(?:data(?:-raw|-binary|-ascii)?|json)(?:=|$))(.*)")
 ADDRESS = re.compile(rf"(?:https?://|[\w.-]+:\d|localhost|{UNKNOWN.pattern})\S*")
 HERE_DOCUMENT = re.compile(r"""(?ms)<<-?\s*['"]?(\w+)['"]?[^\n]*\n(.*?)^\s*\1$""")
@@ -48,4 +50,4 @@ def _body(data: Word, name: Path) -> object:
         text, line = read_text(name, "request body"), 1
     elif UNKNOWN.search(re.sub(r'"(?:[^"\\]|\\.)*"', "", text)):
         raise data.refuse("the body has a variable that the file does not set; write its value in")
-    return parse_json(UNKNOWN.sub("x", text), name, line)
+    return parse_json(UNKNOWN.sub(UNSET, text), name, line)
