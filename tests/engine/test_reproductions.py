@@ -41,13 +41,19 @@ PARSERS = (  # In test_tools.py.
     *("reasoning.lost", "reasoning.leaked"),
 )
 SERVERS = ("serve.flag", "serve.variable")  # In test_deployments.py.
+# In test_tokens.py and test_training.py.
+FINE_TUNES = ("tokens.differ", "sampling.defaults", "template.differs-from-training")
+# In test_requests.py. That of a running server is the `curl` command in its details.
+OVER_HTTP = ("request.refused", "request.ignored", "request.reply-changed")
+OVER_HTTP += ("request.default-changed", "server.differs")
 MAX_LINES = 60
 # The test itself is its reproduction.
 OWN_TEST = "test.failed"
 
 
 def test_no_code_is_left_out():
-    assert {*TEMPLATES, *CLIENTS, *ENGINES, *REHEARSALS, *PARSERS, *SERVERS, OWN_TEST} == set(CODES)
+    elsewhere = {*REHEARSALS, *PARSERS, *SERVERS, *FINE_TUNES, *OVER_HTTP}
+    assert {*TEMPLATES, *CLIENTS, *ENGINES, *elsewhere, OWN_TEST} == set(CODES)
 
 
 def failing(run, code, **cell):

@@ -33,7 +33,8 @@ def build(index):
     publish("tilelang", "1.0", requires=["compiler", "shared"])
     for version in ("1.0", "2.0", "3.0"):
         requires = ["torch==2.0", "tilelang", "shared", "transformers"]
-        publish("vllm", version, {"vllm.py": MEGABYTE}, requires)
+        # Each differs, since uv keeps equal files once.
+        publish("vllm", version, {"vllm.py": MEGABYTE + version}, requires)
 
     def build(version="1.0", device="cpu", **request):
         with building.use(Request(version, **request), print, device) as environment:

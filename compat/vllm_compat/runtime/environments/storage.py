@@ -105,7 +105,7 @@ def _drop_downloads(unwanted: set[tuple[str, str]]) -> None:
 
     uv itself can only forget all versions of a package at once.
     """
-    downloads = cache.root() / "uv"
+    downloads, dropped = cache.root() / "uv", set[int]()
     # Unlike pathlib's, this glob passes over a folder that another run removes meanwhile.
     for found in glob.glob("archive-*/*/*.dist-info", root_dir=downloads):
         info = downloads / found
@@ -115,7 +115,14 @@ def _drop_downloads(unwanted: set[tuple[str, str]]) -> None:
             discarded = info.parent.with_name(f"{info.parent.name}.discarded")
             with contextlib.suppress(FileNotFoundError):
                 info.parent.rename(discarded)
+                dropped.update(file.lstat().st_ino for file in discarded.rglob("*"))
                 shutil.rmtree(discarded, ignore_errors=True)
+    # uv also links each file into a store by content, where the last link would keep it on disk.
+    for found in glob.glob("files-*/*/*", root_dir=downloads) if dropped else ():
+        with contextlib.suppress(FileNotFoundError):
+            status = (downloads / found).lstat()
+            if status.st_ino in dropped and status.st_nlink == 1:
+                (downloads / found).unlink()
 
 
 def _public(version: str) -> str:
