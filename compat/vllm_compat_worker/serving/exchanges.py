@@ -23,7 +23,8 @@ def read_response(status: int, text: str) -> Exchange:
         reply = [json.loads(event) for event in events] if events else json.loads(text)
     parts = [part for part in (reply if isinstance(reply, list) else [reply]) if type(part) is dict]
     said = next((part["error"] for part in parts if part.get("error")), None)
-    if status >= 300 and said is None:
+    # Some releases send an error with status 200.
+    if said is None and (status >= 300 or any(part.get("object") == "error" for part in parts)):
         said = (parts[0].get("detail") or parts[0] if parts else text) or "no reason"
     said = said.get("message", said) if isinstance(said, dict) else said
     error = None if said is None else " ".join(str(said).split())
