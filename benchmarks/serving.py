@@ -21,6 +21,7 @@ import requests
 import vllm_compat
 from vllm_compat.runtime.index import projects
 from vllm_compat.runtime.index.wheels import RangeFile
+from vllm_compat.runtime.workers import SINGLE_THREADED
 from vllm_compat_worker.protocol import SETTINGS
 
 STARTUP_SECONDS = 600
@@ -70,6 +71,7 @@ def started(python: str, words: list[str], log_file: Path | None = None) -> Iter
     with tempfile.TemporaryDirectory() as site, open(log_file or Path(site, "log"), "w") as log:
         Path(site, "sitecustomize.py").write_text("import vllm_compat_worker.prepare\n")
         variables = {**os.environ, **SETTINGS, "PYTHONPATH": os.pathsep.join([site, *SEARCH_PATH])}
+        variables |= SINGLE_THREADED  # Threads that wait for a busy core are many times slower.
         server = subprocess.Popen(
             command, cwd=site, env=variables, stdout=log, stderr=log, start_new_session=True
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -139,7 +140,9 @@ class ScriptedServer:
                 base_url=f"{address}/v1", api_key="none", max_retries=0, http_client=self.http
             )
         self._app.state = State({**self._app_state, "args": kept, "server": mock.Mock()})
-        await call_by_names(part("init_app_state"), state=self._app.state, **known)
+        starting = call_by_names(part("init_app_state"), state=self._app.state, **known)
+        if inspect.isawaitable(starting):
+            await starting
 
 
 def compile_each_template_once() -> None:

@@ -14,7 +14,7 @@ from vllm_compat_worker.serving.exchanges import joined_reply
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 CONVERSATIONS = [
-    [{"role": "user", "content": "Say hello."}],
+    [{"role": "user", "content": "What is the capital of France?"}],
     [
         {"role": "user", "content": "What is 12 + 345?"},
         {"role": "assistant", "content": "It is 357."},
