@@ -11,6 +11,8 @@ from ..protocol import Exchange, Json
 
 # A release may fill both.
 REASONING_FIELDS = ("reasoning", "reasoning_content")
+# Under these, keys are tokens or the request's own words, and no part of a reply's form.
+DATA_KEYS = re.compile(r"(?s)(_logprobs\[\]|metadata|parameters|schema|logit_bias)\..*")
 # What is new in every request: ids that end in hexadecimal digits, and moments.
 RANDOM = re.compile(r"[0-9a-f]{8}[0-9a-f-]*$|(?<=[-_])[0-9a-f]{16,}")
 
@@ -85,8 +87,8 @@ def reply_shape(reply: Any) -> dict[str, set[str]]:
     names = {bool: "boolean", str: "text", list: "list", dict: "object", type(None): "null"}
     shape: dict[str, set[str]] = {"": {names.get(type(reply), "number")}}
     for path, value in leaves(reply).items():
-        path = re.sub(r"\[\d+\]", "[]", path)
-        shape.setdefault(path, set()).add(names.get(type(value), "number"))
+        path, within = DATA_KEYS.subn(r"\1", re.sub(r"\[\d+\]", "[]", path))
+        shape.setdefault(path, set()).add("object" if within else names.get(type(value), "number"))
         for step in re.finditer(r"[.\[]", path):
             shape.setdefault(path[: step.start()], set()).add(
                 "list" if step[0] == "[" else "object"

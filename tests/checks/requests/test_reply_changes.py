@@ -15,6 +15,7 @@ def answer(reply, status=200):
     [
         ({"a": [{"b": 1}]}, {"a": [{"b": 2.5, "c": 1}, {"b": 3}]}, []),
         ({"a": None}, {"a": "text"}, []),
+        ({"top_logprobs": [{" Friday.": -1}]}, {"top_logprobs": [{"b": -1}]}, []),
         ({"a": 1}, {"a": "1"}, ["`a` is text in place of number"]),
         ({"a": {"b": 1, "c": 2}}, {"a": None}, ["`a` is null in place of object"]),
         ({"a": {"b": 1, "c": 2}, "d": 1}, {"d": 1}, ["`a` is left out"]),

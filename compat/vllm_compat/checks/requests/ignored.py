@@ -68,8 +68,9 @@ def _weigh(trial: Trial, route: str, body: Json, path: Path) -> tuple[str, str]:
     name, value, other = name_of(path), bodies.value_at(body, path), trial.other
     if other and (effect := trial.effect_there(route, body, path)):
         # As with `best_of: 1`, the engine may be told what it would have done anyway.
-        if type(value) is int and value == 1 == len(effect):
-            return "warning", f"vLLM {other.release} passes it on, where 1 may be its default."
+        is_unset_there = other.fields(route).get(name) is None
+        if is_unset_there and value == 1 and len(effect) == 1:
+            return "warning", f"vLLM {other.release} passes it on, though it may be the default."
         return "error", f"vLLM {other.release} honours it."
     is_idle_there = other and name in other.fields(route) and not other.send(route, body)["error"]
     if name in trial.server.fields(route) or is_idle_there or path[0] == "messages":

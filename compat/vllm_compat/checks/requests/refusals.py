@@ -58,7 +58,8 @@ def report(trial: Trial, request: HttpRequest, body: Json) -> tuple[Finding | No
 
     least, _ = shrink(body, answer, smaller, same_refusal, MAX_SHRINKING)
     shown = same_refusal(bodies.shown(least))
-    said = str((shown or answer)["error"])[:MAX_MESSAGE]
+    # Some releases add the place in their source, which is a path of this machine.
+    said = str((shown or answer)["error"]).partition(' File "')[0][:MAX_MESSAGE]
     if not shown and bodies.quotes(said, body):
         said = "its reason is left out here, since it quotes the request."
     # Of two that are refused together, the one that the release names first.

@@ -45,7 +45,7 @@ class Elsewhere:
         if repr(value) == self.default or (value is not True and f"{value}.0" == self.default):
             return True
         # The handler then chooses, and such values are what it usually chooses.
-        is_neutral = value is not True and value in (0, 1, "", "auto")
+        is_neutral = value in (0, 1, "", "auto")
         return None if self.default == "None" and is_neutral else False
 
 
