@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import silent_faults
 from real_servers import serving
 from silent_faults import CHAT, EMBEDDER
 
@@ -253,3 +254,14 @@ def test_a_matrix_with_a_deployment(compat, tmp_path):
     run = compat("run", tmp_path / "matrix.toml")
     assert (errors(run, OLD, 1), errors(run, OLD, 2)) == ([], [("request.refused", "max_tokens")])
     assert "--ssl-keyfile" in run.cell()["not_covered"][0]["reason"]
+
+
+@pytest.mark.thorough
+def test_a_default_that_the_later_release_takes_from_the_checkpoint(compat, tmp_path):
+    folder = silent_faults.write(tmp_path, "chat-sound")
+    silent_faults.edit(folder / "generation_config.json", temperature=0.6)
+    file = write(tmp_path / "log", [chat(temperature=0.2), chat()])
+    run = compat("requests", file, "--model", folder, "--vllm", "0.6.6", "--vllm", OLD)
+    (finding,) = run.findings(run.cell(vllm=OLD), code="request.default-changed")
+    assert (finding["name"], finding["details"]["lines"]) == ("temperature", [2])
+    assert run.status == 0

@@ -136,3 +136,17 @@ def test_the_shipped_table_is_small_and_covers_what_it_should():
     ran = {Version(release).release[:2] for release in table.runs}
     assert {Version(release).release[:2] for release in series[-6:]} <= ran
     assert not any(path in text for path in ("/tmp/", "/root/", "/home/", "site-packages"))
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("guided_json", ["guided_json: request field", "0.3.3 to 0.11.2", "--vllm 0.11.2"]),
+        ("reasoning_content", ["reasoning_content: reply field", "0.7.1 to 0.15.1"]),
+        ("seed", ["--seed: server flag", "seed: request field"]),
+    ],
+)
+def test_a_field_of_a_request_or_a_reply(capsys, name, said):
+    assert main(["lookup", name]) == 0
+    printed = capsys.readouterr().out
+    assert [text for text in said if text not in printed] == []

@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model", dest="models", metavar="M", help="the model that is served (default: a stand-in)"
     )
     add("--deployment", dest="deployments", metavar="FILE", help="what starts the server")
+    add("--tool-parser", dest="tool_parsers", metavar="NAME", help="the server's, if it has one")
     options.add_common_arguments(parser, "latest, and a deployment's own")
     options.add_environment_arguments(parser)
 

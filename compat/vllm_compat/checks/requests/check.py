@@ -42,7 +42,7 @@ class RequestsCheck(Check):
         models = [m for m in axes.models if not (patterns.is_pattern(m.source) or m.sends_adapter)]
         parsers = [name for name in axes.tool_parsers if name not in (AUTO, NONE)]
         # A deployment's parser comes with its flags, and a stand-in has its own template.
-        parts = models, models and axes.templates, models and not axes.deployment and parsers
+        parts = models, models and axes.templates, not axes.deployment and parsers
         served: list[list[Any]] = [part or [None] for part in parts]
         for request in axes.environments:
             others = [other for other in ordered if other.vllm != request.vllm]
@@ -57,20 +57,23 @@ class RequestsCheck(Check):
         outcome = Outcome("pass", "Every request is answered, and no field is lost.")
         if not (groups := setups.assign(cell, outcome)):
             raise Untested(outcome.not_covered[0]["reason"])
-        try:
-            for kind, requests in groups.items():
+        for kind, requests in groups.items():
+            try:
                 _Run(cell, context, outcome, kind).judge(requests)
-        except Crash as crash:
-            blame.rule_out_machine(crash, "cpu")
-            raise Untested(f"The server did not get through the requests ({crash.type}).") from None
+            except (Crash, Untested) as stop:  # What was found before it stands.
+                reason = str(stop)
+                if isinstance(stop, Crash):  # Its message may quote a prompt.
+                    blame.rule_out_own_trouble(stop)
+                    reason = f"The server did not get through the requests ({stop.type})."
+                outcome.add_gap("request-fields", reason)
+                outcome.details[HINDERED] = True
+                if outcome.status == "pass":
+                    outcome.status, outcome.reason = "untested", reason
         if lines := cell.requests.passed_over:
             reason = f"Requests to other routes were not sent, such as that on line {lines[0]}."
             outcome.add_gap("routes", reason)
         if groups.keys() - {""}:
-            reason = (
-                "A stand-in took requests for which no model is named, so no limit of yours held."
-            )
-            outcome.add_gap("model", reason)
+            outcome.add_gap("model", "A stand-in without limits took the place of your model.")
         sent = [request for requests in groups.values() for request in requests]
         total, notes = sum(request.count for request in sent), []
         if total > len(sent):
@@ -80,7 +83,7 @@ class RequestsCheck(Check):
         )
         if names := ", ".join(dict.fromkeys(str(finding.name) for finding in idle)):
             notes.append(f"these fields change nothing: {names}")
-        outcome.covered = ["request-fields"]
+        outcome.covered = ["request-fields"] * (outcome.status != "untested")
         outcome.details.update(requests=total, sent=len(sent), notes=notes)
         outcome.details["baseline"] = cell.baseline and cell.baseline.vllm
         return outcome

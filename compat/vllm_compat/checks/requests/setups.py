@@ -117,8 +117,8 @@ def setup_for(cell: Cell, kind: str, context: Context, outcome: Outcome) -> Setu
         if cell.deployment and cell.deployment.last("--chat-template") and not template:
             template = ANY_TEMPLATE
             outcome.add_gap("template", "The deployment's template is not at hand.")
-        if cell.tool_parser:
-            flags += ["--enable-auto-tool-choice", "--tool-call-parser", cell.tool_parser]
+    if cell.tool_parser and model.kind == "generate":
+        flags += ["--enable-auto-tool-choice", "--tool-call-parser", cell.tool_parser]
     flags += ["--served-model-name", *(name.lstrip("-") or "-" for name in names)] * bool(names)
     return Setup(model, tuple(flags), variables, template, is_stand_in=bool(kind))
 

@@ -66,9 +66,14 @@ def requests(
 ) -> Iterator[Answer]:
     small = [r for r in file.requests if len(json.dumps(r.body)) <= MAX_BYTES]
     plain = [r for r in small if not bodies.media_in(r.body) and not _has_ids(r.body)]
+    # A log may be of several servers. If it names a model of this one's, only those count.
+    served = [entry["id"] for entry in server.models]
+    plain = [r for r in plain if r.body.get("model") in served] or plain
     chosen = sorted(plain, key=lambda request: -request.count)[:MAX_REQUESTS]
     if left := len(file.requests) - len(chosen) + len(file.passed_over):
-        yield Gap(f"{left} were not sent: at most {MAX_REQUESTS} are, and only short ones of text.")
+        yield Gap(
+            f"{left} were not sent: at most {MAX_REQUESTS} are, of text, short, and for this server."
+        )
     if dropped := sorted({key for r in chosen for key in UNSAFE if r.body.get(key)}):
         yield Gap(f"They were sent without {', '.join(dropped)}, to spare the server.")
     for request in chosen:
@@ -114,6 +119,8 @@ def _request(
     ours, theirs = send(server, body), other and send(other, body)
     if ours["status"] in CLOSED or (theirs and theirs["status"] in CLOSED):
         yield Gap(f"{route} is closed.")
+    elif ours["error"] and body.get("tool_choice") not in (None, "auto", "none"):
+        yield Gap(f"The call that line {request.line} requires may not fit into a short answer.")
     elif ours["error"] and not (theirs and theirs["error"]):
         said = "" if bodies.quotes(ours["error"], body) else f": {ours['error'][:300]}"
         yield fault("request", f"The server refuses a request with status {ours['status']}{said}")
