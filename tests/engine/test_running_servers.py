@@ -150,7 +150,9 @@ def test_other_pooling(ask):
 def test_an_adapter_that_is_not_applied(ask, samples):
     folder = samples("adapters")
     modules = [f"{name}={folder / name}" for name in ("sound", "other-prefix")]
-    with serving(OLD, folder / "base", "--enable-lora", "--lora-modules", *modules) as url:
+    with serving(
+        OLD, folder / "base", "--enable-lora", "--lora-modules", *modules, length=1024
+    ) as url:
         assert "'other-prefix' is not applied" in causes(ask(url))["adapter"]
         words = "--model", folder / "sound", "--real-weights", "--served-model-name"
         applied = ask(url, *words, "sound")

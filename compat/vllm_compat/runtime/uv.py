@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import tomli_w
@@ -12,6 +13,8 @@ from uv import find_uv_bin
 from vllm_compat.core import cache, processes
 from vllm_compat.core.secrets import scrub
 from . import uv_settings
+
+MAX_AVOIDED = 3
 
 
 def run(
@@ -36,3 +39,15 @@ def complaint(result: subprocess.CompletedProcess[str]) -> str:
         text = text[start.end() :]
     words = " ".join(re.sub(r"[╰├│─▶]", " ", text.partition("hint:")[0]).split())
     return scrub(words)[:700]
+
+
+def avoiding_unbuildable(wanted: Sequence[str], error: BaseException) -> list[str] | None:
+    """Return the requirements without the version that `error` failed to build, if it names one.
+
+    A dependency may lack a wheel in just one version, and need C libraries to build.
+    """
+    unbuilt = re.search(r"Failed to build `([\w.-]+)==([^`]+)`", str(error))
+    avoided = sum("!=" in requirement for requirement in wanted[-MAX_AVOIDED:])
+    if not (unbuilt and wanted) or avoided == MAX_AVOIDED:
+        return None
+    return [*wanted, f"{unbuilt[1]}!={unbuilt[2]}"]

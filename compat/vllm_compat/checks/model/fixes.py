@@ -14,7 +14,7 @@ from vllm_compat.core.results import COVERAGE
 from vllm_compat.inputs.models import Model
 from vllm_compat.matrix.cells import Cell
 from . import other_releases, pipeline
-from .answers import Answers, held_in
+from .answers import Answers, deciding_gaps_in, held_in
 from .checkpoint.scripts import REPAIRED, writing_small_copy
 from .merging import try_merge
 from .search import MAX_CHANGES, Run, Step, changes_for, search
@@ -99,8 +99,10 @@ class Runner:
             return None
         except NoVerdict:
             return None
-        if after and after.status == "error":
-            self.trouble = verdict(after.answers).reason
+        gaps = (
+            g for some in (after.answers if after else {}).values() for g in deciding_gaps_in(some)
+        )
+        self.trouble = next((gap.reason for gap in gaps if gap.status == "error"), self.trouble)
         return after
 
     def answers_for(self, cell: Cell) -> Answers:

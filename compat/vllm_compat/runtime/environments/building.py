@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import re
 import shutil
 import time
 from collections.abc import Iterator
@@ -29,7 +28,6 @@ from .storage import RECORD, Progress, folders, last_used, make_room, read
 LEAN_SUFFIX = "-cpu"
 UNPACKED_PER_BYTE = 2.4
 USUAL_DOWNLOAD = 4e9
-MAX_AVOIDED = 3
 PROGRESS_SECONDS = 30
 BYTECODE_DONORS = 3
 
@@ -107,7 +105,8 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Progre
             _stack(folder, Path(base.python).parents[1])
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
-        if narrower := _avoiding_unbuildable(request, error):
+        if extras := uv.avoiding_unbuildable(request.extras, error):
+            narrower = dataclasses.replace(request, extras=tuple(extras))
             with contextlib.suppress(Unsupported):  # The first error is then the cause.
                 return _build(narrower, folder, base, say)
         raise
@@ -119,18 +118,6 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Progre
     )
     write_atomically(folder / RECORD, json.dumps(dataclasses.asdict(environment)))
     return environment
-
-
-def _avoiding_unbuildable(request: Request, error: BaseException) -> Request | None:
-    """Return the request without the version that `error` failed to build, if it names one.
-
-    A client's dependency may lack a wheel in just one version, and need C libraries to build.
-    """
-    unbuilt = re.search(r"Failed to build `([\w.-]+)==([^`]+)`", str(error))
-    avoided = sum("!=" in extra for extra in request.extras[-MAX_AVOIDED:])
-    if not (unbuilt and request.extras) or avoided == MAX_AVOIDED:
-        return None
-    return dataclasses.replace(request, extras=(*request.extras, f"{unbuilt[1]}!={unbuilt[2]}"))
 
 
 def _stack(layer: Path, base: Path) -> None:

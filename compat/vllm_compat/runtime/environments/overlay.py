@@ -48,18 +48,24 @@ def build_overlay(
     folder = cache.section("sources") / f"overlay-{key}"
     with building(folder) as partial:
         if partial:
-            kinds = () if is_large else ("--only-binary", ":all:")
-            pins = _resolve(environment, wanted, cutoff, kinds)
-            if pins:
-                target = (
-                    "--target",
-                    str(partial),
-                    *kinds,
-                    *["--compile-bytecode"] * (not is_large),
-                )
-                _uv(wanted, "install", "--python", environment.python, "--no-deps", *target, *pins)
+            pins = _install(environment, wanted, cutoff, is_large, partial)
             (partial / PINS_FILE).write_text(json.dumps(pins))
     return Overlay(folder, tuple(json.loads((folder / PINS_FILE).read_bytes())))
+
+
+def _install(
+    environment: Environment, wanted: list[str], cutoff: str | None, is_large: bool, folder: Path
+) -> list[str]:
+    kinds = () if is_large else ("--only-binary", ":all:")
+    options = ["--python", environment.python, "--no-deps", "--target", str(folder), *kinds]
+    try:
+        if pins := _resolve(environment, wanted, cutoff, kinds):
+            _uv(wanted, "install", *options, *["--compile-bytecode"] * (not is_large), *pins)
+    except HarnessError as error:
+        if narrower := uv.avoiding_unbuildable(wanted, error):
+            return _install(environment, narrower, cutoff, is_large, folder)
+        raise
+    return pins
 
 
 def _resolve(
