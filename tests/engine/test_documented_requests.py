@@ -113,17 +113,29 @@ def test_verdicts_agree_with_a_real_server(compat, collected, tmp_path, newest, 
         "--load-format=dummy",
         *["--enable-log-requests"] * (release != "0.8.5"),
     ]
-    wrong, count = [], 0
-    with serving(release, hub.find(CHAT).folder(), *flags, length=2048, log=log) as url:
+    # A call that is required does not fit into so short an answer, so those get no verdict.
+    unjudged = re.findall(r"line (\d+)", str(run.cell()["not_covered"]))
+    wrong, count, urls = [], 0, []
+    with contextlib.ExitStack() as running:
 
         def observed(route, body):
-            start, response = log.stat().st_size, requests.post(url + route, json=body)
+            if not urls:
+                folder = hub.find(CHAT).folder()
+                urls.append(
+                    running.enter_context(serving(release, folder, *flags, length=2048, log=log))
+                )
+            start, response = log.stat().st_size, requests.post(urls[0] + route, json=body)
             answer = read_response(response.status_code, response.text)
             params = LOGGED.findall(log.read_bytes()[start:].decode())
             length = re.findall(r'"prompt_tokens":(\d+)', response.text)
+            if response.status_code == 500:  # The engine may have died of it.
+                running.close()
+                urls.clear()
             return answer["error"], params, length, reply_shape(answer["reply"]).keys()
 
         for line, record in enumerate(collected, 1):
+            if str(line) in unjudged:
+                continue
             route, body = record["url"], record["body"]
             found = [f for f in run.results["findings"] if line in f["details"]["lines"]]
             real = observed(route, body)
@@ -141,5 +153,7 @@ def test_verdicts_agree_with_a_real_server(compat, collected, tmp_path, newest, 
             wrong += [
                 (line, key, truth[key], real[0], body) for key in said if said[key] != truth[key]
             ]
-    print(f"{release}: {count - len(wrong)} of {count} verdicts on {len(collected)} requests agree")
+    print(
+        f"{release}: {count - len(wrong)} of {count} verdicts on {len(collected) - len(unjudged)} requests agree"
+    )
     assert not wrong, "\n".join(str(one)[:700] for one in wrong)

@@ -99,7 +99,7 @@ def _llamafactory(folder: Path, tokenizer: Any, training: Json) -> Encode:
         data_args=DataArguments(template=name, **settings),
         name=name,
     )
-    table.TEMPLATES[name] = kept
+    table.TEMPLATES.update({name: kept} if kept else {})
 
     def encode(messages: list[Json], tools: Any) -> tuple[Tokens, int]:
         system = messages.pop(0)["content"] if messages[0]["role"] == "system" else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import copy
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ class ScriptedExecutor(ModelScript):
 
     async def execute_model_async(self, work: Any) -> list[Any]:
         groups = work.seq_group_metadata_list
+        for group in (group for group in groups if group.is_prompt and group.sampling_params):
+            self._apply_rules(group.sampling_params.logits_processors or ())
         with self.keeping_failure():
             if groups and groups[0].pooling_params:
                 kind = part("PoolingSequenceGroupOutput", "sequence")
@@ -41,6 +44,14 @@ class ScriptedExecutor(ModelScript):
                 return [sequence.PoolerOutput(outputs=pooled)]
             step = part("SamplerOutput", "model_executor.layers.sampler")
             return [step(outputs=[self._next_tokens(group) for group in groups])]
+
+    def _apply_rules(self, processors: Iterable[Any]) -> None:
+        """Run a request's grammar for one step, since one that fails there ends the engine."""
+        size = self.engine.engine.model_config.get_vocab_size()
+        taken, self.received = self.received, []  # If one fails, the request was not taken.
+        for processor in processors:
+            processor([], torch.zeros(size))
+        self.received = taken
 
     def _next_tokens(self, group: Any) -> Any:
         sampling = group.sampling_params

@@ -143,7 +143,7 @@ def _fix_for(cell: Cell, outcome: Outcome, context: Context, aim: str | None = N
     served = cell.model.fingerprint, cell.template, digest(cell.conversations)
     key = "fix", cell.environment, served, cell.runnable, cell.for_gpu, aim
     fix, trouble = context.once(key, lambda: find_fix(cell, context, aim))
-    if trouble and not fix:
+    if trouble:
         outcome.details[HINDERED] = True
         outcome.details["notes"].append(f"not every fix could be tried. {trouble}")
     return fix

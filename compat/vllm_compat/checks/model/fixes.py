@@ -39,11 +39,11 @@ def find_fix(cell: Cell, context: Context, aim: str | None = None) -> tuple[Fix 
         for changes, max_changes in _rounds(start, context):
             found = search(start, changes, runner.rerun, max_changes)
             if found and found.status == "pass":
-                return _as_fix(cell, found), None
+                return _as_fix(cell, found), runner.bug
             unproven = unproven or found
     except (NoVerdict, OSError) as error:
         return None, str(error)
-    return _as_fix(cell, unproven) if unproven else None, runner.trouble
+    return _as_fix(cell, unproven) if unproven else None, runner.bug or runner.trouble
 
 
 def _rounds(start: Run, context: Context) -> Iterator[tuple[Iterable[Change], int]]:
@@ -74,6 +74,7 @@ class Runner:
     def __init__(self, cell: Cell, context: Context, aim: str | None) -> None:
         self.context, self._aim = context, aim
         self.trouble: str | None = None
+        self.bug: str | None = None  # One of ours is told even if a fix is found.
         self._request = engine_request(context, cell.environment)
         self._seen = {self._key(cell)}
 
@@ -99,10 +100,9 @@ class Runner:
             return None
         except NoVerdict:
             return None
-        gaps = (
-            g for some in (after.answers if after else {}).values() for g in deciding_gaps_in(some)
-        )
-        self.trouble = next((gap.reason for gap in gaps if gap.status == "error"), self.trouble)
+        for answers in after.answers.values() if after else ():
+            broken = (gap.reason for gap in deciding_gaps_in(answers) if gap.status == "error")
+            self.bug = next(broken, self.bug)
         return after
 
     def answers_for(self, cell: Cell) -> Answers:
