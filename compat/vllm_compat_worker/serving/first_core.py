@@ -8,6 +8,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
+import cloudpickle
 import torch
 from vllm import sequence
 from vllm.engine import async_llm_engine
@@ -50,7 +51,8 @@ class ScriptedExecutor(ModelScript):
         size = self.engine.engine.model_config.get_vocab_size()
         taken, self.received = self.received, []  # If one fails, the request was not taken.
         for processor in processors:
-            processor([], torch.zeros(size))
+            # The real server makes it in one process, and sends it to another.
+            cloudpickle.loads(cloudpickle.dumps(processor))([], torch.zeros(size))
         self.received = taken
 
     def _next_tokens(self, group: Any) -> Any:
