@@ -9,9 +9,19 @@ import zipfile
 import pytest
 
 import loopback
+from vllm_compat.inputs import advice, history, parsers
+from vllm_compat.inputs.requests import fields
 from vllm_compat.runtime.index import http, projects, settings
+from vllm_compat.triage import model_types, sources
 
 RELEASES = ("0.5.3", "0.8.4", "0.8.5", "0.9.0rc1", "0.10.0", "0.11.0")
+# These go by a release's number, which a test's index and the real one share.
+FROM_THE_INDEX = (
+    *(settings.configured, projects.releases, history.names_read_by),
+    *(parsers.names_in, parsers._by_series, fields.declared_by, fields.elsewhere),
+    *(advice._newest_definitions, advice.advised_for),
+    *(sources.files_with, sources.spells, model_types.tables),
+)
 
 
 class Index(loopback.Server):
@@ -78,8 +88,8 @@ class Handler(loopback.Handler):
 @pytest.fixture
 def forget():
     def clear():
-        settings.configured.cache_clear()
-        projects.releases.cache_clear()
+        for remembered in FROM_THE_INDEX:
+            remembered.cache_clear()
 
     yield clear
     clear()
