@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 
 import pytest
 
@@ -17,7 +18,10 @@ class Handler(loopback.Handler):
         self.server.seen.append((self.path, self.headers.get("Authorization")))
         self.rfile.read(int(self.headers.get("Content-Length") or 0))
         self.command = "GET"  # So that the body is sent.
-        super().do_GET()
+        if self.server.failures[:1] == ["slow"]:
+            time.sleep(10)
+        else:
+            super().do_GET()
 
     do_POST = do_GET
 
@@ -67,7 +71,7 @@ def test_down(ask):
 )
 def test_trouble_ends_the_asking(ask, server, trouble, said, after):
     server.failures = [*[None] * after, trouble]
-    assert said in ask(server.address, "--timeout", "0.2")
+    assert said in ask(server.address, "--timeout", "2" if trouble == "slow" else "60")
     assert len(server.seen) == after + 1
 
 
