@@ -19,6 +19,11 @@ RECORDS = [
         json.dumps(SWIFT),
         Training("ms-swift", "4.6.0", "chatml", None, {"system": "Hi"}),
     ),
+    (
+        "args.json",
+        json.dumps({**SWIFT, "system": "Hi 🙂"}),
+        Training("ms-swift", "4.6.0", "chatml", None, {"system": "Hi 🙂"}),
+    ),
     ("run.yaml", YAML, Training("llamafactory", None, "qwen3", None, {"enable_thinking": False})),
     ("README.md", CARD, Training("trl", "0.24.0")),
     ("training_args.bin", "PK..cllamafactory.hparams.training_args", Training("llamafactory")),

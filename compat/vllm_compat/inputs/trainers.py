@@ -1,5 +1,6 @@
 """How a model was trained: as the user says, or as the files that its trainer left say."""
 
+import json
 import os
 import re
 from dataclasses import dataclass, field
@@ -96,7 +97,7 @@ def _with_settings(trainer: str, arguments: dict[str, Any], version: object) -> 
 def _mapping(path: Path) -> dict[str, Any]:
     """Return a YAML or JSON file's keys. One that has none is no trainer's."""
     try:
-        value = yaml.safe_load(_text(path))
+        value = (json.loads if path.suffix == ".json" else yaml.safe_load)(_text(path))
     except (yaml.YAMLError, ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
