@@ -144,6 +144,6 @@ def _fix_for(cell: Cell, outcome: Outcome, context: Context, aim: str | None = N
     key = "fix", cell.environment, served, cell.runnable, cell.for_gpu, aim
     fix, trouble = context.once(key, lambda: find_fix(cell, context, aim))
     if trouble:
-        outcome.details[HINDERED] = True
+        outcome.details.update({} if fix else {HINDERED: True})
         outcome.details["notes"].append(f"not every fix could be tried. {trouble}")
     return fix
