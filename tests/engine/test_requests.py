@@ -39,7 +39,7 @@ SOUND = {
     "streamed": chat(stream=True, stream_options={"include_usage": True}),
 }
 BROKEN = {
-    "schema": chat(guided_json=SCHEMA),
+    "schema": chat(guided_json=SCHEMA, guided_whitespace_pattern=" "),
     "wrapped": chat(extra_body={"top_k": 3}),
     "nested": chat(
         stream=True, stream_options={"include_usage": True, "continous_usage_stats": True}
@@ -108,9 +108,11 @@ def test_a_field_that_moved_is_rewritten_in_both_directions(run, newest):
         assert finding["fix"]["request"] == bodies[other - 1] | placeholder
         assert finding["fix"]["verified"]
         assert finding["details"]["rollout"] == bodies[1] | bodies[2] | placeholder
-    (schema,) = on_line(run, newest, LINES["schema"], severity="error")
+    rules = {"json": SCHEMA, "whitespace_pattern": " "}
+    (schema,) = on_line(run, newest, LINES["schema"], name="guided_json")
     assert schema["fix"]["verified"]
-    assert schema["fix"]["request"]["structured_outputs"] == {"json": SCHEMA}
+    for body in (schema["fix"]["request"], schema["details"]["rollout"]):
+        assert body["structured_outputs"] == rules
 
 
 @pytest.mark.parametrize(

@@ -99,6 +99,7 @@ def _default_changes(
         is_derived = name == "max_tokens" and (
             ids[0] != ids[1] or any("_tokens" in k for k in body)
         )
-        if not (is_alike or is_derived) and isinstance(was, int | float):
+        is_parsers = type(was) is bool and "tools" in body  # A tool parser sets what it needs.
+        if not (is_alike or is_derived or is_parsers) and isinstance(was, int | float):
             test = f'answer["engine"][0]["params"][{name!r}] == {was!r}'
             yield name, f"{name} {json.dumps(now)} in place of {json.dumps(was)}", test

@@ -22,6 +22,12 @@ class Rewrite:
         steps = (f"`{name_of(old)}` as `{name_of(new)}`" for old, new in self.moves)
         return f"Send {', and '.join(steps)}."
 
+    def undone(self, body: Json) -> Json:
+        """Return the body without the values in their new places."""
+        for _, new in self.moves:
+            body = bodies.without(body, new)
+        return body
+
     def beside(self, body: Json) -> Json:
         """Return the body with each value in both places."""
         for old, new in self.moves:

@@ -69,22 +69,21 @@ class Trial:
             summary = f"Leave `{name_of(path)}` out{lost}. No other field was found to replace it."
             shown = bodies.shown(bodies.without(new, path))
             return Fix(summary, None, None, None, request=shown).attach(finding, self.outcome)
-        bare, summary = new, rewrite.summary
-        for _, place in rewrite.moves:
-            bare = bodies.without(bare, place)
+        bare, summary = rewrite.undone(new), rewrite.summary
         # No release honours these, so the right form's effect is all there is to see.
         is_misspelt = rewrite.moves[0][1] == rewriting.near_miss(server, route, path)
         is_verified = is_misspelt or all(old[1:] == place for old, place in rewrite.moves)
         if other and meant:
             is_verified = rewriting.is_same_effect(server.difference(route, new, bare), meant)
-            moved = bodies.without(both := rewrite.beside(body), path)
-            if other.difference(route, both, body) or server.difference(route, both, moved):
+            both = rewrite.beside({**new, **body})  # Each release must pass over the other's form.
+            is_heeded = other.difference(route, both, rewrite.undone(both))
+            if is_heeded or server.effect(route, both, path) or server.send(route, both)["error"]:
                 summary += f" No one body was found for both {other.release} and this release."
             else:
                 finding.details["rollout"] = bodies.shown(both)
                 summary += f" With both forms, one body serves {other.release} and this release."
         elif not is_verified:
-            summary += " To verify that, add a release that honours the field with --vllm."
+            summary += " Only beside a --vllm that honours this request can that be verified."
         script = server.script(route, bodies.shown(new))
         script.add(ANSWERED, f"assert {differs_from(bare)}")
         fix = Fix(summary, None, None, script, is_verified=is_verified, request=bodies.shown(new))
