@@ -15,9 +15,9 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import requests
 from packaging.version import Version
 
-import requests
 import vllm_compat
 from vllm_compat.runtime.index import projects
 from vllm_compat.runtime.index.wheels import RangeFile

@@ -8,10 +8,10 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import requests
 from real_servers import SERVING, serving
 from silent_faults import CHAT
 
-import requests
 from vllm_compat.core.errors import UsageError
 from vllm_compat.inputs import hub
 from vllm_compat.inputs.requests import bodies, curl

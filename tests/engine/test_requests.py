@@ -7,15 +7,15 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import requests
 import silent_faults
 from real_servers import serving
 from silent_faults import CHAT, EMBEDDER
 
-import requests
 from vllm_compat.inputs import hub
 
 OLD = "0.8.5"
-BATCH = Path(__file__).parents[1] / "requests/batch.jsonl"
+BATCH = Path(__file__).parents[1] / "request_files/batch.jsonl"
 SECRET = "the launch is on Friday"
 MESSAGES = [{"role": "user", "content": SECRET}]
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}

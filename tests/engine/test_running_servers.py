@@ -11,7 +11,7 @@ from silent_faults import CHAT, EMBEDDER, RERANKER, edit
 from vllm_compat.inputs import hub
 
 OLD = "0.8.5"
-BATCH = Path(__file__).parents[1] / "requests/batch.jsonl"
+BATCH = Path(__file__).parents[1] / "request_files/batch.jsonl"
 CALLING = Path(__file__).parents[2] / "matrices/templates/calling.jinja"
 TOOLS = ("--chat-template", CALLING, "--enable-auto-tool-choice", "--tool-call-parser")
 FEW_DOZEN = 36
