@@ -64,6 +64,11 @@ def leaves(value: Any, path: str = "") -> Json:
     return {key: leaf for name, inner in parts.items() for key, leaf in leaves(inner, name).items()}
 
 
+def without_indexes(path: str) -> str:
+    """Return the path that all of a list's items share, such as "choices[].text"."""
+    return re.sub(r"\[\d+\]", "[]", path)
+
+
 def changes(first: Exchange, second: Exchange) -> Json:
     """Return what the first has and the second has not, in the engine or in the reply, by path."""
 
@@ -87,7 +92,7 @@ def reply_shape(reply: Any) -> dict[str, set[str]]:
     names = {bool: "boolean", str: "text", list: "list", dict: "object", type(None): "null"}
     shape: dict[str, set[str]] = {"": {names.get(type(reply), "number")}}
     for path, value in leaves(reply).items():
-        path, within = DATA_KEYS.subn(r"\1", re.sub(r"\[\d+\]", "[]", path))
+        path, within = DATA_KEYS.subn(r"\1", without_indexes(path))
         shape.setdefault(path, set()).add("object" if within else names.get(type(value), "number"))
         for step in re.finditer(r"[.\[]", path):
             shape.setdefault(path[: step.start()], set()).add(

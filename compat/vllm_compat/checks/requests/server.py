@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,7 +17,7 @@ from vllm_compat.inputs.requests import bodies
 from vllm_compat.runtime.workers import Worker
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import SERVER, Exchange, Json
-from vllm_compat_worker.serving.exchanges import changes
+from vllm_compat_worker.serving.exchanges import changes, without_indexes
 
 EXTRA_BYTES = 8 * 2**30
 
@@ -80,12 +79,14 @@ class Server:
         """Return what the engine or the client gets otherwise for `body` than for `other`."""
         found = changes(first := self.send(route, body), self.send(route, other))
         # What differs between two equal requests would make every field seem to have an effect.
-        if found and (key := (route, frozenset(map(_general, found)))) not in self._seen:
+        if found and (key := (route, frozenset(map(without_indexes, found)))) not in self._seen:
             self._seen.add(key)
             self._unsettled.update(
-                map(_general, changes(first, self._post(route, json.dumps(body))))
+                map(without_indexes, changes(first, self._post(route, json.dumps(body))))
             )
-        return {path: v for path, v in found.items() if _general(path) not in self._unsettled}
+        return {
+            path: v for path, v in found.items() if without_indexes(path) not in self._unsettled
+        }
 
     def effect(self, route: str, body: Json, path: bodies.Path) -> Json:
         rest = bodies.without(body, path, keeps_holder=True)
@@ -111,7 +112,3 @@ class Server:
             "answer = post_json(server, route, body)",
             'print(answer["status"], answer["reply"])',
         )
-
-
-def _general(path: str) -> str:
-    return re.sub(r"\[\d+\]", "[]", path)

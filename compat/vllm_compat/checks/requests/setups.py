@@ -55,13 +55,14 @@ def assign(cell: Cell, outcome: Outcome) -> dict[str, list[HttpRequest]]:
     """Return the requests as they are sent, by kind of stand-in, or under "" for the cell's model."""
     assert cell.requests is not None
     model, groups = cell.model, dict[str, list[HttpRequest]]()
+    takes_all = model and is_one_server(cell)
     for request in cell.requests.requests:
         route, body = request.route, bodies.with_own_images(request.body)
-        if model and request.is_route_guessed and route == "/v1/embeddings" and is_one_server(cell):
+        if model and takes_all and request.is_route_guessed and route == "/v1/embeddings":
             route = FOR_INPUT.get(model.kind, route)
         kind = KINDS.get(endpoint_of(route) or "", "generate")
         fits = model and ("token" in route or (kind == "generate") == (model.kind == "generate"))
-        kind = "" if fits or (model and is_one_server(cell)) else kind
+        kind = "" if fits or takes_all else kind
         unsent = bodies.media_in(body) - (set() if kind else {"image_url"})
         if unsent := unsent | {key for key in ["previous_response_id"] if body.get(key)}:
             hint = "; name its model with --model" * (unsent == {"image_url"})

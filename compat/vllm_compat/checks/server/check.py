@@ -56,11 +56,8 @@ class ServerCheck(Check):
 
 def _questions(cell: Cell, server: RunningServer, checkpoint: Checkpoint | None) -> Questions:
     """Return the questions that apply, in order, by the name under which they are covered."""
-    kind, other, bind = (
-        cell.model.kind if cell.model else _kind_of(server),
-        cell.against,
-        functools.partial,
-    )
+    kind = cell.model.kind if cell.model else _kind_of(server)
+    other, bind = cell.against, functools.partial
     found: Questions = {}
     if checkpoint:
         found["tokens"] = bind(answering.tokens, server, checkpoint)
