@@ -6,6 +6,7 @@ MARKER = re.compile(
     r"<[|｜][^<>\s]{1,40}>|</?[A-Za-z_][\w:.▁-]{0,40}\|?>|\[/?[A-Z_]{3,40}\]|◁/?\w{1,40}▷|｜\w{1,40}｜"
 )
 CLOSING = re.compile(r"^[<\[◁]\|?/|^<\w+\|>|(?<![a-z])(?:end|suffix)(?![a-z])", re.IGNORECASE)
+SIDE = re.compile(r"[\W_]|start|begin|prefix|end|suffix", re.IGNORECASE)
 THINKING = re.compile(r"think|thought|reason", re.IGNORECASE)
 # OpenAI's format for gpt-oss, which vLLM reads with a library of its own and no template.
 HARMONY = ("<|start|>", "<|channel|>", "<|message|>")
@@ -29,6 +30,12 @@ def last_in(text: str) -> str | None:
     """Return the marker with which the text ends."""
     found: list[str] = MARKER.findall(text)
     return found[-1] if found and text.rstrip().endswith(found[-1]) else None
+
+
+def closing_of(opening: str, text: str) -> str | None:
+    """Return the marker in the text that closes this one."""
+    ends = filter(CLOSING.search, MARKER.findall(text))
+    return next((end for end in ends if SIDE.sub("", end) == SIDE.sub("", opening)), None)
 
 
 def thinking_pair(source: str) -> tuple[str, str] | None:

@@ -1,5 +1,6 @@
 """A template, and the tokenizers with which it may be served."""
 
+import copy
 import functools
 import re
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from vllm_compat.inputs.templates import choose_variant, template_of
 from vllm_compat.matrix.cells import Cell
 from vllm_compat_worker.protocol import WORD, TokenizerDesign, Written
 from vllm_compat_worker.serving.differences import reply_differences
-from . import markers
+from . import instructions, markers
 from .server import BLANK, Parsers, Server, Setup
 from .turns import ANSWER, PLAIN_CALL, QUESTION, REASONING, turn_of, unusual_calls
 from .writing import Writer
@@ -47,10 +48,20 @@ class Subject:
         self.writer = functools.cache(self._writer)
         self.generated = functools.cache(self._generated)
 
-    def _writer(self, with_tools: bool) -> Writer:
+    def copying_past_calls(self) -> "Subject":
+        """Return the subject whose model writes calls as past ones are printed."""
+        other = copy.copy(self)
+        other.writer = functools.cache(functools.partial(other._writer, obeys_prompt=False))
+        other.generated = functools.cache(other._generated)
+        return other
+
+    def _writer(self, with_tools: bool, obeys_prompt: bool = True) -> Writer:
         source = choose_variant(self._variants, {"tools": [] if with_tools else None}) or ""
         folder = self.model_folder.folder if self.model_folder else self.server.generated(BLANK)
-        return Writer(source, functools.partial(self.server.render, folder), with_tools)
+        writer = Writer(source, functools.partial(self.server.render, folder), with_tools)
+        if with_tools and obeys_prompt:
+            writer.form = instructions.other_form(writer.prompt, writer.plain_call)
+        return writer
 
     def tokenizers(self, with_tools: bool) -> list[Tokenizer]:
         if self.model_folder:

@@ -44,6 +44,12 @@ class Trial:
         return next((fault for fault in faults if fault.is_error), None)
 
     @functools.cached_property
+    def unread_call(self) -> ReplyFault | None:
+        """The error with which a plain call fails even when it is not streamed."""
+        faults = self.faults_of(self.plain_cases[0], (WHOLE,))
+        return next((f for f in faults if f.evidence.aspect in VITAL_TO_CALLS), None)
+
+    @functools.cached_property
     def plain_faults(self) -> list[ReplyFault]:
         ways = (WHOLE, ONE) if self.error else (WHOLE, ONE, SEVERAL, ALL)
         return _distinct([f for case in self.plain_cases for f in self.faults_of(case, ways)])

@@ -14,15 +14,19 @@ from vllm_compat.core.results import Outcome
 from vllm_compat.inputs.parsers import AUTO, FLAGS, NONE, first_release
 from vllm_compat.matrix.cells import Cell
 from vllm_compat_worker.protocol import Json, Reply
-from . import markers, scripts, tokenizer_faults
+from . import instructions, markers, scripts, tokenizer_faults
 from .faults import ReplyFault
 from .search import Found, Search, is_broken
 from .server import Parsers, Server
 from .subject import Subject
 from .trial import NOT_SHOWN, Trial
-from .turns import ANSWER, PLAIN_CALL, REASONING, turn_of
+from .turns import ANSWER, REASONING, turn_of
 
 GENERATED = "its tokenizer is generated from its markers; name the model to check its own"
+NO_OTHER = "no other parser of this release was found to fit"
+NO_GUESS = "no other tool parser is offered, since the template leaves the form of a call in doubt"
+ONLY_PAST = "calls work as the template prints past ones, but not as its prompt asks for them"
+ONLY_INSTRUCTED = "calls work as the prompt asks for them, but not as the template prints past ones"
 MAX_NAMES = 5
 
 
@@ -42,21 +46,23 @@ class Judgement:
         wanted, unshown = self._shown()
         self.subject.require_control(wanted.tool is not None)
         self.notes += [] if self.subject.model_folder else [GENERATED]
-        trial = self._choose(wanted) if AUTO in vars(wanted).values() else self.search.best(wanted)
+        trial = self._choose(self.search, wanted)
         if not self.subject.model_folder and is_broken(trial) and not _answers(trial):
             raise Untested(
                 f"With a generated tokenizer, {trial.parsers} cannot run at all: "
                 f"{trial.error and trial.error.message}. Name the model, to use its own."
             )
-        faults, remedy = trial.faults, None
-        if trial.error and AUTO not in vars(wanted).values():
-            remedy = self._other_parsers(trial.parsers, trial.error)
-            self.notes += [] if remedy else ["no other parser of this release was found to fit"]
+        trial, faults, keeps_tool = self._weigh_forms(trial, wanted)
+        error, remedy = next((fault for fault in faults if fault.is_error), None), None
+        if error and AUTO not in vars(wanted).values():
+            remedy = self._other_parsers(trial, error, keeps_tool)
+            self.notes += [] if remedy else [NO_GUESS if keeps_tool else NO_OTHER]
         for fault in faults:
             self._report(trial, fault, remedy if fault.is_error else None)
         if self.outcome.status == "pass":
             self.outcome.reason = f"No error in {trial.replies} replies."
-            self.outcome.covered = ["tool-calls"] * bool(trial.parsers.tool)
+            is_unsure = any(gap["name"] == "call-form" for gap in self.outcome.not_covered)
+            self.outcome.covered = ["tool-calls"] * bool(trial.parsers.tool and not is_unsure)
             self.outcome.covered += ["reasoning"] * bool(trial.reasoning_field)
             if unshown:
                 self.outcome.status, self.outcome.reason = "untested", unshown
@@ -89,8 +95,7 @@ class Judgement:
         """Return the parsers for which the template shows something, and why any is left out."""
         wanted, unshown = self.wanted, None
         writer = self.subject.writer(wanted.tool is not None)
-        thought = REASONING if writer.must_think(None) else ""
-        if wanted.tool and not writer.write(turn_of(PLAIN_CALL, reasoning=thought)):
+        if wanted.tool and not writer.plain_call:
             cause = f" ({writer.crash})" if writer.crash else ""
             unshown = f"The template does not show how the model writes a tool call{cause}."
             wanted, writer = dataclasses.replace(wanted, tool=None), self.subject.writer(False)
@@ -119,40 +124,77 @@ class Judgement:
             raise Untested(unshown)
         return wanted, unshown
 
-    def _choose(self, wanted: Parsers) -> Trial:
+    def _weigh_forms(self, trial: Trial, wanted: Parsers) -> tuple[Trial, list[ReplyFault], bool]:
+        """Return the trial that counts, its faults, and whether another tool parser is a guess.
+
+        A model may obey the prompt or copy past calls, so a parser fails only if it reads neither.
+        """
+        if not trial.parsers.tool:
+            return trial, trial.faults, False
+        writer, unread = trial.writer, trial.unread_call
+        if demand := instructions.unmet_demand(writer.prompt, writer.plain_call):
+            gap = f"The prompt says {demand!r}, and no call could be written that way."
+            self.outcome.add_gap("call-form", gap)
+            why = "calls fail in the one form that was tried, though the prompt asks for another"
+            excused = unread if unread and unread.evidence.aspect != "start" else None
+            return trial, [_as_warning(f, why) if f == excused else f for f in trial.faults], True
+        if not writer.form:
+            return trial, trial.faults, False
+        past = self._with_past_calls(wanted if unread else trial.parsers)
+        if past and trial.error and not (past.unread_call if unread else past.error):
+            self._report(trial, _as_warning(unread or trial.error, ONLY_PAST), None)
+            self.outcome.add_gap("call-form", "Calls work only if the model ignores its prompt.")
+            return past, past.faults, True
+        if past and past.unread_call and not unread:
+            self._report(past, _as_warning(past.unread_call, ONLY_INSTRUCTED), None)
+        self.notes.append(f"calls were written as the prompt instructs: {writer.plain_call!r}")
+        return trial, trial.faults, not unread
+
+    def _with_past_calls(self, wanted: Parsers) -> Trial | None:
+        """Return the trial in which the model copies past calls, if they can be tried."""
+        subject = self.subject.copying_past_calls()
+        with contextlib.suppress(Untested):  # The parser's grammar may forbid that form.
+            if subject.writer(True).plain_call:
+                return self._choose(Search(subject), wanted)
+        return None
+
+    def _choose(self, search: Search, wanted: Parsers) -> Trial:
         """Return the trial of the best parsers, or else one that shows what happens without them."""
-        found = self.search.find(wanted)
+        if AUTO not in vars(wanted).values():
+            return search.best(wanted)
+        found = search.find(wanted)
         if found is None and wanted == Parsers(AUTO) and self.subject.writer(True).may_think(None):
-            found = self.search.find(Parsers(AUTO, AUTO))
+            found = search.find(Parsers(AUTO, AUTO))
         if found:
             self.outcome.details.update(serve=self._flags(found.trial), parsers=found.fitting)
             self.notes.insert(0, f"serve it with {self._flags(found.trial)}.{_alternatives(found)}")
-            if unjudged := [*dict.fromkeys(p.tool for p in self.search.undecided if p.tool)]:
+            if unjudged := [*dict.fromkeys(p.tool for p in search.undecided if p.tool)]:
                 self.notes.append(f"these tool parsers could not be judged: {_some(unjudged)}")
             return found.trial
-        if self.search.undecided:
-            stop = next(iter(self.search.undecided.values()))
+        if search.undecided:
+            stop = next(iter(search.undecided.values()))
             raise Untested(f"No parser was found to fit, and not all could be judged. {stop}")
-        return self.search.nearest(wanted)
+        return search.nearest(wanted)
 
-    def _other_parsers(self, tried: Parsers, fault: ReplyFault) -> Found | None:
+    def _other_parsers(self, trial: Trial, fault: ReplyFault, keeps_tool: bool) -> Found | None:
         """Find parsers with which no plain case fails, changing as few as possible."""
-        tool, reasoning = tried.tool, tried.reasoning
-        writer = self.subject.writer(tool is not None)
+        tool, reasoning = trial.parsers.tool, trial.parsers.reasoning
+        writer, may_change = trial.writer, bool(tool) and not keeps_tool
         thinks = any(map(writer.may_think, writer.modes))
-        choices = [Parsers(AUTO, reasoning)] * bool(tool)
+        choices = [Parsers(AUTO, reasoning)] * may_change
         if thinks or reasoning:
             other = Parsers(tool, AUTO if thinks else None)
             choices.insert(0 if fault.evidence.is_about_reasoning else len(choices), other)
-            choices += [Parsers(AUTO, other.reasoning)] * bool(tool)
-        return next(filter(None, map(self.search.find, choices)), None)
+            choices += [Parsers(AUTO, other.reasoning)] * may_change
+        search = self.search if trial.subject is self.subject else Search(trial.subject)
+        return next(filter(None, map(search.find, choices)), None)
 
     def _flags(self, trial: Trial) -> str:
         return shlex.join(self.server.flags(trial.parsers))
 
     def _report(self, trial: Trial, fault: ReplyFault, remedy: Found | None) -> None:
         exchange, parsers, source = fault.evidence, trial.parsers, self.subject.source
-        message, layer, name = f"With {parsers}, {fault.message}.", "vllm", parsers.tool
+        message, layer, name = f"With {parsers}, {fault.message}.", fault.layer, parsers.tool
         if exchange.is_about_reasoning or not parsers.tool:
             name = parsers.reasoning
         if is_best := fault.is_error and AUTO in vars(self.wanted).values():
@@ -187,6 +229,13 @@ class Judgement:
             summary = f"Serve it with {remedy.trial.parsers}.{_alternatives(remedy)}"
             script = scripts.for_fault(remedy.trial, fault, is_fix=True)
             Fix(summary, None, self._flags(remedy.trial), script).attach(finding, self.outcome)
+
+
+def _as_warning(fault: ReplyFault, why: str) -> ReplyFault:
+    written = fault.evidence.written
+    call = written["text"].removeprefix(written["thinking"]).strip()
+    message = f"{why} ({call!r}): {fault.message}"
+    return dataclasses.replace(fault, message=message, severity="warning", layer="template")
 
 
 def _as_message(reply: Reply) -> Json:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from vllm_compat.core.crash import Crash
 from vllm_compat_worker.protocol import Json, Turn, Written
-from . import markers
+from . import instructions, markers
 from .turns import ANSWER, PLAIN_CALL, QUESTION, REASONING, tools_for, turn_of
 
 SWITCH = re.compile(r"\b(?:\w*think\w*|enable_reason\w*)\b")
@@ -55,9 +55,21 @@ class Writer:
         self.crash: Crash | None = None  # Of the last rendering.
         self._texts: dict[str, str | Crash] = {}
         self._switch: str | None = None
+        # Set where calls are written as the prompt instructs, and past ones are printed otherwise.
+        self.form: instructions.Form | None = None
         self._spelling = max(SPELLINGS, key=self._merit)
         names = sorted(set(SWITCH.findall(source)), key=lambda name: ("enable" not in name, name))
         self._switch = next(filter(self._is_switch, names), None)
+
+    @property
+    def prompt(self) -> str:
+        return self._text(self.request(turn_of(), None)) or ""
+
+    @property
+    def plain_call(self) -> str:
+        """The text of a plain call, which is empty if the template does not show one."""
+        written = self.write(turn_of(PLAIN_CALL, reasoning=REASONING * self.must_think(None)))
+        return written["text"] if written else ""
 
     def request(self, turn: Turn, thinking: bool | None) -> Json:
         request: Json = {"messages": [{"role": "user", "content": QUESTION}]}
@@ -113,6 +125,10 @@ class Writer:
 
     def _continuation(self, turn: Turn, thinking: bool | None) -> str | None:
         request = self.request(turn, thinking)
+        if self.form and turn["calls"]:
+            if turn["text"] or not (calls := self.form.write(turn["calls"])):
+                return None
+            turn = {**turn, "text": calls, "calls": []}
         prompt, whole = self.prompt_end(thinking), self._text(request, turn)
         if prompt is None or QUESTION not in (whole or ""):
             return None
