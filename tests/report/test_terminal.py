@@ -43,14 +43,16 @@ def test_a_warning_takes_a_line_until_more_is_asked_for(tmp_path):
 
 def test_what_a_pass_left_open_is_said_without_asking(tmp_path):
     undecided = {"undecided": 2, "undecided_at": ["a.py:3 mask"]}
-    refusals = {"capabilities": {"system": "refused", "tools": "ok"}}
-    cells = [
-        cell("signature", "pass", details=undecided),
-        cell("template", "pass", details=refusals),
-    ]
+    cells = [cell("signature", "pass", details=undecided)]
     text = terminal.render(Results(cells=cells), tmp_path)
     assert "up to 2 of its uses of vLLM could not be decided, such as a.py:3" in text
-    assert "note: refused: system (m, vLLM 0.8.5)" in text
+
+
+def test_the_ids_of_conversations_are_left_to_verbose(tmp_path):
+    refusals = {"capabilities": {"no-call-id": "refused", "tools": "ok"}}
+    results = Results(cells=[cell("template", "pass", details=refusals)])
+    brief, full = (terminal.render(results, tmp_path, is_verbose) for is_verbose in (False, True))
+    assert ("no-call-id" in brief, "refused: no-call-id" in full) == (False, True)
 
 
 def test_releases_that_do_not_fit_across_become_ranges(tmp_path):

@@ -162,8 +162,6 @@ def _warning(entry: Entry, names_releases: bool) -> Text:
 
 
 def _remarks(results: Results, is_verbose: bool) -> Iterator[RenderableType]:
-    for row, releases, lacks in [] if is_verbose else content.capabilities(results)[1:]:
-        yield _one_line(Text("note: ", "dim"), f"{lacks} ({row}, vLLM {releases})")
     for heading, lines in content.remarks(results).items():
         if heading in SHORT_LISTS and not is_verbose:
             label, noun = SHORT_LISTS[heading]
