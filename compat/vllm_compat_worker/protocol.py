@@ -42,7 +42,8 @@ RELEASE_DEFAULT = "_is_release_default"
 # Where a miniature keeps its weights as they were before its experts were made alike.
 DISTINCT = "model.distinct"
 # Words take the sign before them, and punctuation runs on into line breaks, as in most vocabularies.
-WORD = r"(?:[^\s\w]|[_ ])?[^\W\d_]+|\d| ?(?:[^\s\w]|_)+\n*|\s*\n|\s"
+# Few have a token for more than three signs, and one such as `"}}]` trips parsers that work in use.
+WORD = r"(?:[^\s\w]|[_ ])?[^\W\d_]+|\d| ?(?:[^\s\w]|_){1,3}\n*|\s*\n|\s"
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ QUICK = [
     (EXAMPLE("toolace"), "hermes"),
     (EXAMPLE("llama3.2_pythonic"), "pythonic"),
     (EXAMPLE("gemma3_pythonic"), "pythonic"),
+    (EXAMPLE("xlam_llama"), "xlam"),
     (EXAMPLE("phi4_mini"), "phi4_mini_json"),
     (EXAMPLE("phi4_mini"), "llama3_json"),
     ("in-words.jinja", "pythonic"),
@@ -69,6 +70,10 @@ def test_the_instructed_form_passes_and_the_printed_one_is_a_warning(quick, name
 def test_forms_that_agree_get_no_warning(quick):
     cell, _, warnings = verdict(quick, EXAMPLE("gemma3_pythonic"), "pythonic")
     assert (cell["status"], cell["not_covered"], warnings) == ("pass", [], [])
+
+
+def test_a_generated_tokenizer_splits_a_calls_last_brackets_as_real_ones_do(quick):
+    assert verdict(quick, EXAMPLE("xlam_llama"), "xlam")[0]["status"] == "pass"
 
 
 def test_a_parser_that_reads_neither_form_fails_and_gets_the_right_one(quick):
