@@ -81,6 +81,23 @@ def test_standard_input(triage, reports, monkeypatch):
     assert triage("-").triage["packages"] == {"vllm": "0.11.0"}
 
 
+def test_the_json_of_gh_is_read_and_what_fails_is_the_authors_to_say(triage):
+    author, other = {"login": "author"}, {"login": "other"}
+    comments = [
+        {"author": other, "body": "Same here.\nvllm==0.9.1\ntorch==2.7.0\nKeyError: 'theirs'"},
+        {"author": author, "body": "MemoryError: none left"},
+    ]
+    issue = {
+        "title": "It stops",
+        "body": "I use vllm 0.8.5",
+        "author": author,
+        "comments": comments,
+    }
+    found = triage(json.dumps(issue)).triage
+    assert found["packages"] == {"vllm": "0.8.5", "torch": "2.7.0"}
+    assert found["error"] == "MemoryError: none left"
+
+
 def test_over_five_megabytes_is_refused_before_anything_is_written(triage, capsys):
     run = triage("x" * (intake.MAX_BYTES + 1))
     assert (run.status, run.out.exists()) == (2, False)

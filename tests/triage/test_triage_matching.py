@@ -2,10 +2,11 @@ import pytest
 
 from vllm_compat.core.results import CellResult, Finding, Outcome
 from vllm_compat.run.session import Judged
+from vllm_compat.triage import looking
 from vllm_compat.triage.case import Case
 from vllm_compat.triage.matching import is_same_crash
 from vllm_compat.triage.reading.report import Report
-from vllm_compat.triage.routes import runs
+from vllm_compat.triage.rebuilding import Part
 
 ERROR = "ValueError: size 64 does not fit the tensor in /tmp/model-1"
 OURS = [
@@ -93,10 +94,12 @@ def test_the_class_that_lacks_an_attribute_may_differ_but_not_the_attribute():
 def test_only_a_faithful_run_without_the_error_is_not_reproduced(
     status, error, is_faithful, verdict
 ):
-    report = Report(ERROR)
+    report = Report(f"vllm 0.8.5\n{ERROR}")
     case = Case(report, None, True, *[None] * 5)
     findings = [Finding("", "load.crash", "error", "vllm", "", error)] if error else []
     cell = Judged(
         CellResult("", "load", status, "", "0.8.5", "cpu"), Outcome(status, "", findings), None
     )
-    assert runs.unmatched(case, report.failures[0], [cell], is_faithful).verdict == verdict
+    case.attempt = lambda group: [cell]
+    parts = [Part({}, is_faithful=is_faithful)]
+    assert looking.unmatched(case, report.failures[0], parts).verdict == verdict

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from vllm_compat.triage import templates
 from vllm_compat.triage.reading.report import Report
-from vllm_compat.triage.routes import template
 from vllm_compat.triage.sentences import CATALOGUES
 
 FRAME = '  File "/env/site-packages/{}", line {}, in {}\n    {}\n'
@@ -20,7 +20,12 @@ RANK = "ValueError: LoRA rank 128 is greater than max_lora_rank 32."
         ("lora-rank-over-limit.txt", ["`--max-lora-rank 64`"]),
         ("removed-flag.txt", ["last in vLLM 0.9.2, and gone from 0.10.0", "`--reasoning-parser` is enough"]),
         ("keyword-too-new.txt", ["0.5.5 is the next release that takes"]),
-        ("no-chat-template-400.md", ["`--chat-template`", "`/v1/completions`"]),
+        ("wrapped-error.txt", ["0.10.0 is the last release that takes `guided_options_request`"]),
+        ("schema-ignored.txt", ["`guided_json` is no field", "`structured_outputs.json`"]),
+        ("garbage-in-float16.txt", ["does not support float16", "`--dtype bfloat16`", "or float32"]),
+        ("service-named-vllm.txt", ["Service called `vllm`", "`enableServiceLinks: false`"]),
+        ("adapter-with-head.txt", ["lm_head", "`modules_to_save`", "Merge the adapter into its base"]),
+        ("no-chat-template-400.md", ["`--chat-template FILE`", "`/v1/completions`"]),
     ],
 )  # fmt: skip
 def test_the_reply_leads_with_the_cause_and_the_change(triage, reports, name, words):
@@ -87,12 +92,58 @@ def test_the_reply_leads_with_the_cause_and_the_change(triage, reports, name, wo
         ),
         (
             """vllm 0.5.4: {"message": "[{'type': 'extra_forbidden', 'loc': ('body', 'reasoning_effort'), 'msg': ''}]"}""",
-            "or drop `reasoning_effort`",
+            "Or drop `reasoning_effort`",
         ),
         (
             "vllm 0.4.0\nValueError: Unknown quantization method: bitsandbytes. Must be one of ['awq', 'gptq'].",
             "Install one of vLLM 0.5.0 to 0.27.1.",
         ),
+        (
+            "vllm 0.11.0\nValueError: LLM.encode() is only supported for pooling models. Try passing `--runner",
+            "`--runner pooling`",
+        ),
+        ('vllm 0.8.5 {"message": "The model does not support Embeddings API"}', "`--task embed`"),
+        ('vllm 0.11.0 {"message": "The model does not support Embeddings API"}', "`--convert embed`"),
+        ('vllm 0.6.6 {"message": "At most 2 image(s) may be provided in one request."}', "prompt image=3`"),
+        ('vllm 0.8.5 {"message": "The model `owl` does not exist."}', "`--served-model-name owl`"),
+        ("vllm 0.8.5\nvllm serve /m -q awq\nValueError: Cannot find the config file for awq", "`--quantization awq`"),
+        ("vllm 0.8.5\nValueError: vLLM V1 does not support per request user provided logits processors.", "V1=0"),
+        ("vllm 0.8.5\nAttributeError: 'AsyncLLM' object has no attribute 'engine'", "`VLLM_USE_V1=0`"),
+        ("vllm 0.8.5\nvllm: error: unrecognized arguments: -enforce-eager", "`--enforce-eager`"),
+        ("vllm 0.6.3 gives Unexpected keyword argument 'use_beam_search'", "0.6.2 is the last release"),
+        ("vllm\nTypeError: OwlTokenizer._pad() got an unexpected keyword argument 'padding_side'", "transformers 4.44.2"),
+        (
+            "vllm 0.8.5\nTypeError: OpenAIServingChat.__init__() missing 1 required keyword-only argument: "
+            "'chat_template_content_format'",
+            "Install vLLM 0.6.4.post1",
+        ),
+        (
+            "vllm 0.8.5\nImportError: cannot import name 'LlamaFlashAttention2' from "
+            "'transformers.models.llama.modeling_llama'",
+            "does not allow transformers 4.47.1",
+        ),
+        ("vllm 0.7.3\nAttributeError: 'Gemma3Config' object has no attribute 'vocab_size'", "0.8.0 is the first"),
+        ("vllm 0.9.1\nValueError: There is no module or parameter named 'base_model' in Owl", "merge_and_unload"),
+        ("vllm 0.9.1\nValueError: There is no module or parameter named '_orig_mod' in Owl", "`_orig_mod.` out"),
+        ("vllm 0.6.3\nKeyError: 'layers.0.mlp.down_proj.weight.absmax'", "--quantization bitsandbytes"),
+        (
+            "vllm 0.8.5\nValueError: The model's max seq len (8192) is larger than the maximum number of tokens that "
+            "can be stored in KV cache (4096). Try increasing `gpu_memory_utilization` or decreasing",
+            "`--max-model-len 4096`",
+        ),
+        (
+            "vllm 0.11.0\nValueError: To serve at least one request with the models's max seq len (40960), (5.00 GiB KV "
+            "cache is needed, which is larger than the available KV cache memory (2.50 GiB). Based on the available "
+            "memory, the estimated maximum model length is 20480. Try increasing `gpu_memory_utilization` or decreasing "
+            "`max_model_len` when initializing the engine.",
+            "`--max-model-len 20272`",
+        ),
+        (
+            "vllm 0.11.0\nValueError: Free memory on device (10.0/20.0 GiB) on startup is less than desired GPU memory "
+            "utilization (0.8, 16.0 GiB). Decrease GPU memory utilization or reduce GPU memory used by other processes.",
+            "`--gpu-memory-utilization 0.5`",
+        ),
+        ("vllm 0.8.5\nowls.errors.Failed: The request to the owl server came back with this: " + RANK, "rank 128`"),
         ("vllm 0.8.5\njinja2.exceptions.TemplateError: Owls may not speak first", "`--chat-template`"),
     ],
 )  # fmt: skip
@@ -109,13 +160,37 @@ def test_the_change_follows_from_the_source(triage, text, change):
         "RuntimeError: Engine core initialization failed. See root cause above.",
         "vllm: error: unrecognized arguments: --enable-lora",
         "ValueError: `limit_mm_per_prompt` is only supported for multimodal models.",
+        "ValueError: LoRA rank 8 is greater than max_lora_rank 16.",
+        "ValueError: Model architectures ['LlamaForCausalLM'] failed to be inspected. Please check the logs.",
+        "ValueError: Following weights were not initialized from checkpoint: {'lm_head.weight'}",
+        "KeyError: 'layers.0.mlp.down_proj.qweight'",
+        "AttributeError: 'LLMEngine' object has no attribute 'model_executor'",
+        "WARNING 05-01 10:00:00 [c.py:1] Default sampling parameters have been overridden by the model's Hugging Face",
         'It says "Something that nobody in vLLM has ever written down here".',
     ],
 )
 def test_a_message_that_shows_no_cause_is_not_explained(triage, error):
     run = triage(f"vllm 0.8.5\n{error}", "--no-run")
     assert (run.triage["verdict"], run.triage["fix"]) == ("needs-info", None)
-    assert not any("pip list" in question for question in run.triage["questions"])
+    assert 1 <= len(run.triage["questions"]) <= 2
+    assert not any("Which versions" in question for question in run.triage["questions"])
+
+
+def test_a_message_that_the_stated_release_lacks_is_only_a_lead(triage):
+    error = "ValueError: vLLM V1 does not support per request user provided logits processors."
+    run = triage(f"vllm 0.6.3\n{error}", "--no-run")
+    assert (run.triage["verdict"], run.triage["fix"]) == ("needs-info", None)
+    assert "and not of 0.6.3" in run.reply.partition("### Leads (not confirmed)")[2]
+
+
+@pytest.mark.parametrize(("release", "leads"), [("0.8.3", 1), ("0.8.5", 0)])
+def test_a_models_name_alone_gives_a_lead(triage, release, leads):
+    run = triage(f"vllm {release}, model=/data/Qwen3-8B\nRuntimeError: failed", "--no-run")
+    assert run.triage["verdict"] == "needs-info"
+    assert (
+        sum("first release that registers Qwen3For" in lead for lead in run.triage["leads"])
+        == leads
+    )
 
 
 def test_a_message_of_few_plain_words_is_found_in_the_stated_release(triage):
@@ -166,14 +241,14 @@ def test_a_valid_choice_is_not_blamed_for_what_follows_it(triage, value):
 def test_a_refused_choice_is_passed_on_unless_it_is_a_path(triage, tmp_path, value, is_passed_on):
     refusal = f"argument --dtype: invalid choice: {value!r} (choose from 'half')"
     triage(f"vllm 0.8.5\nvllm serve: error: {refusal}", "--no-run")
-    (script,) = tmp_path.rglob("command-*.sh")
-    assert (value in script.read_text()) == is_passed_on
+    scripts = [script.read_text() for script in tmp_path.rglob("command-*.sh")]
+    assert any(value in text for text in scripts) == is_passed_on
 
 
 @pytest.mark.parametrize(("file", "renders"), [("hf.py", True), ("registry.py", False)])
 def test_loading_the_tokenizer_is_no_rendering(file, renders):
     text = FRAME.format(f"vllm/renderers/{file}", 1, "f", "g()") + "ValueError: No file found."
-    assert template.is_about_template(Report(text).failures[0]) == renders
+    assert templates.is_about_template(Report(text).failures[0]) == renders
 
 
 def test_the_command_and_the_card_are_rebuilt(triage, reports):
@@ -200,7 +275,7 @@ def test_a_chinese_report_is_answered_in_chinese_too(triage, reports, name):
 def test_a_flag_that_came_and_went_is_not_said_to_be_in_every_later_release(triage):
     run = triage("vllm 0.6.3\nvllm: error: unrecognized arguments: --enable-reasoning", "--no-run")
     assert run.triage["cause"] == "`--enable-reasoning` is only in vLLM 0.7.1 to 0.9.2."
-    assert run.triage["fix"]["summary"] == "Install one of vLLM 0.7.1 to 0.9.2."
+    assert run.triage["fix"]["summary"].startswith("Install one of vLLM 0.7.1 to 0.9.2.")
 
 
 @pytest.mark.parametrize("name", ["lora-rank-over-limit.txt", "removed-flag.txt"])

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from vllm_compat.core.errors import UsageError
 from vllm_compat.triage import reply, scope
 from vllm_compat.triage.answer import Account, Answer
-from vllm_compat.triage.error_messages import misfit_of
 from vllm_compat.triage.intake import decode
+from vllm_compat.triage.reading.misfits import misfit_of
 from vllm_compat.triage.reading.report import Report
 from vllm_compat.triage.sentences import Text
 
@@ -45,6 +45,8 @@ PREFIXES = [
     "[rank0]: ",
     "2024-05-14 09:12:03 | ERROR | stderr | ",
     "2025-01-02T03:04:05.678901234Z ",
+    "(VllmWorker rank=0 pid=52) ",
+    "2025-01-02T03:04:05.678901234Z stderr F ",
     "> ",
 ]
 UNKNOWN_PREFIXES = ["api-1  | ", "May 14 09:12:03 host python[77]: "]
@@ -143,6 +145,31 @@ def test_a_traceback_that_is_cut_off_keeps_its_whole_frames(stack, separator, da
     assert all(failure.error is None for failure in Report(kept).failures)
 
 
+LOGGERS = [
+    "vllm-{0}  | {1}".format,
+    "[pod/vllm-{0}/server] {1}".format,
+    "\x1b[36m(RayWorkerWrapper pid={0}, ip=10.0.0.1)\x1b[0m {1} [repeated 3x across cluster]".format,
+    "(Worker_TP{0} pid=7{0}) ERROR 10-03 11:00:59 [executor.py:7] {1}".format,
+    lambda who, line: json.dumps({"log": f"[rank{who}]: {line}\n", "stream": "stderr"}),
+]
+
+
+@given(st.lists(frames, min_size=1, max_size=4), st.sampled_from(LOGGERS), st.randoms())
+def test_the_tracebacks_of_several_processes_are_told_apart(stack, logger, random):
+    stacks = {ERRORS[0]: stack, ERRORS[3]: [(FILES[0], 9, "other", "go()"), *stack[1:]]}
+    logs = [
+        [logger(who, line) for line in traceback_lines(one, error, ROOTS[0])]
+        for who, (error, one) in enumerate(stacks.items())
+    ]
+    turns = [log for log in logs for _ in log]
+    random.shuffle(turns)
+    failures = Report("\n".join(log.pop(0) for log in turns)).failures
+    found = {
+        str(f.error): [(x.file, x.line, x.function, x.code) for x in f.frames] for f in failures
+    }
+    assert found == stacks
+
+
 @given(
     st.sampled_from(REPORTS),
     st.sampled_from(PREFIXES),
@@ -151,7 +178,9 @@ def test_a_traceback_that_is_cut_off_keeps_its_whole_frames(stack, separator, da
 )
 def test_whole_reports_survive_reformatting(text, prefix, newline, is_wide):
     changed = newline.join(prefix + line for line in text.split("\n"))
-    assert vars(Report(changed.translate(FULL_WIDTH) if is_wide else changed)) == vars(Report(text))
+    found, expected = Report(changed.translate(FULL_WIDTH) if is_wide else changed), Report(text)
+    # Behind a logger's prefix, any line may be a message.
+    assert vars(found) | {"quoted": None} == vars(expected) | {"quoted": None}
 
 
 pieces = st.sampled_from([line for text in REPORTS for line in text.splitlines(keepends=True)])

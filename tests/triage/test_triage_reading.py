@@ -145,8 +145,80 @@ def test_commands_and_yaml():
         'Later: config.json has "architectures": ["ChatGLMModel"]'
     )
     assert report.models[:2] == ["/data/Qwen2.5-7B", "THUDM/glm-4-9b-chat"]
-    assert (report.options, report.not_rebuilt) == ({"task": "classify"}, ["several GPUs"])
+    assert report.options == {"task": "classify", "worker_cls": None, "tensor_parallel_size": "4"}
+    assert report.not_rebuilt == ["several GPUs"]
     assert (report.template, report.labels, report.architectures) == ("glm4", 2, ["ChatGLMModel"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "vllm serve m --dtype float16 --max_model_len=64",
+        'CMD ["python3", "-m", "vllm.entrypoints.openai.api_server", "--dtype", "float16", "--max-model-len", "64"]',
+        'args:\n  - --dtype\n  - "float16"\n  - "--max-model-len"\n  - "64"\nports:',
+        'LLM(model=path(1), dtype="float16", max_model_len=64, quantization=args.q)',
+        "INFO 05-01 10:00:00 [utils.py:1] non-default args: {'dtype': 'float16', 'max_model_len': 64}",
+        "args: Namespace(dtype='float16', kv_cache_dtype='auto', max_model_len=64, enable_lora=False)",
+        "Initializing a V1 LLM engine (v0.8.5) with config: dtype=torch.float16, max_seq_len=64, seed=0",
+        "swift infer --dtype float16 --max_model_len 64\nValueError: Try `--runner pooling` for this model.",
+    ],
+)
+def test_options_wherever_they_are_given(text):
+    assert Report(text).options == {"dtype": "float16", "max_model_len": "64"}
+
+
+@pytest.mark.parametrize(
+    ("text", "card"),
+    [
+        ("GPU 0: NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("GPU 0: NVIDIA A100 80GB PCIe", "a100"),
+        ("on one L40S", "l40s"),
+        ("2x RTX 4090", "8.9:23.6"),
+        ("Tesla V100-PCIE-16GB", "7.0:15.8"),
+        ("Tesla T4. GPU 0 has a total capacity of 14.58 GiB", "t4"),
+        ("the current vLLM instance can use total_gpu_memory (23.69GiB)", "8.0:23.7"),
+        ("the GPU is fine, see port 4090a and flan-t4", None),
+    ],
+)
+def test_cards(text, card):
+    assert Report(text).card == card
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        """curl http://h:8000/v1/completions -d '{"prompt": "Hi", "echo": true, "seed": -1}'""",
+        'client.completions.create(prompt="Hi", echo=True, extra_body={"seed": -1})',
+    ],
+)
+def test_requests(text):
+    assert Report(text).requests == [("completions", {"prompt": "Hi", "echo": True, "seed": -1})]
+
+
+@pytest.mark.parametrize(
+    ("text", "symptoms"),
+    [
+        ("The model never stops.", ["never-stops"]),
+        ("对话无法停止", ["never-stops"]),
+        ("All I get is gibberish", ["garbage"]),
+        ("My schema is ignored", ["ignored"]),
+        ("The tool call ends up in content", ["tool-calls"]),
+        ("Scores differ from transformers'", ["differs"]),
+        (
+            "It is slow.\n```\ngarbage is ignored\n```\nWARNING 05-01 10:00:00 output is truncated",
+            [],
+        ),
+    ],
+)
+def test_symptoms_are_the_reporters_own_words(text, symptoms):
+    assert Report(text).symptoms == symptoms
+
+
+def test_an_error_that_another_library_wraps_is_taken_out():
+    inner = "LLM.chat() got an unexpected keyword argument 'owl'"
+    (failure,) = Report(f"{frame('agents/a.py')}AgentError: In step 1:\\n{inner}, sorry").failures
+    assert (str(failure.error), failure.raiser) == (f"TypeError: {inner}", None)
+    assert Report("I think it has no attribute like that").failures == []
 
 
 def test_the_architectures_that_an_error_lists_as_supported_are_not_the_reporters():

@@ -123,3 +123,60 @@ def test_the_reports_card_is_rehearsed(refused):
     triage = refused("--dtype bfloat16", "worker/worker.py", "_check_if_gpu_supports_dtype", error)
     assert (triage["verdict"], triage["fix"]["verified"]) == ("reproduced", True)
     assert triage["fix"]["serve"].endswith("--dtype float16")
+
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def told(triaged, tmp_path):
+    def run(text):
+        (tmp_path / "report.txt").write_text(text)
+        return triaged(tmp_path / "report.txt")
+
+    return run
+
+
+def test_an_adapter_is_rebuilt_from_what_the_report_says_of_it(triaged):
+    run = triaged("lora-rank-over-limit.txt")
+    assert run.triage["verdict"] == "reproduced"
+    assert "`--max-lora-rank 64`" in run.reply
+
+
+def test_an_adapter_that_is_only_a_config_runs_on_an_architecture(compat, tmp_path):
+    (tmp_path / "adapter").mkdir()
+    (tmp_path / "adapter/adapter_config.json").write_text('{"peft_type": "LORA", "r": 8}')
+    words = "--model=arch:Qwen2ForCausalLM", f"--adapter={tmp_path}/adapter", "--vllm=0.8.5"
+    run = compat("run", *words, "--check=load", "--device=cpu", fresh=False)
+    (cell,) = [cell for cell in run.results["cells"] if cell["adapter"]]
+    assert (cell["status"], "arithmetic" in cell["covered"]) == ("pass", True)
+    assert "adapter-load" in [gap["name"] for gap in cell["not_covered"]]
+
+
+def test_an_ignored_field_is_sent_to_the_releases_server(told, reports):
+    run = told((reports / "schema-ignored.txt").read_text().replace("0.23.0", "0.36.0"))
+    assert (run.triage["verdict"], run.finding["name"]) == ("explained", "guided_json")
+    assert run.cell(check="requests")["status"] == "fail"
+    assert "json" in run.triage["fix"]["request"]["structured_outputs"]
+
+
+@pytest.mark.parametrize(
+    ("complaint", "verdict"),
+    [("The tool calls are always empty.", "explained"), ("It never stops.", "needs-info")],
+)
+def test_a_symptom_selects_among_the_findings_and_makes_none(told, complaint, verdict):
+    flags = "--enable-auto-tool-choice --tool-call-parser hermes"
+    run = told(f"{complaint}\nvllm 0.8.5\nvllm serve {SMOL} {flags}")
+    assert run.triage["verdict"] == verdict
+    assert ("tool definitions" in run.triage["cause"]) == (verdict == "explained")
+
+
+@pytest.mark.parametrize(("share", "verdict"), [(0.01, "explained"), (0.9, "out-of-scope")])
+def test_a_lack_of_memory_gets_the_rehearsals_smallest_change(told, share, verdict):
+    run = told(
+        "INFO 05-01 10:00:00 [api_server.py:1] vLLM API server version 0.8.5\n"
+        f"INFO 05-01 10:00:00 [api_server.py:2] args: Namespace(model_tag='{SMOL}', dtype='half', "
+        f"gpu_memory_utilization={share})\nGPU 0: Tesla T4\ntorch.OutOfMemoryError: CUDA out of memory."
+    )
+    assert run.triage["verdict"] == verdict
+    assert ("--gpu-memory-utilization 0.95" in run.reply) == (verdict == "explained")

@@ -47,4 +47,6 @@ def design_of(adapter: Model) -> dict[str, Any]:
     settings = {
         k: v for k, v in config.items() if k not in NOT_CARRIED_OVER and v not in (None, {})
     }
+    if not modules:
+        settings["target_modules"] = config.get("target_modules") or "all-linear"
     return {"settings": settings, "modules": {kind: list(pair) for kind, pair in modules.items()}}

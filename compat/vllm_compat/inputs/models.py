@@ -111,6 +111,12 @@ class Model:
         return self.variant == "adapter" or self.own_adapter is not None
 
     @property
+    def has_described_adapter(self) -> bool:
+        """Whether its adapter is only a config, as an `arch:` model is only a class."""
+        adapter = self.own_adapter
+        return bool(adapter and self.folder is None and adapter.file_names() == [ADAPTER_CONFIG])
+
+    @property
     def dispensable_options(self) -> list[str]:
         """The options that a fix may leave out. Others say what is served, or on how many cards."""
         needed = ("revision", "_parallel_size", *(["enable_lora"] if self.sends_adapter else []))

@@ -19,8 +19,8 @@ from . import matching, sources
 from .answer import Group
 from .callers import Caller
 from .case import Case
-from .error_messages import Misfit
 from .minimal_client import MinimalClient
+from .reading.misfits import Misfit
 from .reading.tracebacks import Failure
 from .sentences import Text, release_ranges, sentence
 
@@ -71,7 +71,7 @@ def of_minimal_client(
 
 def of_client(case: Case, caller: Caller, finding: Finding, reported: Judged) -> AffectedReleases:
     """Check the whole client on every release."""
-    cells = case.attempt(group_for(caller.source, READABLE_RELEASES), keep=False)
+    cells = case.attempt(group_for(caller.source, READABLE_RELEASES))
     return AffectedReleases(
         [judged.result.vllm for judged in cells if finding.id in judged.result.findings],
         [judged.result.vllm for judged in cells if _fits(judged, finding, reported)],
@@ -107,7 +107,7 @@ def ways_out(
     earlier = [version for version in affected.fitting if Version(version) < release][-1:]
     later = [version for version in affected.fitting if Version(version) > release][:1]
     for version in (v for v in earlier + later if not is_named or has_name(v, misfit)):
-        (judged,) = case.attempt(group_for(caller.source, version), keep=False)
+        (judged,) = case.attempt(group_for(caller.source, version))
         is_whole = judged.result.status == "pass"
         but = "" if is_whole else sentence("other-faults-there", client=caller.name)
         if version in earlier:
@@ -129,7 +129,7 @@ def _newer_client(case: Case, caller: Caller, release: str) -> str | None:
     later = [v for v in sources.current(caller.project) if Version(v) > Version(caller.version)]
     aware = [v for v in later if since and (date := published[v].uploaded) and date > since]
     for version in dict.fromkeys(aware[:1] + later[-1:]):
-        (judged,) = case.attempt(group_for(f"{caller.project}=={version}", release), keep=False)
+        (judged,) = case.attempt(group_for(f"{caller.project}=={version}", release))
         if judged.result.status == "pass":
             return version
     return None

@@ -21,12 +21,15 @@ class Account:
         default_factory=lambda: {"read": [], "inferred": [], "assumed": []}
     )
     questions: list[Text] = field(default_factory=list)
-    # What the sources show of the failure, where that does not settle it.
-    known: list[Text] = field(default_factory=list)
+    # What may have to do with the failure, and is not shown to be its cause.
+    leads: list[Text] = field(default_factory=list)
 
     def note(self, how: str, text: str) -> None:
         if text not in self.notes[how]:
             self.notes[how].append(text)
+
+    def lead(self, *texts: Text) -> None:
+        self.leads = list(dict.fromkeys([*self.leads, *texts]))
 
     def ask(self, question: Text) -> None:
         if question not in self.questions:
@@ -63,9 +66,30 @@ class Answer:
     evidence: str | None = None  # What was run or read.
     affected: str | None = None
     remarks: list[str] = field(default_factory=list)
-    # The part of the matrix that shows it. Without any, all that was tried is kept.
+    # The part of the matrix that shows it. Without any, the whole set-up is kept.
     groups: list[Group] = field(default_factory=list)
+    advice: Text = field(default_factory=Text)  # What the sources offer beside a verified fix.
 
     @property
     def is_settled(self) -> bool:
         return self.verdict in ("reproduced", "explained")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A fault of the reported set-up that the sources show."""
+
+    code: str
+    name: str
+    cause: Text
+    change: Text
+    # Those that it brings about, even where the report does not speak of `name`.
+    symptoms: tuple[str, ...] = ()
+    is_sure: bool = True  # False where it is one only on some of the releases that may be meant.
+    layer: str = "client"
+
+    def as_answer(self, failure: Failure | None = None) -> Answer:
+        evidence = "The sources of every release were read."
+        return Answer(
+            "explained", self.cause, self.layer, failure, Fix(self.change), None, evidence
+        )

@@ -1,5 +1,6 @@
 """Turn the versions that a report gives, or leaves out, into published releases."""
 
+import re
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -84,8 +85,9 @@ class Releases:
         if scored and is_published and project == "vllm":
             if others := self._fitting(project):
                 releases = release_ranges(project, as_ranges(others, sources.current(project)))
-                doubt = sentence("lines-fit-others", releases=releases, version=versions[0])
-                self.account.ask(doubt + sentence("ask-same-environment"))
+                self.account.lead(
+                    sentence("lines-fit-others", releases=releases, version=versions[0])
+                )
         elif scored and not is_published and (placed := self._by_frames(project)):
             return placed
         versions.sort(key=lambda version: -sum(scored.get(version, [])))
@@ -94,6 +96,8 @@ class Releases:
     def _published(self, project: str, spelling: str) -> list[str]:
         version = Version(Version(spelling).public)
         releases = {release.version: name for name, release in sources.published(project).items()}
+        if re.fullmatch(r"0\.\d\d", spelling) and all(version > other for other in releases):
+            version = Version(f"{spelling[:-1]}.{spelling[-1]}")  # People write 0.85 for 0.8.5.
         if version in releases:
             return [releases[version]]
         if project in SEARCHED and str(version) in searched(project):

@@ -15,7 +15,6 @@ from .answer import Account, Answer, Group
 from .candidate_releases import Releases
 from .folder import MATRIX_FILE, Folder
 from .reading.report import Report
-from .reading.tracebacks import Failure
 
 # Judges these cells, and adds them to the output.
 Judge = Callable[[list[Cell]], list[Judged]]
@@ -32,9 +31,8 @@ class Case:
     judge: Judge
     say: Callable[[str], None]
     account: Account = field(default_factory=Account)
-    groups: list[Group] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)  # The reported set-up, as it was rebuilt.
     judged: dict[str, Judged] = field(default_factory=dict)
-    traced: list[Failure] = field(default_factory=list)  # Their messages are a release's own.
     trouble: Exception | None = None  # What ended the investigation early.
 
     def __post_init__(self) -> None:
@@ -45,14 +43,12 @@ class Case:
     def mark_rebuilt(self, part: str) -> None:
         self.left_out = [other for other in self.left_out if other != part]
 
-    def attempt(self, group: Group, keep: bool = True) -> list[Judged]:
+    def attempt(self, group: Group) -> list[Judged]:
         """Judge a group's cells. With --no-run, only those that read source."""
         # Its paths are relative to the output folder, as they are in the matrix that is saved there.
         matrix = Table(group, Origin(self.folder.path / MATRIX_FILE))
         cells = plan([matrix], {}, self.settings)
         cells = [cell for cell in cells if self.may_run or cell.reads_source]
-        if keep and group not in self.groups:
-            self.groups.append(group)
         if new := [cell for cell in cells if cell.id not in self.judged]:
             self.judged.update({j.result.id: j for j in self.judge(new)})
         return [self.judged[cell.id] for cell in cells if cell.id in self.judged]
@@ -70,10 +66,10 @@ class Case:
 
         The finding's id is made of `key`, which is data from the report or the sources.
         """
-        assert answer.failure
         assert answer.layer
         severity, check = "error" if status == "fail" else "note", code.partition(".")[0]
-        more |= {"message": answer.cause.en, "error": str(answer.failure.error)}
+        error = answer.failure and str(answer.failure.error)
+        more |= {"message": answer.cause.en, "error": error}
         answer.finding = finding = Finding.of(code, key, severity, answer.layer, **more)
         result = CellResult(
             f"{check}[{row}, vllm {vllm}]", check, status, finding.message, vllm, "source", row=row

@@ -9,6 +9,7 @@ from urllib.parse import urljoin, urlsplit
 import requests
 
 from vllm_compat.core.errors import HarnessError, UsageError
+from .reading.report import OTHERS
 
 PUBLIC_API = "https://api.github.com"
 ISSUE_PATH = re.compile(r"(?:/api/v3)?(?:/repos)?/([\w.-]+/[\w.-]+)/(?:issues|pull)/(\d+)/?")
@@ -31,9 +32,20 @@ def issue_text(address: str, limit: int) -> str:
         if not isinstance(page, list) or not all(isinstance(entry, dict) for entry in page):
             raise HarnessError(f"{urlsplit(api).netloc} did not send the issue's comments.")
         comments += page
-    comments.sort(key=lambda comment: _author(comment) != _author(issue))
-    text = "\n\n".join([str(issue["title"]), *map(_body, [issue, *comments])])
-    return text.encode(errors="replace").decode()
+    return as_text(issue | {"comments": comments})
+
+
+def as_text(issue: dict[str, Any]) -> str:
+    """Return an issue as its API or `gh` gives it: the author's words, and then everybody else's."""
+    listed = issue.get("comments")
+    comments = [one for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+    # Without the author's name, any comment may be the author's.
+    own = [one for one in comments if _author(issue) in (_author(one), None)]
+    text = "\n\n".join([str(issue.get("title") or ""), *map(_body, [issue, *own])])
+    others = "\n\n".join(
+        _body(one) for one in comments if _author(issue) not in (_author(one), None)
+    )
+    return (text + OTHERS + others).encode(errors="replace").decode()
 
 
 def _body(entry: dict[str, Any]) -> str:
@@ -41,7 +53,8 @@ def _body(entry: dict[str, Any]) -> str:
 
 
 def _author(entry: dict[str, Any]) -> object:
-    return entry["user"].get("login") if isinstance(entry.get("user"), dict) else None
+    person = entry.get("user") or entry.get("author")
+    return person.get("login") if isinstance(person, dict) else None
 
 
 def _find(address: str, limit: int) -> tuple[str, dict[str, Any]]:

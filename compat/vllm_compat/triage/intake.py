@@ -1,5 +1,7 @@
 """Get a report's text from a file, standard input or an issue's address."""
 
+import contextlib
+import json
 import os
 import sys
 from pathlib import Path
@@ -19,7 +21,11 @@ def fetch(source: str) -> str:
     data = github.issue_text(source, MAX_BYTES).encode() if is_address else _read(source)
     if len(data) > MAX_BYTES:
         raise UsageError(TOO_LARGE)
-    return decode(data)
+    text = decode(data)
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(issue := json.loads(text), dict) and isinstance(issue.get("body"), str):
+            return github.as_text(issue)
+    return text
 
 
 def _read(source: str) -> bytes:

@@ -1,47 +1,49 @@
-"""Take a report through the routes, cheapest first, to one answer, and save that."""
+"""Take a report to one answer: read the sources, rebuild its set-up, and look at what that gives."""
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from vllm_compat.core.errors import NoVerdict, UsageError
 from vllm_compat.core.results import Results
-from . import models, reply, scope, sources
-from .answer import Answer, Fix, Group
-from .callers import projects_in
+from . import looking, questions, rebuilding, reply, scope
+from .answer import Answer, Fix
 from .case import Case
-from .error_messages import misfit_of
-from .folder import MATRIX_FILE, REPLY_FILE, matrix_text
-from .reading.report import Report
-from .reading.tracebacks import Failure
-from .routes import (
-    config_key,
-    engine,
+from .causes import (
+    failing_line,
     flags,
     message,
     missing_name,
-    runs,
+    of_set_up,
+    request_fields,
     signature,
-    template,
+    tensors,
     unknown_model,
-    weights,
     within_client,
 )
-from .sentences import Text, sentence
+from .folder import MATRIX_FILE, REPLY_FILE, matrix_text
+from .reading.misfits import misfit_of
+from .reading.report import Report
+from .reading.tracebacks import Failure
+from .rebuilding import Part
+from .sentences import sentence
 
-Route = Callable[[Case, Failure], Answer | None]
-READING = (
+# The first that accounts for an error ends the search.
+CAUSES = (
     flags.answer,
+    request_fields.answer,
     signature.answer,
     within_client.answer,
-    missing_name.answer,
     unknown_model.answer,
-    weights.answer,
-    config_key.answer,
+    unknown_model.behind,
+    missing_name.answer,
+    tensors.answer,
+    failing_line.of_variable,
     message.answer,
+    failing_line.answer,
 )
-RUNNING = (template.answer, engine.answer)
+OF_A_QUOTATION = (unknown_model.answer, tensors.answer, message.answer)
 # Where a log has many errors, the later ones follow from the first.
 MAX_FAILURES = 3
+START = {"vllm": "latest", "models": ["arch:LlamaForCausalLM"]}
 
 
 def investigate(case: Case) -> Answer:
@@ -50,103 +52,97 @@ def investigate(case: Case) -> Answer:
     case.account.packages.update({name: found[0] for name, found in report.versions.items()})
     if stated := ", ".join(f"{name} {found[0]}" for name, found in report.versions.items()):
         case.account.note("read", f"Versions: {stated}.")
-    try:
-        result = _answer(case)
-    except (NoVerdict, UsageError) as stop:
-        result = Answer("needs-info", sentence("stopped", reason=stop))
-        case.trouble = stop
-    if result.verdict in ("needs-info", "not-reproduced"):
-        result.cause = sum(dict.fromkeys(case.account.known), Text()) + result.cause
-        _ask_what_is_missing(case, result)
-    return result
-
-
-def _answer(case: Case) -> Answer:
-    report = case.report
-    outside = _out_of_scope(report)
-    failures = [
-        failure
-        for failure in report.failures
-        if not (scope.machine_trouble(failure) or scope.is_unrelated(failure, report))
-    ][:MAX_FAILURES]
-    # After the machine has failed, other errors follow. Only a misfit stands by itself.
-    if outside and not any(misfit_of(failure.error) for failure in failures):
+    failures, outside = _in_scope(report)
+    if outside and not (failures or outside.cause == scope.MEMORY):
         return outside
-    result = _follow(READING, case, failures)
-    if not (result or outside or failures):
-        result = _follow([message.answer], case, report.quoted[:MAX_FAILURES])
-    if settled := result or outside:
-        return settled
-    refusal = _follow([template.refusal], case, failures)
-    if not _has_versions(case, failures):
-        return refusal or Answer("needs-info", sentence("no-version"))
-    if not failures:
-        return _without_error(case)
-    unknown = Answer("needs-info", sentence("too-little"))
-    result = _follow(RUNNING, case, failures) or unknown
-    if refusal and not result.is_settled:
-        case.account.questions.clear()
-        return refusal
+    result = None
+    try:
+        result = _from_sources(case, failures)
+        if not result or (result.is_settled and not result.groups):
+            result = _from_set_up(case, failures, result, outside)
+        if not result.fix and result.verdict != "out-of-scope":
+            result.failure = result.failure or next(iter(failures), None)
+            for question in questions.for_report(case, result.failure):
+                case.account.ask(question)
+    except (NoVerdict, UsageError) as stop:
+        if not (result := result or outside):
+            result, case.trouble = Answer("needs-info", sentence("stopped", reason=stop)), stop
+    del case.account.questions[reply.MAX_QUESTIONS :]
     return result
 
 
-def _follow(routes: Sequence[Route], case: Case, failures: list[Failure]) -> Answer | None:
-    """Return the first answer that settles a failure, or else the first of any kind."""
-    unsettled = None
-    for failure in failures:
-        result = next(filter(None, (route(case, failure) for route in routes)), None)
+def _in_scope(report: Report) -> tuple[list[Failure], Answer | None]:
+    """Return the failures to follow up, and the answer that stands if they show nothing."""
+    troubles = [(scope.machine_trouble(failure), failure) for failure in report.failures]
+    ours = [one for trouble, one in troubles if not (trouble or scope.is_unrelated(one, report))]
+    told = scope.MEMORY if "memory" in report.symptoms and not report.failures else None
+    trouble, failure = next((entry for entry in troubles if entry[0]), (told, None))
+    if not trouble and report.failures and not ours:
+        return [], Answer("out-of-scope", sentence("unrelated"), failure=report.failures[0])
+    if not trouble:
+        return ours[:MAX_FAILURES], None
+    # After the machine has failed, other errors follow. Only a misfit stands by itself.
+    ours = [one for one in ours if misfit_of(one.error)]
+    ours += [failure] if failure and trouble == scope.MEMORY else []
+    fix = Fix(sentence("use-less-memory")) if trouble == scope.MEMORY else None
+    return ours[:MAX_FAILURES], Answer("out-of-scope", trouble, failure=failure, fix=fix)
+
+
+def _from_sources(case: Case, failures: list[Failure]) -> Answer | None:
+    """Return the first answer that settles an error, or else the first of any kind."""
+    report, unsettled = case.report, None
+    known = " ".join(str(failure.error) for failure in failures)
+    quoted = [one for one in report.quoted if str(one.error)[:40] not in known]
+    for failure in [*failures, *quoted]:
+        causes = OF_A_QUOTATION if failure in quoted else CAUSES
+        result = next(filter(None, (cause(case, failure) for cause in causes)), None)
         if result and result.is_settled:
             return result
         unsettled = unsettled or result
-    return unsettled
+    if failures:
+        return unsettled
+    return of_set_up.answer(case) or unknown_model.behind(case, None)
 
 
-def _out_of_scope(report: Report) -> Answer | None:
-    troubles = [(scope.machine_trouble(failure), failure) for failure in report.failures]
-    told = scope.MEMORY if report.speaks_of_memory and not report.failures else None
-    trouble, failure = next((entry for entry in troubles if entry[0]), (told, None))
-    if trouble:
-        fix = Fix(sentence("use-less-memory")) if trouble == scope.MEMORY else None
-        return Answer("out-of-scope", trouble, failure=failure, fix=fix)
-    if report.failures and all(scope.is_unrelated(one, report) for one in report.failures):
-        return Answer("out-of-scope", sentence("unrelated"), failure=report.failures[0])
-    return None
+def _from_set_up(
+    case: Case, failures: list[Failure], read: Answer | None, outside: Answer | None
+) -> Answer:
+    """Rebuild the set-up and run it, to find the cause or to confirm the one that was `read`."""
+    failure = read.failure if read else next(iter(failures), None)
+    parts = rebuilding.parts(case, failure)
+    case.groups = [part.group for part in parts]
+    if read or outside:
+        parts = [part for part in parts if _could_confirm(case, failure, read, part)]
+    wanted = [failure] if read and failure else failures
+    ran = looking.reproduce(case, wanted, parts) if wanted else looking.select(case, parts)
+    if read and ran:
+        _confirm(read, ran)
+    if parts and not (case.may_run or read):
+        outside = None  # The rehearsal may yet tell.
+    return read or ran or outside or looking.unmatched(case, failure, parts)
 
 
-def _has_versions(case: Case, failures: list[Failure]) -> bool:
-    if case.report.versions or case.client:
-        return True
-    projects = ["vllm", *(projects_in(failures[0])[:1] if failures else ())]
-    return bool(failures) and any(case.releases.of(project).versions for project in projects)
+def _could_confirm(case: Case, failure: Failure | None, read: Answer | None, part: Part) -> bool:
+    """Return whether a run would add to an answer. That of a model which we made up would not."""
+    (check, *_), finding = part.group["checks"], read and read.finding
+    if read and not (finding and case.releases.runnable("vllm")):
+        return False
+    if scope.lacks_memory(case.report, failure):
+        return part.is_theirs and "gpus" in part.group and "clients" not in part.group
+    if finding and finding.code.startswith(("serve.", "request.")):
+        return str(check).startswith(finding.code.partition(".")[0])
+    return bool(failure) and check != "serve" and (part.is_theirs or "adapters" in part.group)
 
 
-def _without_error(case: Case) -> Answer:
-    """Run the checks for a report without an error, and list what they find."""
-    report = case.report
-    has_model = report.architectures or report.models
-    if "vllm" in report.versions and has_model and (releases := runs.releases(case)):
-        if not (model := models.choose(case, None)).is_stand_in:
-            group = engine.group_for(case, releases[0], model, None)
-            return runs.unmatched(case, None, case.attempt(group), True, model.is_on_hub)
-    return Answer("needs-info", sentence("no-error"))
-
-
-def _ask_what_is_missing(case: Case, result: Answer) -> None:
-    report, ask = case.report, case.account.ask
-    result.failure = failure = result.failure or next(iter(report.failures), None)
-    if not (report.versions.get("vllm") or case.account.packages.get("vllm")):
-        ask(sentence("ask-versions"))
-    if failure is None:
-        ask(sentence("ask-what-happens"))
-    else:
-        is_whole = failure.within("vllm") or failure.starts_at_top
-        if failure.error is None or not (is_whole or case.account.questions):
-            ask(sentence("ask-traceback"))
-    has_model = report.architectures or report.models or report.model_types
-    if not has_model and result.verdict != "not-reproduced":
-        ask(sentence("ask-model"))
-    if not case.account.questions:
-        ask(sentence("ask-input") if any(models.on_hub(case)) else sentence("ask-script"))
+def _confirm(read: Answer, ran: Answer) -> None:
+    """Add to the answer from the sources what a run showed of the same failure."""
+    read.verdict, read.evidence, read.groups = ran.verdict, ran.evidence, ran.groups
+    read.finding = ran.finding or read.finding
+    if read.fix and ran.fix and ran.fix.details["verified"]:
+        read.advice, read.fix = read.fix.summary, ran.fix
+    elif read.fix and ran.fix and "request" in ran.fix.details:
+        read.fix.details["request"] = ran.fix.details["request"]
+    read.fix = read.fix or ran.fix
 
 
 def save(case: Case, answer: Answer) -> tuple[Results, str]:
@@ -154,7 +150,10 @@ def save(case: Case, answer: Answer) -> tuple[Results, str]:
     text = reply.render(answer, case.account, case.report.is_chinese)
     case.output.triage = _as_json(case, answer)
     results = case.output.save()
-    case.folder.write(MATRIX_FILE, matrix_text(*_groups_to_keep(case, answer)))
+    remark = "The set-up of the report, as far as it is known."
+    if answer.groups:
+        remark = "The smallest matrix that shows the reported failure."
+    case.folder.write(MATRIX_FILE, matrix_text(answer.groups or case.groups or [START], remark))
     case.folder.write(REPLY_FILE, text)
     return results, text
 
@@ -171,21 +170,7 @@ def _as_json(case: Case, answer: Answer) -> dict[str, Any]:
         "finding": finding.id if finding else None,
         "affected": answer.affected,
         "fix": answer.fix and {**answer.fix.details, "summary": answer.fix.summary.en},
+        "leads": [lead.en for lead in case.account.leads[: reply.MAX_LEADS]],
         "questions": [question.en for question in case.account.questions],
         **case.account.notes,
     }
-
-
-def _groups_to_keep(case: Case, result: Answer) -> tuple[list[Group], str]:
-    """Return the groups of the matrix to save, and a comment for its first line."""
-    if result.groups:
-        return result.groups, "The smallest matrix that shows the reported failure."
-    if case.groups:
-        return case.groups, "The set-up of the report, as far as it is known."
-    named = case.report.architectures if result.is_settled else []
-    release = case.account.packages.get("vllm", "") if result.is_settled else ""
-    start = {
-        "vllm": release if release in sources.published("vllm") else "latest",
-        "models": [f"arch:{next(filter(models.exists, named), 'LlamaForCausalLM')}"],
-    }
-    return [start], "The report gave nothing to run. This is a starting point."

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from vllm_compat.core.results import Finding
-from .error_messages import misfit_of
 from .reading.frames import Frame, frame_at, same_function
+from .reading.misfits import misfit_of
 from .reading.text import plain, redact
 from .reading.tracebacks import Error, Failure
 
@@ -87,7 +87,8 @@ def is_telling(error: Error) -> bool:
 
 def is_same_error(theirs: Error, ours: Error) -> bool:
     """Return whether two errors are one. The report's may be cut short, or run on into prose."""
-    if theirs.short_type != ours.short_type:
+    # A server's answer and a log line have no type.
+    if theirs.short_type not in (ours.short_type, ""):
         return False
     short, long = sorted((_words(theirs.message), _words(ours.message)), key=len)
     if len(short) < TELLING_WORDS:
@@ -99,6 +100,12 @@ def is_same_error(theirs: Error, ours: Error) -> bool:
     is_enough = len(short) * 2 >= len(_words(ours.message)) or len(short) > TELLING_WORDS * 2
     last = len(short) - 1
     return is_enough and short[:last] == long[:last] and long[last].startswith(short[last])
+
+
+def is_quoted(theirs: Error, text: str) -> bool:
+    """Return whether a text of ours has the start of the report's message."""
+    start = " ".join(_words(theirs.message)[: 3 * TELLING_WORDS])
+    return is_telling(theirs) and start in " ".join(_words(text))
 
 
 def _words(message: str) -> list[str]:

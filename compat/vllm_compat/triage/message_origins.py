@@ -15,9 +15,9 @@ LEAST_WORDS = 4
 # Of a message that is cut short, this much must be there.
 LEAST_WHEN_CUT = 6
 MAX_FILES = 6
-MAX_PHRASES = 10
+MAX_PHRASES = 14
 MAX_SHORT_VALUE, MAX_VALUE = 60, 600
-PROSE = re.compile(r"[a-z]+ [a-z]+ [a-z]+|\.$")
+PROSE = re.compile(r"[a-z]+ [a-z]+ [a-z]+")
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,16 @@ class Origin:
     statement: Statement
     values: dict[str, str]  # By the code of each placeholder, what the report has there.
     words: int  # How many of its fixed words the report has.
+    start: int = 0  # Where it begins in the report's message.
 
     @property
     def place(self) -> str:
         return f"{self.path}:{self.statement.line}"
+
+    @property
+    def carries_another(self) -> bool:
+        """Whether a placeholder holds a whole message."""
+        return any(len(re.findall(r" [a-z]+(?= )", v)) > LEAST_WORDS for v in self.values.values())
 
 
 def find(project: str, releases: list[str], failure: Failure) -> Origin | None:
@@ -39,14 +45,21 @@ def find(project: str, releases: list[str], failure: Failure) -> Origin | None:
     assert failure.error is not None
     message = failure.error.message
     framed = [frame.file for frame in reversed(failure.within(project))][:2]
+    wrapper = None
     for is_searched in (False, True):
         for release in releases:
             files = _files(project, message, release) if is_searched else framed
             paths = (path for path in files if path in sources.tree(project, release).names)
             found = filter(None, (_in_file(project, message, release, path) for path in paths))
-            if best := max(found, key=lambda origin: origin.words, default=None):
+            best = max(found, key=_rank, default=None)
+            if best and (is_searched or not best.carries_another):
                 return best
-    return None
+            wrapper = wrapper or best
+    return wrapper
+
+
+def _rank(origin: Origin) -> tuple[bool, int]:
+    return not origin.carries_another, origin.words
 
 
 def history_of(origin: Origin, message: str) -> History[Origin]:
@@ -85,37 +98,44 @@ def _in_file(project: str, message: str, release: str, path: str) -> Origin | No
         is_likely = words.issuperset(re.findall(r"\w+", " ".join(statement.pieces))[:2])
         if is_likely and (fit := fitted(statement, message)):
             found.append(Origin(project, release, path, statement, *fit))
-    return max(found, key=lambda origin: origin.words, default=None)
+    # A function may build its message from parts, each of which fits too.
+    whole = [one for one in found if one.carries_another]
+    functions = {one.statement.function for one in whole}
+    kept = whole + [one for one in found if one.statement.function not in functions]
+    return max(kept, key=_rank, default=None)
 
 
-def fitted(statement: Statement, message: str) -> tuple[dict[str, str], int] | None:
-    """Return the placeholders' values and how many words agree, if the statement gives the message.
+def fitted(statement: Statement, message: str) -> tuple[dict[str, str], int, int] | None:
+    """Return the placeholders' values, how many words agree and from where, if it gives the message.
 
     The report's copy may be cut short, run on into prose, or have lost its quotes to Markdown.
     """
-    values, at, count = dict[str, str](), 0, 0
+    values, at, count, start = dict[str, str](), 0, 0, 0
     for index, piece in enumerate(statement.pieces):
         words = re.findall(r"\w+", piece)
         if not words:
             if index and index == len(statement.fields):
                 values[statement.fields[-1]] = _bare(re.split(r"\.(?: |$)", message[at:])[0])
-            elif index and piece.strip():
-                if (sign := message.find(piece.strip(), at + 1, at + MAX_SHORT_VALUE)) > 0:
+            elif index and (mark := piece.strip() or piece):
+                if (sign := message.find(mark, at + 1, at + MAX_SHORT_VALUE)) > 0:
                     values[statement.fields[index - 1]] = _bare(message[at:sign])
-                    at = sign + len(piece.strip())
+                    at = sign + len(mark)
             continue
         found, taken = next(_occurrences(words, message, at), (None, 0))
         if found is None or found.start() - at > MAX_VALUE:
             is_cut = not PROSE.search(message, at)  # Inside a placeholder's value.
-            return (values, count) if is_cut and count >= LEAST_WHEN_CUT else None
+            values |= {statement.fields[index - 1]: _bare(message[at:])} if index else {}
+            return (values, count, start) if is_cut and count >= LEAST_WHEN_CUT else None
         if index:
             values[statement.fields[index - 1]] = _bare(message[at : found.start()])
-        elif len(message[: found.start()].split()) > LEAST_WORDS:
-            return None
+        else:
+            start = message.rfind(" ", 0, found.start()) + 1
         at, count = found.end(), count + taken
         if taken < len(words):
-            return (values, count) if count >= LEAST_WHEN_CUT else None
-    return (values, count) if count >= LEAST_WORDS else None
+            return (values, count, start) if count >= LEAST_WHEN_CUT else None
+    # Behind a wrapper's words, a short message may be there by chance.
+    least = LEAST_WHEN_CUT if len(message[:start].split()) > LEAST_WORDS else LEAST_WORDS
+    return (values, count, start) if count >= least else None
 
 
 def _occurrences(words: list[str], message: str, at: int) -> Iterator[tuple[re.Match[str], int]]:

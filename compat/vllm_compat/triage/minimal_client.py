@@ -9,21 +9,23 @@ import re
 from dataclasses import dataclass
 
 from . import sources
-from .error_messages import Misfit, misfit_of
 from .matching import CARRIERS
 from .reading.frames import Frame
+from .reading.misfits import Misfit, misfit_of
 from .reading.tracebacks import Failure
 
 HEADER = "# The use of vLLM that fails in the report.\n"
 CALLED = re.compile(r"\b([A-Z]\w*)\(", re.ASCII)
 # A decorator, or a constructor, may hand its keywords on.
 MAX_FORWARDING = 3
+FIRST_ENGINE = re.compile(r"vllm/(?:engine|worker)/")
 
 
 @dataclass(frozen=True)
 class MinimalClient:
     source: str
     is_exact: bool  # It is surely vLLM's, and not a namesake in another library.
+    needs_first_engine: bool = False
 
 
 def for_failure(failure: Failure, release: str) -> MinimalClient | None:
@@ -64,9 +66,12 @@ def _only_pass_on(frames: list[Frame], misfit: Misfit) -> bool:
 def _for_class(misfit: Misfit, code: str, release: str, is_forwarded: bool) -> MinimalClient | None:
     cls, _, method = misfit.owner.partition(".")
     is_constructor = (method or cls).strip("_") in ("init", "")
+    called = []
     if misfit.kind == "keyword" and is_constructor:
         called = CALLED.findall(code)[-1:]
         cls = (called if called and (is_forwarded or not method) else [cls])[0]
+        # Without the line, the error's form still tells msgspec's class from a dataclass.
+        cls = {"": "SamplingParams", "init": "EngineArgs"}.get(cls.strip("_"), cls)
     if not cls or "." in method or not (module := _module_of(cls, release)):
         return None
     if misfit.kind == "keyword" and is_constructor:
@@ -80,14 +85,28 @@ def _for_class(misfit: Misfit, code: str, release: str, is_forwarded: bool) -> M
     else:
         return None
     # An error that names no owner is msgspec's, so a match shows that the class is of that kind.
-    is_exact = is_forwarded or not misfit.owner or f"vllm.{cls}" in code
-    return MinimalClient(f"{HEADER}from {module} import {cls}\n{use}\n", is_exact)
+    is_exact = is_forwarded or bool(called and not misfit.owner) or f"vllm.{cls}" in code
+    # Code that was written for the first engine asks the second for what only the first has.
+    having = (
+        sources.files_with("vllm", release, f"self.{misfit.name} =")
+        if misfit.kind == "field"
+        else ()
+    )
+    is_first_engines = module.startswith("vllm.v1.") and any(map(FIRST_ENGINE.match, having))
+    source = f"{HEADER}from {module} import {cls}\n{use}\n"
+    return MinimalClient(source, is_exact or is_first_engines, is_first_engines)
 
 
 def _module_of(cls: str, release: str) -> str | None:
-    if re.search(rf'"{cls}"', sources.text("vllm", release, "vllm/__init__.py")):
-        return "vllm"
+    is_public = f'"{cls}"' in sources.text("vllm", release, "vllm/__init__.py")
     files = sources.files_defining("vllm", release, cls)
+    # Where both engines have the class, the second is the default.
+    second = [file for file in files if file.startswith("vllm/v1/")]
+    is_default = 'VLLM_USE_V1", "1"' in sources.text("vllm", release, "vllm/envs.py")
+    if files[1:] and second and is_default:
+        files = second
+    elif is_public:
+        return "vllm"
     if len(files) != 1:
         return None
     return files[0].removesuffix(".py").removesuffix("/__init__").replace("/", ".")

@@ -14,10 +14,10 @@ from vllm_compat.checks.serve.rewriting import literal
 from vllm_compat.core.errors import NoVerdict, UsageError
 from vllm_compat.inputs import architectures
 from vllm_compat.inputs.model_lookup import find_adapter, find_model
-from vllm_compat.inputs.models import Model
-from vllm_compat.inputs.server_options import as_flag, as_name
+from vllm_compat.inputs.models import ADAPTER_CONFIG, Model
+from vllm_compat.inputs.server_options import as_flag
 from vllm_compat.runtime.cards import ANY_CARD
-from . import model_types
+from . import model_types, scope
 from .case import Case
 from .reading.tracebacks import Failure
 
@@ -29,18 +29,20 @@ LOCAL = re.compile(
 MAX_LOOKUPS = 2
 MODEL_FILE = re.compile(r"vllm/model_executor/models/(\w+)\.py")
 STAND_INS = {"generate": "llama", "classify": "qwen2", "embed": "qwen2"}
-SHORT = {"-tp": "tensor_parallel_size", "-pp": "pipeline_parallel_size", "-q": "quantization"}
-# These size the engine for the real weights, and an override of the config may name code.
-LEFT_OUT = ("gpu_memory_utilization", "cpu_offload_gb", "hf_overrides", "mm_processor_kwargs")
+# An override of the config may name code.
+LEFT_OUT = ("hf_overrides", "mm_processor_kwargs")
+# These fit only the real model.
+OF_ITS_SIZE = ("gpu_memory_utilization", "cpu_offload_gb", "max_model_len", "quantization")
+NEED_A_CARD = {"kv_cache_dtype", "gpu_memory_utilization", "cpu_offload_gb"}
+TRAINERS = ("llamafactory", "ms-swift")
 MAX_NAMED = 3
-NEED_A_CARD = {"tensor_parallel_size", "pipeline_parallel_size", "dtype", "kv_cache_dtype"}
 
 
 @dataclass(frozen=True)
 class Choice:
     entry: dict[str, Any]  # As a matrix names a model.
     is_stand_in: bool = False
-    is_faithful: bool = True  # Whether the report itself names it.
+    is_faithful: bool = True  # Whether it is what the report serves, or that one's architecture.
     axes: dict[str, Any] = field(default_factory=dict)  # The card and the adapters.
 
     @property
@@ -50,16 +52,26 @@ class Choice:
 
 def choose(case: Case, failure: Failure | None) -> Choice:
     report, note = case.report, case.account.note
-    rebuilt, axes = _engine_options(case)
-    options: dict[str, Any] = {"options": rebuilt} if rebuilt else {}
-    kind = _kind(case, failure)
-    if model := next((m for m in on_hub(case) if _can_stand_for(m, case, kind)), None):
+    kind, adapter = _kind(case, failure), _adapter(case)
+    model = next((m for m in on_hub(case) if _can_stand_for(m, case, kind)), None)
+    # An adapter that is only described goes on a model that is only described.
+    is_described = adapter and not _is_hub_id(case, adapter)
+    if model and not (is_described and failure):
         note("read", f"The model is {model.source}; its config was used, with random weights.")
         if model.is_quantized:
             case.mark_rebuilt("quantization")
-        options = {"options": rebuilt | model.options} if model.options else options
-        return Choice({"id": model.source, **options}, axes={**axes, **_adapters(case)})
-    name, is_stand_in = next(filter(exists, report.architectures), None), False
+        options, axes = _engine_options(case, failure, is_real=True)
+        entry: dict[str, Any] = {"id": model.source, "options": options | model.options}
+        trainer = next((name for name in report.clients if name in TRAINERS), None)
+        if trainer and report.template and report.speaks_of_export:
+            entry["trained_with"] = f"{trainer}:{report.template}"
+        # A fine-tune's report names its base too.
+        is_served = report.models[0].rstrip("/").endswith(model.source.partition("/")[2])
+        adapters = {"adapters": adapter} if adapter and not is_described else {}
+        return Choice(entry, is_faithful=is_served, axes=axes | adapters)
+    options, axes = _engine_options(case, failure, is_real=False)
+    named = [*report.architectures, *([model.architecture] if model else [])]
+    name, is_stand_in = next(filter(exists, named), None), False
     is_named = name is not None
     if name:
         note("read", f"The architecture is {name}.")
@@ -70,7 +82,7 @@ def choose(case: Case, failure: Failure | None) -> Choice:
         name, is_stand_in = model_types.architecture(STAND_INS[kind], kind), True
         note("assumed", f"The report does not say what the model is, so {name} stood in for it.")
     note("assumed", "A miniature with transformers' default config behaves as the model does.")
-    entry: dict[str, Any] = {"id": f"arch:{name}", **options}
+    entry = {"id": f"arch:{name}", "options": options}
     if str(name).endswith("ForSequenceClassification"):
         if labels := report.labels or (1 if report.speaks_of_scores or is_stand_in else None):
             entry["config"] = {"num_labels": labels}
@@ -78,41 +90,58 @@ def choose(case: Case, failure: Failure | None) -> Choice:
             note("assumed", "It has one label, as models that give a score do.")
     if report.writer:
         entry["config"] = {**entry.get("config", {}), "transformers_version": report.writer}
-    return Choice(entry, is_stand_in, is_named, axes)
+    return Choice(
+        entry, is_stand_in, is_named, axes | ({"adapters": adapter} if is_described else {})
+    )
 
 
-def _engine_options(case: Case) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return the report's engine options, and the `gpus` axis if one of them depends on a card.
+def _engine_options(
+    case: Case, failure: Failure | None, is_real: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the report's engine options, and the `gpus` axis where the card matters.
 
-    The flags that cannot be rebuilt are added to `case.left_out`.
+    What cannot be rebuilt is added to `case.left_out`.
     """
-    given = {SHORT.get(flag, as_name(flag)): text for flag, text in case.report.flags.items()}
-    options = {}
-    for name, text in given.items():
-        if name in CARRIED and name not in LEFT_OUT and text is not None:
+    report, options = case.report, {}
+    for name, text in report.options.items():
+        is_carried = name in CARRIED or (name, text) == ("generation_config", "vllm")
+        fits = is_real or name not in OF_ITS_SIZE
+        if is_carried and fits and name not in LEFT_OUT and text is not None:
             value = literal(text or "true")
             # Only the command line understands a value such as `32k`, and TOML has no null.
             has_unit = isinstance(value, str) and value[:1].isdigit()
             if not has_unit and "null" not in json.dumps(value):
                 options[name] = value
-    if any(name.endswith("_parallel_size") and size != 1 for name, size in options.items()):
-        case.mark_rebuilt("several GPUs")
-    elif not case.report.card:
+    sizes = {name: options.pop(name) for name in list(options) if name.endswith("_parallel_size")}
+    split = {name: size for name, size in sizes.items() if size != 1}
+    is_short = scope.lacks_memory(report, failure)
+    card = report.card if split or is_short or {"dtype", *NEED_A_CARD} & options.keys() else None
+    if not card:
         options = {name: value for name, value in options.items() if name not in NEED_A_CARD}
-    options |= case.report.options
-    known = *options, *case.report.revisions, *ELSEWHERE
-    dropped = [f"`{as_flag(name)}`" for name in given if name not in known]
-    case.left_out = list(dict.fromkeys([*case.left_out, *dropped[:MAX_NAMED]]))
-    return options, {"gpus": case.report.card or ANY_CARD} if NEED_A_CARD & options.keys() else {}
+    if split:
+        case.mark_rebuilt("several GPUs")
+    known = *options, *sizes, *report.revisions, *ELSEWHERE
+    dropped = [as_flag(name) for name in report.options if name not in known] + [*report.variables]
+    quoted = (f"`{name}`" for name in dropped[:MAX_NAMED])
+    case.left_out = list(dict.fromkeys([*case.left_out, *quoted]))
+    return options | split, {"gpus": card or ANY_CARD} if card or split else {}
 
 
-def _adapters(case: Case) -> dict[str, Any]:
-    for name in filter(partial(_is_hub_id, case), case.report.adapters):
+def _adapter(case: Case) -> str | None:
+    """Return the reporter's adapter on the hub, or else a folder with what is known of its config."""
+    report = case.report
+    for name in filter(partial(_is_hub_id, case), report.adapters.values()):
         with contextlib.suppress(UsageError, NoVerdict):
             find_adapter(name, case.folder.path)
             case.mark_rebuilt("LoRA adapters")
-            return {"adapters": name}
-    return {}
+            return name
+    if not (report.adapter_settings and "LoRA adapters" in report.not_rebuilt):
+        return None
+    case.account.note(
+        "assumed", "A random adapter with the reported settings behaves as theirs does."
+    )
+    config = json.dumps({"peft_type": "LORA", "r": 8, "lora_alpha": 16} | report.adapter_settings)
+    return os.path.dirname(case.folder.write_input("adapter", f"/{ADAPTER_CONFIG}", config + "\n"))
 
 
 def _is_hub_id(case: Case, name: str) -> bool:
@@ -149,6 +178,7 @@ def exists(name: str) -> bool:
 def _kind(case: Case, failure: Failure | None) -> str:
     frames = failure.within("vllm") if failure else []
     pools = any(re.search("pooler|pooling", frame.file) for frame in frames)
+    pools |= any(endpoint == "embeddings" for endpoint, _ in case.report.requests)
     if pools and re.search("embed|bge|gte|e5", " ".join(case.report.models), re.IGNORECASE):
         return "embed"
     is_scorer = re.search(r"(?i)reward|rerank|[-_/]rm\b", " ".join(case.report.models))

@@ -13,23 +13,29 @@ from .sentences import Text, sentence
 
 MEANINGS = {
     "reproduced": "we ran it and got the same failure",
-    "explained": "the cause shows in the source; it was not run",
+    "explained": "the source or a check shows the cause; the reported failure itself was not repeated",
     "not-reproduced": "we looked, and did not get this failure",
     "needs-info": "this is not settled yet",
     "out-of-scope": "this is no question of compatibility",
 }
 ONLY_FLAGS = re.compile(r"\A(?=--)")
 QUOTED_FRAMES = 3
-MAX_QUESTIONS = 4
+MAX_QUESTIONS, MAX_LEADS = 2, 4
 LANGUAGES = {"install": "sh", "python": "python", "serve": "sh"}
 
 
 def render(answer: Answer, account: Account, is_chinese: bool = False) -> str:
-    questions = account.questions[:MAX_QUESTIONS]
-    blocks = _in_chinese(answer, questions) if is_chinese else []
+    lists = {
+        sentence("heading-leads"): account.leads[:MAX_LEADS],
+        sentence("heading-questions"): account.questions[:MAX_QUESTIONS],
+    }
+    lists = {heading: entries for heading, entries in lists.items() if entries}
+    blocks = _in_chinese(answer, lists) if is_chinese else []
     blocks += [f"**{sentence('heading-cause').en}.** {_prose(answer.cause.en)}", *_fix(answer)]
-    if questions:
-        blocks += [f"### {sentence('heading-questions').en}", _numbered([q.en for q in questions])]
+    if answer.advice:
+        blocks += [f"### {sentence('heading-untried').en}", _prose(answer.advice.en)]
+    for heading, entries in lists.items():
+        blocks += [f"### {heading.en}", _numbered([entry.en for entry in entries])]
     blocks += ["### Details", f"**Verdict: {answer.verdict}** ({MEANINGS[answer.verdict]})."]
     facts = {"Layer": answer.layer, "Affected": answer.affected, "Evidence": answer.evidence}
     listing = [f"- **{name}:** {_prose(text)}" for name, text in facts.items() if text]
@@ -43,14 +49,13 @@ def render(answer: Answer, account: Account, is_chinese: bool = False) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n\n"
 
 
-def _in_chinese(answer: Answer, questions: list[Text]) -> list[str]:
-    """Return the cause, the fix and the questions. The whole reply follows in English."""
+def _in_chinese(answer: Answer, lists: dict[Text, list[Text]]) -> list[str]:
+    """Return the cause, the fix and the lists. The whole reply follows in English."""
     blocks = [f"**{sentence('heading-cause').zh}**：{_prose(answer.cause.zh)}"]
     if answer.fix:
         blocks.append(f"**{_heading(answer.fix).zh}**：{_prose(answer.fix.summary.zh)}")
-    if questions:
-        blocks.append(f"**{sentence('heading-questions').zh}**：")
-        blocks.append(_numbered([q.zh for q in questions]))
+    for heading, entries in lists.items():
+        blocks += [f"**{heading.zh}**：", _numbered([entry.zh for entry in entries])]
     return [*blocks, "---"]
 
 
@@ -58,13 +63,13 @@ def _heading(fix: Fix) -> Text:
     return sentence("heading-verified") if fix.details["verified"] else sentence("heading-untried")
 
 
-def _numbered(questions: list[str]) -> str:
-    return "\n".join(f"{number}. {_prose(text)}" for number, text in enumerate(questions, 1))
+def _numbered(entries: list[str]) -> str:
+    return "\n".join(f"{number}. {_prose(text)}" for number, text in enumerate(entries, 1))
 
 
 def _prose(text: str) -> str:
     """Escape the text, but for plain words between backticks, which stay code."""
-    parts = re.split(r"""(`[\w .,;:=!<>%/+*(){}\[\]"'-]{1,200}`)""", redact(text))
+    parts = re.split(r"""(`[\w .,;:=!<>%/+*&|(){}\[\]"'-]{1,200}`)""", redact(text))
     is_paired = not any("`" in part for part in parts[::2])
     return "".join(p if index % 2 and is_paired else escape(p) for index, p in enumerate(parts))
 
@@ -98,6 +103,8 @@ def _fix(answer: Answer) -> list[str]:
         for key, kind in LANGUAGES.items()
         if fix.get(key)
     ]
+    if request := fix.get("request"):
+        blocks += ["The request:", _block([json.dumps(request)], "json")]
     if script := fix.get("script"):
         blocks += ["This script applies it:", _block([shlex.join(["uv", "run", script])], "sh")]
     return blocks

@@ -3,8 +3,8 @@
 import builtins
 import re
 
-from .error_messages import misfit_of
 from .matching import CARRIERS
+from .reading.misfits import misfit_of
 from .reading.report import Report
 from .reading.tracebacks import Failure
 from .sentences import Text, sentence
@@ -43,6 +43,10 @@ def machine_trouble(failure: Failure) -> Text | None:
     is_gpu = GPU_STACK.search(stated) or innermost.startswith("torch/cuda/")
     is_remote = MACHINE_TYPES.match(error.type) and "Validation" not in error.type
     return MACHINE if is_from_system or is_gpu or is_remote else None
+
+
+def lacks_memory(report: Report, failure: Failure | None) -> bool:
+    return machine_trouble(failure) == MEMORY if failure else "memory" in report.symptoms
 
 
 def is_unrelated(failure: Failure, report: Report) -> bool:

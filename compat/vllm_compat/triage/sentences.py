@@ -21,6 +21,9 @@ class Text:
     en: str = ""
     zh: str = ""
 
+    def __bool__(self) -> bool:
+        return bool(self.en)
+
     def __add__(self, other: Text) -> Text:
         return Text(f"{self.en} {other.en}".strip(), self.zh + other.zh)
 

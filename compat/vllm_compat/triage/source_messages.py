@@ -10,7 +10,7 @@ from . import sources
 
 FIELD = re.compile(r"%[-#0 +]?\d*(?:\.\d+)?[sdrf]|\{[\w.!:]*\}")
 LEAST_WORDS = 3
-MAX_CODE = 200
+MAX_CODE = 400
 WARNING = re.compile(r"(?i)warn|info|debug")
 
 
@@ -69,6 +69,14 @@ def _within(
         if isinstance(node, ast.If) and child is not node.test:
             inner = [*conditions, _code(node.test) if child in node.body else negated(node.test)]
         yield from _within(child, function, inner, is_warning)
+        # What follows an early return is reached only without it.
+        if (
+            isinstance(child, ast.If)
+            and isinstance(child.body[-1], ast.Return)
+            and not child.orelse
+        ):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                conditions = [*conditions, negated(child.test)]
 
 
 def _parts(node: ast.expr) -> list[tuple[str, str | None]]:

@@ -55,10 +55,16 @@ def syntax(source: str) -> ast.Module | None:
 @functools.cache
 def files_with(project: str, version: str, *texts: str) -> tuple[str, ...]:
     """Return the Python files that have any of these texts, those with the most first."""
-    files, wanted = tree(project, version), [text.encode() for text in texts]
-    contents = ((path, files.read(path)) for path in files.names if wanted and path.endswith(".py"))
-    counts = {path: sum(text in data for text in wanted) for path, data in contents}
+    wanted = [text.encode() for text in texts]
+    contents = _contents(project, version) if wanted else {}
+    counts = {path: sum(text in data for text in wanted) for path, data in contents.items()}
     return tuple(sorted((path for path in counts if counts[path]), key=lambda path: -counts[path]))
+
+
+@functools.lru_cache(maxsize=READERS + 4)
+def _contents(project: str, version: str) -> dict[str, bytes]:
+    files = tree(project, version)
+    return {path: files.read(path) for path in files.names if path.endswith(".py")}
 
 
 def files_defining(project: str, version: str, name: str) -> list[str]:

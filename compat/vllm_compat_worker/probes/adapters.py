@@ -36,7 +36,7 @@ def add_adapter(folder: Path, model_class: str, trust: bool, design: Json) -> No
         targets.update(dict.fromkeys(names, rank_and_alpha))
     known = {field.name for field in dataclasses.fields(peft.LoraConfig) if field.init}
     config = peft.LoraConfig(**{key: settings[key] for key in known & settings.keys()})
-    config.target_modules, config.init_lora_weights = set(targets), True
+    config.target_modules, config.init_lora_weights = set(targets) or config.target_modules, True
     config.rank_pattern = {name: r for name, (r, _) in targets.items() if r != config.r}
     config.alpha_pattern = {name: a for name, (_, a) in targets.items() if a != config.lora_alpha}
     torch.manual_seed(0)

@@ -85,7 +85,8 @@ class Subject:
     @functools.cached_property
     def adapter(self) -> Weights | None:
         """The weight files of the user's adapter."""
-        return Weights(self.model.own_adapter) if self.model.own_adapter else None
+        adapter = self.model.own_adapter
+        return Weights(adapter) if adapter and not self.model.has_described_adapter else None
 
     @functools.cached_property
     def full(self) -> FullSize:

@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Iterable
-from typing import Any
 
 MAX_FOUND = 8
 MAX_LOOKED_AT = 2000
@@ -18,7 +17,7 @@ DECLARED = re.compile(r"""architectures['"]?[\s:=]{0,20}\[\s{0,20}['"]([A-Z]\w{2
 LISTING = re.compile(r"""(?:['"]\w{3,60}['"], {0,2}){3,}['"]\w{0,60}""", re.ASCII)
 VALUE = r"""['"]?(?P<value>[\w~./\\:@+-]{1,300})"""
 MODEL = re.compile(
-    r"(?:(?<![\w-])(?:--)?(?:model(?:[_-](?:name[_-]or[_-]path|path|id|name|dir))?|pretrain(?:ed)?"
+    r"(?:(?<![\w-])(?:--)?(?:model(?:[_-](?:name[_-]or[_-]path|path|id|name|dir|tag))?|pretrain(?:ed)?"
     r"""|ckpt_dir|模型)['"]? {0,3}[=:] {0,3}|--(?:model(?:[_-]name[_-]or[_-]path|[_-]path)?|pretrain) {1,3}"""
     rf"|vllm serve {{1,3}}(?!-)|(?:LLM|from_pretrained)\((?=['\"])|huggingface\.co/){VALUE}",
     FLAGS,
@@ -36,13 +35,6 @@ REVISION = re.compile(
     r"""['"]?[ =:]{1,3}['"]?(\w(?:[\w.+/-]{0,98}\w)?)""",
     re.ASCII,
 )
-# Only options that name no code, file or address, with the values that each may have.
-ENGINE_OPTIONS = {
-    "task": ("generate", "embed", "embedding", "classify", "score", "reward"),
-    "runner": ("generate", "pooling"),
-    "convert": ("embed", "classify", "reward"),
-    "model_impl": ("vllm", "transformers"),
-}
 # What a miniature on one device does not have.
 NOT_REBUILT = {
     "several GPUs": r"(?:(?:tensor|pipeline|data)[_-]parallel[_-]size|-tp)[ =:]{1,3}(?:[2-9]|1\d)",
@@ -88,12 +80,6 @@ def find_model_types(text: str) -> list[str]:
     return _distinct(found[1].lower() for found in MODEL_TYPE.finditer(text))
 
 
-def find_options(text: str) -> dict[str, Any]:
-    given = {name: setting(text, name) for name in ENGINE_OPTIONS}
-    valid = {name: [v for v in given[name] if v in ENGINE_OPTIONS[name]] for name in given}
-    return {name: values[0] for name, values in valid.items() if values}
-
-
 def find_revisions(text: str) -> dict[str, str]:
     """Return the engine options that choose a commit of a model on the hub."""
     found = reversed(REVISION.findall(text))
@@ -110,6 +96,23 @@ def find_template(text: str) -> str | None:
     named = re.findall(r"模板 ?[:=是为] ?(\w{1,40})", text, re.ASCII)
     values = (*setting(text, "template"), *named[:MAX_FOUND])
     return next((value for value in values if re.fullmatch(r"[a-z][a-z0-9_]{1,40}", value)), None)
+
+
+def find_adapter_settings(text: str) -> dict[str, object]:
+    """Return the keys of an adapter's config that the report gives, or that its tensors' names show."""
+    ranks = re.findall(
+        r"""(?:\blora[_ ]r(?:ank)?|[\s(,"']r)['"]?[ =:]{1,4}(\d{1,3})\b""", text, FLAGS
+    )
+    found: dict[str, object] = {"r": int(ranks[0])} if ranks and int(ranks[0]) else {}
+    for key in ("target_modules", "modules_to_save"):
+        if listed := re.search(rf"""{key}['"]?[ =:]{{1,4}}\[([\w\s,'"]{{1,400}})\]""", text, FLAGS):
+            found[key] = re.findall(r"\w+", listed[1])
+    if whole := re.findall(r"\bbase_model\.[\w.]{0,80}\b(lm_head|embed_tokens)\.weight", text):
+        found["modules_to_save"] = _distinct(whole)
+    switches = (
+        key for key in ("use_dora", "use_rslora") if "true" in str(setting(text, key)).lower()
+    )
+    return found | dict.fromkeys(switches, True)
 
 
 def find_not_rebuilt(text: str) -> list[str]:

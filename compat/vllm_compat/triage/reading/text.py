@@ -1,7 +1,10 @@
 """Undo what editors, terminals, loggers and web pages do to text, and make it safe to quote."""
 
 import html
+import json
 import re
+from collections import Counter
+from collections.abc import Iterator
 
 from vllm_compat.core.secrets import scrub_stranger
 
@@ -15,12 +18,22 @@ COLOUR = re.compile(r"(?:\x1b|\\x1b|\\u001b|\\033|\ufffd|␛)\[[0-9;]{0,30}[mK]"
 ESCAPED_FRAME = re.compile(r'File \\"|\\n {0,8}File "')
 LEVEL = r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL)"
 CLOCK = r"\d\d:\d\d:\d\d(?:[.,]\d{1,9})?Z?"
+PROCESS = re.compile(r"\([\w:.=\[\] -]{0,120}pid=\d{1,9}(?:, ip=[\w.:]{1,45})?\)|\[rank\d{1,5}\]:")
+# As Compose, kubectl and mpirun start a line. A table's rows look alike, but do not repeat it.
+CONTAINER = re.compile(
+    r"(?m)^(?:[\w.-]{1,80} {1,60}\||\[pod/[\w./-]{1,200}\]|\[[\d,]{3,9}\]<std\w{3}>:)"
+)
+LEAST_REPEATS = 3
+# One line as Docker and cloud loggers store it.
+RECORD = re.compile(
+    r"""(?m)^\{[^\n]{0,400}?"(?:log|textPayload)": ?("(?:\\[\\"/bfnrt]|\\u[0-9a-f]{4}|[^"\\\x00-\x1f])*").*"""
+)
+REPEATED = re.compile(r" \[repeated \d{1,9}x across cluster\].*")
 # These are known wherever they stand, so also in a log that was flattened into one line.
 LOG_PREFIX = re.compile(
-    r"(?:\([\w:. -]{0,60}pid=\d{1,9}(?:, ip=[\w.:]{1,45})?\)"
-    r"|\[rank\d{1,5}\]:"
+    rf"(?:{PROCESS.pattern}"
     rf"|(?P<level>{LEVEL}) (?:\d{{4}}-)?\d\d-\d\d {CLOCK}(?: \[?[\w./]{{1,120}}:\d{{1,6}}\])?(?: \|)?"
-    rf"|\[?\d{{4}}-\d\d-\d\d[ T]{CLOCK}\]?(?: \| {LEVEL} {{1,8}}\| \w{{1,40}} \|)?) ?"
+    rf"|\[?\d{{4}}-\d\d-\d\d[ T]{CLOCK}\]?(?: \| {LEVEL} {{1,8}}\| \w{{1,40}} \|| std(?:out|err) [FP])?) ?"
 )
 # Left where a logger played a traceback down, since the program then went on.
 HARMLESS = "\x01"
@@ -37,7 +50,28 @@ def undecorated(text: str) -> str:
         html.unescape(text).replace("\r\n", "\n").replace(HARMLESS, "").translate(PLAIN_CHARACTERS)
     )
     text = re.sub("<br ?/?>\n?|\n<br ?/?>", "\n", text)
-    return COLOUR.sub("", text)
+    text = RECORD.sub(lambda record: json.loads(record[1]).removesuffix("\n"), text)
+    lines = _by_process(REPEATED.sub("", COLOUR.sub("", text)))
+    return "\n".join(lines).encode(errors="replace").decode()
+
+
+def _by_process(text: str) -> Iterator[str]:
+    """Yield the lines without their containers' names, and each process's traceback in one piece."""
+    repeats = Counter(CONTAINER.findall(text))
+    blocks, begun = list[list[str]](), dict[str, list[str]]()
+    for line in text.split("\n"):
+        found = CONTAINER.match(line)
+        who = found[0] if found and repeats[found[0]] >= LEAST_REPEATS else ""
+        line = line.removeprefix(who).removeprefix(" " if who else "")
+        who += "".join(PROCESS.findall(line[:300]))
+        if line.startswith("```"):
+            begun.clear()
+        if who not in begun:
+            blocks.append([])
+            if who and ("Traceback (" in line or 'File "' in line):
+                begun[who] = blocks[-1]
+        begun.get(who, blocks[-1]).append(line)
+    return (line for block in blocks for line in block)
 
 
 def plain(text: str) -> str:

@@ -14,7 +14,7 @@ from .text import HARMLESS, redact, without_prefix
 MAX_TOKENS = 20_000
 MAX_FAILURES = 8
 MAX_FRAMES = 200
-MAX_MESSAGE = 600
+MAX_MESSAGE = 900
 MAX_CODE = 300
 # A frame's code, with the lines around it that some printers add, is no longer than this.
 MAX_GAP = 2000

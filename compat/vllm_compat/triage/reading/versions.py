@@ -30,7 +30,7 @@ FAILING = re.compile(
     rf"[^.\n\d]{{0,30}}?(?<![a-z]){VERSION}",
     re.IGNORECASE | re.ASCII,
 )
-ENGINE_BANNER = re.compile(rf"LLM engine \({VERSION}\)", re.ASCII)
+ENGINE_BANNER = re.compile(rf"(?:LLM engine \(|█ {{1,9}}version ){VERSION}", re.ASCII)
 # An issue form has the name in a heading, and the value beneath it.
 FIELD = r"(?: version| ?版本)?[^\n]{0,40}\n{1,4}[ `*\[]{0,10}"
 # A field, or a client's warning, that does not say whose version it is.

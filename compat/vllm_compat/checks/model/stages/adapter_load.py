@@ -12,7 +12,7 @@ from vllm_compat.inputs.adapters import PEFT_PREFIX, max_rank_for, rank_and_alph
 from vllm_compat.inputs.repairs import Repair
 from vllm_compat.inputs.weights import Shapes, Weights
 from vllm_compat_worker.weights.names import LORA, lora_pairs
-from ..answers import Answer, Held
+from ..answers import Answer, Gap, Held
 from ..checkpoint import file_causes, renames, tensor_causes
 from ..checkpoint.faults import MERGE, Cause, Sign, Symptom, fault_of, some_of
 from ..checkpoint.full_size import FullSize, Load
@@ -26,7 +26,9 @@ FEATURES = ("use_dora", "modules_to_save", "lora_bias", "trainable_token_indices
 
 def run(subject: Subject) -> Iterator[Answer]:
     """Its evidence is the `Load`, if that finished."""
-    assert subject.adapter is not None
+    if subject.adapter is None:
+        yield Gap("The adapter has no tensors, so a random one with its settings was tried.")
+        return
     full, layout = subject.full, subject.layout
     # Where the base has no 16-bit weights, the tensors that its config calls for stand in.
     base = full.stage(layout.weights) if layout.weights else full.ideal_folder

@@ -171,7 +171,7 @@ def _with_ignored_setting(subject: Subject, fault: Fault[None]) -> Fault[None]:
     adapter = subject.model.own_adapter
     assert adapter is not None
     for key, value in design_of(adapter)["settings"].items():
-        if key in USUAL_KEYS or not value:
+        if key in (*USUAL_KEYS, "target_modules") or not value:
             continue
         plainer = replace(
             subject.model, own_adapter=adapter.with_config({key: None}), real_weights=False

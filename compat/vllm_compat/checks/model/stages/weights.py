@@ -113,7 +113,7 @@ def _is_learnt(stored: Stored) -> bool:
 def _stage(name: str, reads_all: bool) -> Stage:
     def applies(subject: Subject) -> bool:
         model = subject.model
-        has_files = (subject.has_users_files and model.has_weights) or model.own_adapter
+        has_files = (subject.has_users_files and model.has_weights) or subject.adapter
         return bool(has_files) and model.real_weights == reads_all
 
     return Stage(name, run, applies, runs_after_errors=True)

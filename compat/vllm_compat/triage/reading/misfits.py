@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import builtins
+import itertools
 import re
 from dataclasses import dataclass
 
-from .reading.tracebacks import Error
+from .tracebacks import Error
 
-MAX_QUOTE = 240
-NAME = r"'?(?P<name>[A-Za-z_]\w*)'?"
-OWNER = r"'?(?P<owner>[A-Za-z_][\w.<>]*)'?"
+MAX_QUOTE, MAX_HITS = 240, 20
+NAME = r"'?(?P<name>[A-Za-z_]\w{0,200})'?"
+OWNER = r"'?(?P<owner>[A-Za-z_][\w.<>]{0,200})'?"
 FORMS = (
     ("import", "ImportError", rf"cannot import name {NAME} from (?!partially){OWNER}"),
     ("module", "ModuleNotFoundError ImportError", rf"No module named {OWNER}"),
@@ -26,7 +27,11 @@ FORMS = (
     ("twice", "TypeError", rf"{OWNER}\(\) got multiple values for argument {NAME}"),
     ("missing", "TypeError", rf"{OWNER}\(\) missing \d+ required [\w-]+ arguments?: {NAME}"),
     ("missing", "TypeError", rf"Missing required argument {NAME}"),
-    ("count", "TypeError", rf"{OWNER}\(\) takes (?P<name>[\w ]+ but \d+) (?:was|were) given"),
+    (
+        "count",
+        "TypeError",
+        rf"{OWNER}\(\) takes (?P<name>[\w ]{{1,80}} but \d+) (?:was|were) given",
+    ),
 )
 CALLS = ("keyword", "twice", "missing", "count")
 
@@ -67,6 +72,16 @@ def misfit_of(error: Error | None) -> Misfit | None:
             owner = parts.get("owner", "").rstrip(".")
             owner += ".__init__" if error.short_type == "ValidationError" else ""
             return Misfit(kind, owner, parts.get("name", ""))
+    return None
+
+
+def misfit_within(text: str) -> Error | None:
+    """Return the first such error in the text, where a wrapper or a retelling has dropped its type."""
+    for kind, types, pattern in FORMS:
+        # Prose says "it has no attribute x" too, and Python always quotes the name.
+        hits = itertools.islice(re.finditer(rf"(?<![\w.<>]){pattern}", text, re.ASCII), MAX_HITS)
+        if found := next((hit for hit in hits if kind == "count" or hit[0].endswith("'")), None):
+            return Error(types.split()[0], found[0])
     return None
 
 

@@ -9,15 +9,15 @@ from vllm_compat.core.results import Finding
 from vllm_compat.run.session import Judged
 from vllm_compat.runtime.environments import building
 from vllm_compat.runtime.environments.environment import Request
-from .. import affected_releases, matching, minimal_client, sources
+from .. import affected_releases, looking, matching, minimal_client, rebuilding, remedies, sources
 from ..affected_releases import AffectedReleases, group_for, has_name
 from ..answer import Answer, Fix
 from ..callers import Caller, callers
 from ..case import Case
-from ..error_messages import Misfit, misfit_of
+from ..minimal_client import MinimalClient
+from ..reading.misfits import Misfit, misfit_of
 from ..reading.tracebacks import Failure
 from ..sentences import Text, sentence
-from . import engine
 
 # Where the release is not known, and no failing line shows where to look.
 SAMPLE_STEP = 8
@@ -43,13 +43,18 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         of_line = affected_releases.of_minimal_client(case, failure, line, reported)
     releases = reported or of_line.failing[-1:] + of_line.failing[:1] or current[::-SAMPLE_STEP]
     for caller in callers(case, failure):
-        for match in _matches(case, failure, caller, releases):
-            return _explained(case, failure, match, of_line)
+        # A whole client takes long to read, and without its frames it adds little to the line.
+        if case.may_run or caller.has_frames or case.client or not of_line.failing:
+            for match in _matches(case, failure, caller, releases):
+                return _explained(case, failure, match, of_line, line)
     # Another library may have a class of the same name, so vLLM's must once have fitted.
     fitted = (has_name(v, misfit) for v in of_line.fitting[:1] + of_line.fitting[-1:])
     if line is None or not (line.is_exact or any(fitted)):
         return None
     if not set(releases) & set(of_line.failing):
+        if line.needs_first_engine:  # The second sets it only in some modes.
+            case.account.lead(sum(_of_first_engine(misfit), Text()))
+            return None
         is_sure = (line.is_exact or of_line.failing) and has_name(releases[0], misfit)
         if not (is_sure and reported and set(reported) <= set(of_line.fitting)):
             return None
@@ -61,7 +66,7 @@ def answer(case: Case, failure: Failure) -> Answer | None:
     caller = Caller(case.folder.write_input("reported", ".py", line.source), is_minimal=True)
     case.account.note("inferred", f"The failing use of vLLM is restated in {caller.source}.")
     found = next(_matches(case, failure, caller, releases), None)
-    return _explained(case, failure, found, of_line) if found else None
+    return _explained(case, failure, found, of_line, line) if found else None
 
 
 def _reported_releases(case: Case) -> list[str]:
@@ -88,7 +93,13 @@ def _matches(case: Case, failure: Failure, caller: Caller, releases: list[str]) 
                 yield Match(caller, judged, alike[0])
 
 
-def _explained(case: Case, failure: Failure, match: Match, of_line: AffectedReleases) -> Answer:
+def _explained(
+    case: Case,
+    failure: Failure,
+    match: Match,
+    of_line: AffectedReleases,
+    line: MinimalClient | None,
+) -> Answer:
     caller, judged, finding = match.caller, match.judged, match.finding
     release, misfit = judged.result.vllm, misfit_of(failure.error)
     assert misfit is not None
@@ -108,7 +119,11 @@ def _explained(case: Case, failure: Failure, match: Match, of_line: AffectedRele
         if release not in of_line.failing:
             reach = affected_releases.of_client(case, caller, finding, judged)
         ways = affected_releases.ways_out(case, caller, misfit, finding, judged, reach)
-        result.affected, result.fix = reach.text.en, Fix(sum(ways, Text()))
+        change = sum(ways, Text())
+        if line and line.needs_first_engine:
+            why, way = _of_first_engine(misfit)
+            result.cause, change = result.cause + why, way + change
+        result.affected, result.fix = reach.text.en, Fix(change)
     if caller.project and caller.version:
         case.releases.settle(caller.project, caller.version)
     if not _reported_releases(case):
@@ -118,6 +133,11 @@ def _explained(case: Case, failure: Failure, match: Match, of_line: AffectedRele
     if case.may_run:
         _run(case, failure, match, result)
     return result
+
+
+def _of_first_engine(misfit: Misfit) -> tuple[Text, Text]:
+    last = remedies.with_both_engines().last_before(None)
+    return sentence("of-first-engine", name=misfit.name), sentence("use-first-engine", last=last)
 
 
 def _restated(finding: Finding, misfit: Misfit) -> Text:
@@ -151,7 +171,10 @@ def _run(case: Case, failure: Failure, match: Match, result: Answer) -> None:
     """Run the client if we can drive it, or else the finding's reproduction, and update `result`."""
     caller, finding, release = match.caller, match.finding, match.judged.result.vllm
     try:
-        if caller.is_runnable and (driven := engine.drive(case, failure, caller.source, release)):
+        parts = (
+            rebuilding.of_model(case, failure, release, caller.source) if caller.is_runnable else []
+        )
+        if driven := looking.reproduce(case, [failure], parts[:1]):
             result.verdict, result.evidence = driven.verdict, driven.evidence
             result.groups += driven.groups
             result.fix = driven.fix or result.fix

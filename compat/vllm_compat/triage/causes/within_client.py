@@ -12,8 +12,8 @@ from vllm_compat.inputs.history import read_each
 from .. import sources
 from ..answer import Answer, Fix
 from ..case import Case
-from ..error_messages import CALLS, Misfit, misfit_of
 from ..reading.frames import Frame
+from ..reading.misfits import CALLS, Misfit, misfit_of
 from ..reading.names import distribution_of
 from ..reading.tracebacks import Error, Failure
 from ..sentences import sentence

@@ -1,0 +1,96 @@
+"""A field of a request or of a reply that the release does not declare."""
+
+import re
+from collections.abc import Iterator
+
+from vllm_compat.core.errors import nearest
+from vllm_compat.inputs import advice
+from vllm_compat.inputs.history import releases_with
+from vllm_compat.inputs.requests import fields
+from .. import dating, source_search, sources
+from ..answer import Answer, Fault
+from ..case import Case
+from ..dating import Dated
+from ..reading.report import Report
+from ..reading.tracebacks import Failure
+from ..sentences import Text, sentence
+
+PROTOCOL = "vllm.entrypoints.openai.protocol"
+CHAT, REPLY = "chat/completions", "reply"
+# As pydantic words it, in the releases that take no unknown field.
+REFUSED = re.compile(r"extra_forbidden\W{1,6}loc\W{1,6}body\W{1,6}(\w{1,60})")
+MAX_NAMES = 30
+
+
+def answer(case: Case, failure: Failure) -> Answer | None:
+    if not (refused := REFUSED.search(str(failure.error))):
+        return None
+    name, release = refused[1], case.releases.known("vllm")
+    endpoint = next((one for one, body in case.report.requests if name in body), CHAT)
+    if release and name in fields.declared_by(release, endpoint):
+        return None
+    history, change = _history(name, endpoint, release)
+    fault = Fault("request.refused", name, sentence("field-refused", name=name) + history, change)
+    return case.explained(fault.as_answer(failure), fault.code, name)
+
+
+def faults(report: Report, release: str | None) -> Iterator[Fault]:
+    now = release or sources.current("vllm")[-1]
+    sent = {name: endpoint for endpoint, body in report.requests for name in body}
+    words = dict.fromkeys(re.findall(r"\b[a-z]+(?:_[a-z]+)+\b", report.prose[:2000]))
+    # A word in prose counts where some release has a field of that name.
+    spoken = {word: one for one in (CHAT, REPLY) for word in words if _is_a_field(word, one)}
+    for name, endpoint in list((spoken | sent).items())[:MAX_NAMES]:
+        declared = fields.declared_by(now, endpoint)
+        if not declared or name in declared:
+            continue
+        history, change = _history(name, endpoint, release)
+        cause = sentence("field-ignored", name=name) + history
+        symptoms = ["ignored"] * bool(history) + ["reasoning"] * ("think" in name)
+        is_sure = bool(release) or not history  # An older release may have it.
+        if endpoint == REPLY:
+            cause, symptoms = sentence("reply-lacks", name=name) + history, ["reasoning"]
+            is_sure |= bool(re.search(rf"""['"`]{name.partition("_")[0]}['"`]""", report.prose))
+        yield Fault("request.ignored", name, cause, change, tuple(symptoms), is_sure)
+
+
+def _is_a_field(name: str, endpoint: str) -> bool:
+    return any(
+        name in fields.declared_by(other, endpoint) for other in source_search.samples("vllm")
+    )
+
+
+def _history(name: str, endpoint: str, release: str | None) -> tuple[Text, Text]:
+    """Return when the releases had the field, if any did, and what to do about it."""
+    newest = sources.current("vllm")[-1]
+    declared = fields.declared_by(release or newest, endpoint)
+    having = releases_with(name, lambda other, _: name in fields.declared_by(other, endpoint))
+    dated = dating.date(name, having, release)
+    new = _successor(name, dated, declared) if dated else nearest(name, declared, fields.NEAR)
+    readers = (f'{holder}_kwargs.get("{name}"' for holder in ("chat", "template"))
+    if (
+        not dated
+        and "chat_template_kwargs" in declared
+        and sources.files_with("vllm", newest, *readers)
+    ):
+        new = f"chat_template_kwargs.{name}"
+    if new and endpoint == REPLY:
+        change = sentence("read-as", name=name, new=new)
+    elif new:
+        change = sentence("send-as", name=name, new=new)
+    else:
+        change = (
+            dated.advice + sentence("or-drop", name=name) if dated else sentence("drop", flag=name)
+        )
+    return dated.cause if dated else Text(), change
+
+
+def _successor(name: str, dated: Dated, declared: dict[str, str]) -> str | None:
+    """Return the field that the last notice names, with the key within it that the name ends in."""
+    advised = [*advice.advised_for(PROTOCOL, name), name.partition("_")[0]] if dated.last else []
+    homes = [new for new in advised if new in declared][:1]
+    return (
+        ".".join([*homes, *(key for key in advised if name.endswith(f"_{key}"))][:2])
+        if homes
+        else None
+    )

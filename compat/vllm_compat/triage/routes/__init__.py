@@ -1,1 +1,0 @@
-"""Ways to an answer. Each has `answer(case, failure)`, which is None where it does not apply."""
