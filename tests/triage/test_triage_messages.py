@@ -144,6 +144,22 @@ def test_the_reply_leads_with_the_cause_and_the_change(triage, reports, name, wo
             "`--gpu-memory-utilization 0.5`",
         ),
         ("vllm 0.8.5\nowls.errors.Failed: The request to the owl server came back with this: " + RANK, "rank 128`"),
+        (
+            """vllm 0.6.6: {"message": "[{'type': 'literal_error', 'loc': ('body', 'tool_choice'), """
+            """'msg': 'Input should be none or auto', 'input': 'required'}]"}""",
+            "vLLM 0.8.3, the first release that takes `required`",
+        ),
+        (
+            "vllm 0.5.1\nValueError: `rope_scaling` must be a dictionary with two fields, `type` and "
+            "`factor`, got {'factor': 8.0, 'low_freq_factor': 1.0}",
+            "Upgrade to transformers 4.43.0",
+        ),
+        (
+            "trl 0.25.0\n"
+            + FRAME.format("trl/trainer/grpo_trainer.py", 1, "__init__", "raise ImportError(")
+            + "ImportError: vLLM is not available and `use_vllm` is set to True. Please install",
+            "Please install vLLM with",
+        ),
         ("vllm 0.8.5\njinja2.exceptions.TemplateError: Owls may not speak first", "`--chat-template`"),
     ],
 )  # fmt: skip

@@ -1,5 +1,6 @@
 """Reports reproduced on real vLLM. Verdicts that other tests have reached are reused."""
 
+import json
 import zipfile
 
 import pytest
@@ -168,7 +169,7 @@ def test_a_symptom_selects_among_the_findings_and_makes_none(told, complaint, ve
     flags = "--enable-auto-tool-choice --tool-call-parser hermes"
     run = told(f"{complaint}\nvllm 0.8.5\nvllm serve {SMOL} {flags}")
     assert run.triage["verdict"] == verdict
-    assert ("tool definitions" in run.triage["cause"]) == (verdict == "explained")
+    assert ("silently loses tool" in run.triage["cause"]) == (verdict == "explained")
 
 
 @pytest.mark.parametrize(("share", "verdict"), [(0.01, "explained"), (0.9, "out-of-scope")])
@@ -180,3 +181,22 @@ def test_a_lack_of_memory_gets_the_rehearsals_smallest_change(told, share, verdi
     )
     assert run.triage["verdict"] == verdict
     assert ("--gpu-memory-utilization 0.95" in run.reply) == (verdict == "explained")
+
+
+@pytest.mark.parametrize(
+    ("eos", "verdict"), [("<|endoftext|>", "explained"), ("<|im_end|>", "needs-info")]
+)
+def test_a_model_that_never_stops(told, checkpoint, request, eos, verdict):
+    files = {path.name: path.read_bytes() for path in checkpoint().iterdir()}
+    turn = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>"
+    settings = {
+        "chat_template": "{% for m in messages %}" + turn + "{% endfor %}",
+        "eos_token": eos,
+    }
+    files["tokenizer_config.json"] = json.loads(files["tokenizer_config.json"]) | settings
+    request.getfixturevalue("mock_hub").publish(files)
+    run = told("My model never stops.\nvllm 0.8.5\nvllm serve org/model")
+    assert run.triage["verdict"] == verdict
+    assert (run.finding and run.finding["code"]) == (
+        "template.no-stop" if verdict == "explained" else None
+    )

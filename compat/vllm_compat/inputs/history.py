@@ -73,7 +73,7 @@ def releases_with(
 
 def searched(project: str) -> list[str]:
     """Return the releases that a history covers, oldest first."""
-    return selection.select(project, [SEARCHED[project]])
+    return selection.select(project, [SEARCHED.get(project, "all")])
 
 
 def read_each(releases: Iterable[str], look: Callable[[str], T]) -> dict[str, T]:

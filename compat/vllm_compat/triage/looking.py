@@ -11,12 +11,14 @@ from vllm_compat.run.session import Judged
 from . import matching, scope, templates
 from .answer import Answer, Fix
 from .case import Case
-from .causes.flags import refused_in
 from .reading.misfits import gist
+from .reading.refusals import refused_in
 from .reading.symptoms import shows_as
 from .reading.tracebacks import Error, Failure
 from .rebuilding import Part
 from .sentences import Text, listed, sentence
+
+OF_A_CONVERSATION = ("template.lost", "template.garbled", "template.crash", "template.refused")
 
 
 def _run(case: Case, parts: list[Part]) -> Iterator[tuple[Part, list[Judged]]]:
@@ -56,17 +58,28 @@ def select(case: Case, parts: list[Part]) -> Answer | None:
     for part, cells in _run(case, parts):
         fitting = [pair for pair in _findings(cells) if shows_as(pair[1].code, report.symptoms)]
         for judged, finding in sorted(fitting, key=lambda pair: not report.speaks_of(pair[1].name)):
-            is_named = finding.severity != "note" and report.speaks_of(finding.name)
-            is_error = finding.severity == "error" and part.is_theirs
-            # A miniature of the very architecture stands for it where it computes.
-            is_error |= finding.severity == "error" and part.is_faithful and "wrong" in finding.code
-            # A fault of the release says nothing of a report that names none.
-            is_placed = case.releases.known("vllm") or finding.layer in ("checkpoint", "template")
-            if is_placed and (is_error or is_named or _is_too_large(case, None, part, finding)):
+            if _is_the_cause(case, part, finding):
                 return _answer(case, "explained", None, part, judged, finding)
             if finding.severity != "note":
                 case.account.lead(_as_lead(judged, finding))
     return None
+
+
+def _is_the_cause(case: Case, part: Part, finding: Finding) -> bool:
+    """Return whether a finding that fits the symptom is shown to be the reporter's too."""
+    report = case.report
+    # A fault of the release says nothing of a report that names none.
+    if not (case.releases.known("vllm") or finding.layer in ("checkpoint", "template")):
+        return False
+    if _is_too_large(case, None, part, finding):
+        return True
+    if finding.severity != "error":
+        return finding.severity == "warning" and part.is_theirs and report.speaks_of(finding.name)
+    if finding.code in OF_A_CONVERSATION:  # Ours may not be theirs, but any call is lost alike.
+        return part.is_theirs and (part.is_faithful or "tool-calls" in report.symptoms)
+    # A miniature of the very architecture computes as the model does.
+    computes_alike = part.is_faithful and finding.code.endswith("wrong-result")
+    return part.is_theirs or computes_alike or report.speaks_of(finding.name)
 
 
 def _is_same(failure: Failure, finding: Finding) -> bool:
@@ -169,6 +182,8 @@ def unmatched(case: Case, failure: Failure | None, parts: list[Part]) -> Answer:
     verdict = "needs-info"
     if not case.may_run and any(part.is_telling for part in parts):
         cause = sentence("not-run")
+    elif failure and templates.is_about_template(failure) and not cells:
+        cause = sentence("template-missing")
     elif not cells:
         cause = sentence("too-little")
     elif failure is None:

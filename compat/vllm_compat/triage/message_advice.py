@@ -44,7 +44,9 @@ def of(origin: Origin, vllm: str, later: Iterable[Origin] = ()) -> list[Text]:
     parts = re.split(r"(?<=[a-z\d`)'.])[.!] +", whole)
     advice = [part for part in parts if ADVISING.search(part) and not POINTS_ELSEWHERE.search(part)]
     said = " ".join(advice)
-    flags = WRITTEN.findall(said) or _spelt_out(said, vllm) or _compared(origin, said)
+    flags = WRITTEN.findall(said)
+    if origin.project in ("vllm", "transformers"):
+        flags = flags or _spelt_out(said, vllm) or _compared(origin, said)
     if not (flags or advice) and origin.project == "vllm":
         if blamed := _spelt_out(whole.partition("caused by")[2], vllm):
             return [sentence("change-blamed", flag=blamed[0])]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from . import models, scope, templates
 from .case import Case
+from .causes.tensors import LOADERS
 from .reading.tracebacks import Failure
 from .sentences import Text, sentence
 
@@ -29,8 +30,9 @@ def for_report(case: Case, failure: Failure | None) -> Iterator[Text]:
         yield sentence("ask-request")
     if not has_model:
         yield sentence("ask-model")
-    elif not any(report.models[0] == model.source for model in models.on_hub(case)):
+    elif not any(model.source in report.models[:1] for model in models.on_hub(case)):
         flags = "".join(flag for name, flag in FLAGS.items() if name in symptoms)
         flags += " --adapter ADAPTER_FOLDER" * ("LoRA adapters" in report.not_rebuilt)
         yield sentence("ask-check", release=case.releases.runnable("vllm") or "latest", flags=flags)
-    yield sentence("ask-server") if report.requests else sentence("ask-request")
+    if not (failure and any(LOADERS.fullmatch(frame.function) for frame in failure.frames)):
+        yield sentence("ask-server") if report.requests else sentence("ask-request")

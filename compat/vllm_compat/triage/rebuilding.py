@@ -12,7 +12,7 @@ from . import matching, models, sources, templates
 from .answer import Group
 from .callers import callers
 from .case import Case
-from .causes.flags import refused_in
+from .reading.refusals import refused_in
 from .reading.requests import as_sent
 from .reading.tracebacks import Failure
 
@@ -123,8 +123,8 @@ def _of_chats(case: Case, failure: Failure | None, model: Part) -> list[Part]:
         lacking = parsers.NONE if report.flags else parsers.AUTO
         name = report.options.get(as_name(flag)) or (PARSED[kind] in report.symptoms and lacking)
         named |= {f"{kind}_parsers": name} if name else {}
-    if named and groups and "models" in groups[0]:
-        group = pins | {"models": groups[0]["models"], **named, "checks": ["tools"]}
+    if named and groups and "models" in groups[-1]:
+        group = pins | {"models": groups[-1]["models"], **named, "checks": ["tools"]}
         found.append(model._replace(group=group))
     return found
 

@@ -20,7 +20,7 @@ SAMPLES = {"vllm": 8, "transformers": 3}
 def samples(project: str) -> list[str]:
     """Return a few releases across the project's life, newest first."""
     releases = searched(project)[::-1]
-    return releases[:: -(-len(releases) // SAMPLES[project])]
+    return releases[:: -(-len(releases) // SAMPLES.get(project, 1))]
 
 
 def trace(

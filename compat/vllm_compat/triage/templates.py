@@ -14,6 +14,7 @@ from vllm_compat.checks.template.examples import by_capability
 from vllm_compat.core.errors import UsageError
 from vllm_compat.core.results import Finding
 from vllm_compat.inputs.conversations import read_conversations
+from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.templates import template_of
 from . import exporters, matching, models, sources
 from .answer import Answer, Fix, Group
@@ -45,17 +46,16 @@ def may_be_at_fault(case: Case, failure: Failure) -> bool:
 def groups(case: Case, failure: Failure | None) -> Iterator[Group]:
     is_own_call = failure and may_be_at_fault(case, failure) and not failure.within("vllm")
     via = "transformers" if is_own_call else "vllm"
-    for subject in _subjects(case):
+    model = next(models.on_hub(case), None)
+    subjects = list(_exported(case, model) if failure and _was_exported(case) else ())
+    if model and model.kind == "generate" and "chat_template" not in case.report.options:
+        entry = {"id": model.source, "options": model.options}
+        subjects.append({"templates": model.source} if model.has_own_code else {"models": [entry]})
+    for subject in subjects:
         yield {**subject, "via": via, **_messages(case, via), "checks": ["template"]}
 
 
-def _subjects(case: Case) -> Iterator[Group]:
-    model = next(models.on_hub(case), None)
-    if not _was_exported(case):
-        if model and model.kind == "generate" and "chat_template" not in case.report.options:
-            entry = {"id": model.source, "options": model.options}
-            yield {"templates": model.source} if model.has_own_code else {"models": [entry]}
-        return
+def _exported(case: Case, model: Model | None) -> Iterator[Group]:
     base: Group = {}
     if model and (text := template_of(model).text_for({})):
         # As a file, so that the export needs none of the model's own code.
@@ -102,7 +102,7 @@ def describe(case: Case, group: Group, finding: Finding, result: Answer) -> None
         result.cause = sentence("conversation-refused", where=where)
     # An export that keeps the base's template is not to blame for it.
     is_changed = "base" not in group or finding.details.get("diff")
-    if finding.layer == "template" and _was_exported(case) and is_changed:
+    if finding.layer == "template" and "==" in group.get("templates", "") and is_changed:
         _blame_export(case, group, finding, result)
 
 

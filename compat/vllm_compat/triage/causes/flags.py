@@ -12,14 +12,10 @@ from ..case import Case
 from ..dating import Dated
 from ..reading.command import flags_in
 from ..reading.plain_errors import USAGE
+from ..reading.refusals import ARGUMENT, CHOICE, refused_in
 from ..reading.tracebacks import Failure
 from ..sentences import Text, sentence
 
-CHOICE = re.compile(
-    r"argument (?P<flag>--[\w-]+)\S*: invalid choice: "
-    r"(?P<quote>')?(?P<value>(?(quote)[\w., =/-]{1,80}|\d+\b))(?(quote)')(?P<rest>.*)"
-)
-ARGUMENT = re.compile(r"argument (?:-\w+/)?(--[\w-]+)")
 # argparse names the function that was to convert the value, and pydantic what it expected.
 NOT_JSON = re.compile(r"\bloads\b|\b[Jj][Ss][Oo][Nn]\b|should be an object")
 # A word that was meant as a flag: with one hyphen, or with a dash that an editor put in.
@@ -36,16 +32,6 @@ def answer(case: Case, failure: Failure) -> Answer | None:
     result = Answer("explained", cause, "client", failure, Fix(change))
     result.affected, result.evidence = found[0].affected, "The flags of every release were read."
     return case.explained(result, "serve.flag", refused_in(failure))
-
-
-def refused_in(failure: Failure) -> dict[str, str | None]:
-    """Return the flags that argparse's message refuses, with their values where it has them."""
-    message = failure.error.message if failure.error and failure.form == USAGE else ""
-    if choice := CHOICE.match(message):
-        return flags_in(f"{choice['flag']} '{choice['value']}'")
-    if named := ARGUMENT.search(message):
-        return {named[1]: (pairs := PAIRS.search(message.partition("[")[0])) and pairs[0]}
-    return dict(list(flags_in(message).items())[:MAX_FLAGS])
 
 
 def _explain(case: Case, message: str) -> list[Dated | None]:

@@ -12,6 +12,7 @@ from ..case import Case
 from ..message_advice import POINTS_ELSEWHERE
 from ..message_origins import Origin
 from ..reading.misfits import gist, misfit_within
+from ..reading.names import CLIENTS
 from ..reading.plain_errors import HTTP, LOG, QUOTE, USAGE
 from ..reading.tracebacks import Error, Failure
 from ..sentences import Text, release_ranges, sentence, title
@@ -31,11 +32,7 @@ def answer(case: Case, failure: Failure) -> Answer | None:
     error = failure.error
     if not (error and error.message) or failure.form == USAGE or misfit_within(str(error)):
         return None
-    # Both projects may have had these words, so the one that raised or is stated goes first.
-    frames = failure.frames or [frame for one in case.report.failures[:1] for frame in one.frames]
-    package = frames[-1].package if frames else None
-    projects = sorted(PROJECTS, key=lambda one: (one != package, not case.releases.known(one)))
-    if not (origin := next(filter(None, (_find(case, one, failure) for one in projects)), None)):
+    if not (origin := next(filter(None, _origins(case, failure)), None)):
         return _of_template(failure, error)
     having = message_origins.history_of(origin, error.message)
     origin, reported, doubt = _dated(case, origin, having)
@@ -60,7 +57,13 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         case.account.lead(*[cause, *later] * bool(statement.conditions))
         return None
     case.account.lead(*later)
-    result = Answer("explained", cause, origin.project, failure, Fix(change) if change else None)
+    result = Answer(
+        "explained",
+        cause,
+        origin.project if origin.project in PROJECTS else "client",
+        failure,
+        Fix(change) if change else None,
+    )
     result.affected = f"{title(origin.project)} {having.ranges}"
     result.evidence = (
         f"The message stands at {origin.place} in {title(origin.project)} {origin.release}."
@@ -99,16 +102,27 @@ def _of_template(failure: Failure, error: Error) -> Answer | None:
     return result
 
 
-def _find(case: Case, project: str, failure: Failure) -> Origin | None:
-    known, samples = case.releases.known(project), source_search.samples(project)
-    likely = [known] if known else list(case.releases.of(project).versions[:1])
-    is_others = failure.raiser and failure.raiser.package not in (project, "python")
-    if not (is_others or failure.form in (LOG, QUOTE)):
-        found = message_origins.find(project, likely, failure)
-        return found or message_origins.find(project, samples, failure)
-    # It may be anybody's words, so it is not worth a long search, and more of them must agree.
-    found = message_origins.find(project, likely or samples[:4], failure)
-    return found if found and found.words >= message_origins.LEAST_WHEN_CUT else None
+def _origins(case: Case, failure: Failure) -> Iterator[Origin | None]:
+    """Look in the likeliest release of each project that may have raised it, and then in others."""
+    frames = failure.frames or [frame for one in case.report.failures[:1] for frame in one.frames]
+    package = frames[-1].package if frames else None
+    # Both libraries may have had these words, so the one that raised or is stated goes first.
+    projects = sorted(PROJECTS, key=lambda one: (one != package, not case.releases.known(one)))
+    if failure.raiser and package in CLIENTS:
+        client = CLIENTS[package]
+        yield message_origins.find(client, list(case.releases.of(client).versions), failure)
+    # These may be anybody's words, so they are not worth a long search, and more must agree.
+    is_loose = failure.form in (LOG, QUOTE) or (
+        failure.raiser and package not in (*PROJECTS, "python")
+    )
+    least = message_origins.LEAST_WHEN_CUT if is_loose else 0
+    for project in projects:
+        known, samples = case.releases.known(project), source_search.samples(project)
+        likely = [known] if known else [*case.releases.of(project).versions[:1], *samples]
+        found = message_origins.find(project, likely[: 4 if is_loose else None], failure)
+        yield found if found and found.words >= least else None
+    for project in filter(case.releases.known, () if is_loose else projects):
+        yield message_origins.find(project, source_search.samples(project), failure)
 
 
 def _dated(case: Case, origin: Origin, having: History[Origin]) -> tuple[Origin, str | None, Text]:

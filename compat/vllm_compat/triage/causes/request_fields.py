@@ -17,20 +17,36 @@ from ..sentences import Text, sentence
 
 PROTOCOL = "vllm.entrypoints.openai.protocol"
 CHAT, REPLY = "chat/completions", "reply"
-# As pydantic words it, in the releases that take no unknown field.
-REFUSED = re.compile(r"extra_forbidden\W{1,6}loc\W{1,6}body\W{1,6}(\w{1,60})")
+# As pydantic words a refusal.
+REFUSED = re.compile(
+    r"type\W{1,6}(?P<kind>\w{1,40})\W{1,6}loc\W{1,6}body\W{1,6}(?P<name>[a-z]\w{0,60})"
+    r"(?:.{0,300}?msg\W{1,6}(?P<why>[^{}]{1,200}?)\W{1,6}input\W{1,6}(?P<value>\w{0,40}))?"
+)
 MAX_NAMES = 30
 
 
 def answer(case: Case, failure: Failure) -> Answer | None:
     if not (refused := REFUSED.search(str(failure.error))):
         return None
-    name, release = refused[1], case.releases.known("vllm")
+    name, release = refused["name"], case.releases.known("vllm")
     endpoint = next((one for one, body in case.report.requests if name in body), CHAT)
-    if release and name in fields.declared_by(release, endpoint):
+    if refused["kind"] == "extra_forbidden":
+        if release and name in fields.declared_by(release, endpoint):
+            return None
+        history, change = _history(name, endpoint, release)
+        cause = sentence("field-refused", name=name) + history
+    elif refused["why"]:
+        cause = sentence("value-refused", name=name, reason=refused["why"])
+        change, files = sentence("change-field", name=name), [PROTOCOL.replace(".", "/") + ".py"]
+        taking = source_search.trace_pattern(
+            "vllm", files, rf'\n    {name}: [^=]*"{refused["value"]}"'
+        )
+        if refused["value"] and release and release not in taking.found:
+            if first := taking.first_after(release):
+                change += sentence("or-upgrade-for-value", value=refused["value"], first=first)
+    else:
         return None
-    history, change = _history(name, endpoint, release)
-    fault = Fault("request.refused", name, sentence("field-refused", name=name) + history, change)
+    fault = Fault("request.refused", name, cause, change)
     return case.explained(fault.as_answer(failure), fault.code, name)
 
 

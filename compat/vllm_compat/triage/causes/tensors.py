@@ -15,7 +15,7 @@ MODEL_FILE = re.compile(r"vllm/(?:model_executor/)?models/(?!utils|interfaces|ad
 TENSOR = re.compile(
     r"""(?:^|named )['"](?P<quoted>[\w.]{3,200})['"]|^(?P<bare>\w+\.[\w.]{3,200}) is """
 )
-LOADERS = re.compile(r"load_weights|_load_(?:module|param)")
+LOADERS = re.compile(r"load_weights|_load_(?:module|param)|weight_loader")
 OF_BITSANDBYTES = re.compile(r"\.(?:absmax|quant_map|quant_state|nested_\w+|SCB|weight_format)\b")
 HEAD = re.compile(r"(?:score|v_head|value_head|classifier)\b")
 MAPPER = re.compile(r"(?s)orig_to_new_(?:prefix|substr) ?= ?\{(.*?)\}")
@@ -25,12 +25,13 @@ Rules = dict[str, tuple[str, str]]
 
 
 def answer(case: Case, failure: Failure) -> Answer | None:
+    in_loader = any(LOADERS.fullmatch(frame.function) for frame in failure.within("vllm"))
     if not (failure.error and (found := TENSOR.search(failure.error.message))):
+        by_name = re.search(r"(?i)bnb|bitsandbytes", " ".join(case.report.models))
+        if in_loader and by_name and "quantization" not in case.report.options:
+            case.account.lead(sentence("named-as-bitsandbytes") + sentence("load-as-bitsandbytes"))
         return None
-    name, in_loader = (
-        found["quoted"] or found["bare"],
-        any(LOADERS.fullmatch(f.function) for f in failure.within("vllm")),
-    )
+    name = found["quoted"] or found["bare"]
     is_of_adapter = "LoRA" in failure.error.message and name.startswith("base_model.")
     is_bare = not failure.frames and case.report.names_vllm and ("." in name or "named" in found[0])
     if not (in_loader or is_of_adapter or is_bare):

@@ -104,7 +104,8 @@ def _not_in_transformers(case: Case, failure: Failure, name: str) -> Answer | No
     if dated is None or not dated.first:
         cause, fix = sentence("type-never-was", name=name), None
     elif having.found:
-        releases = f"transformers {stated}" if stated else dated.affected
+        is_stated = stated in case.report.versions.get("transformers", [])
+        releases = f"transformers {stated}" if is_stated else dated.affected
         cause = sentence("unknown-model-type", name=name, releases=releases)
         fix = Fix(sentence("first-with-model-type", first=dated.first))
         classes = {cls: releases_with(cls, architectures.has) for cls in model_types.classes(name)}

@@ -33,8 +33,8 @@ KEYWORDS = re.compile(
     r"|(?:non-default args: |args: Namespace\(|model_args[ =])[^\n]{0,9000}"
 )
 KEYWORD = re.compile(
-    r"""(?<![\w.])(?!args\b)(\w{4,40})['"]? ?[=:] ?(?:['"]([\w-]{1,40})['"]|(?:torch\.)?([\d.]{1,12}|True|b?float\d\d|half)\b"""
-    r"|(\{[^{}\n]{0,300}\}))"
+    r"""(?<![\w.])(?!args\b)(\w{4,40})['"]? ?[=:] ?(?:['"]([\w-]{1,40})['"]|(?:torch\.)?([\d.]{1,12}"""
+    r"|True|b?float\d\d|half)\b|(\{[^{}\n]{0,300}\}))"
 )
 # The engine logs what it has chosen, among much that no user gave it.
 CHOSEN = re.compile(r"LLM engine \([^\n]{0,9000}")
