@@ -13,16 +13,6 @@ from pathlib import Path
 from measuring import measured
 
 REPORTS = Path(__file__).parents[1] / "tests/triage/reports"
-# One for each way in which a cause is found.
-TYPICAL = (
-    "keyword-too-new.txt",
-    "lora-rank-over-limit.txt",
-    "no-chat-template-400.md",
-    "removed-flag.txt",
-    "tokenizer-saved-by-v5.md",
-    "unknown-architecture.txt",
-    "vl-renamed-weights.zh.md",
-)
 
 
 def seconds(*arguments: str) -> float:
@@ -34,7 +24,7 @@ def seconds(*arguments: str) -> float:
 
 def main() -> None:
     api = seconds("api", "lm-eval==0.4.11")
-    times = {name: seconds("triage", str(REPORTS / name), "--no-run") for name in TYPICAL}
+    times = {p.name: seconds("triage", str(p), "--no-run") for p in sorted(REPORTS.iterdir())}
     for name, own in times.items():
         print(f"{name}: {own:.1f} s, {own / api:.2f} of api's")
     print(

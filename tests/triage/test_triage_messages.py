@@ -182,6 +182,8 @@ def test_the_change_follows_from_the_source(triage, text, change):
         "KeyError: 'layers.0.mlp.down_proj.qweight'",
         "AttributeError: 'LLMEngine' object has no attribute 'model_executor'",
         "WARNING 05-01 10:00:00 [c.py:1] Default sampling parameters have been overridden by the model's Hugging Face",
+        "vllm serve m --limit-mm-per-prompt image=2\n"
+        "ValueError: `limit_mm_per_prompt` is only supported for multimodal models.",
         'It says "Something that nobody in vLLM has ever written down here".',
     ],
 )

@@ -2,10 +2,12 @@
 
 import json
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from vllm_compat.inputs.clients import find_client
+from vllm_compat.inputs.model_lookup import find_model
 
 pytestmark = pytest.mark.engine
 
@@ -186,8 +188,9 @@ def test_a_lack_of_memory_gets_the_rehearsals_smallest_change(told, share, verdi
 @pytest.mark.parametrize(
     ("eos", "verdict"), [("<|endoftext|>", "explained"), ("<|im_end|>", "needs-info")]
 )
-def test_a_model_that_never_stops(told, checkpoint, request, eos, verdict):
-    files = {path.name: path.read_bytes() for path in checkpoint().iterdir()}
+def test_a_model_that_never_stops(told, request, eos, verdict):
+    files = {name: path.read_bytes() for name, path in find_model(SMOL, Path()).small_files.items()}
+    files["generation_config.json"] = {"eos_token_id": 0}
     turn = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>"
     settings = {
         "chat_template": "{% for m in messages %}" + turn + "{% endfor %}",

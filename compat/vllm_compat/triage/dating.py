@@ -41,8 +41,7 @@ def date(
         last = str(having.last_before(release))
         gone = having.gone_after(last)
         cause = sentence("name-is-gone", name=name, project=project, last=last, gone=gone)
-        advice = sentence("install-last", project=project, last=last)
-        return Dated(cause, advice, affected, last=last)
+        return Dated(cause, go_back(having.project, last, vllm), affected, last=last)
     if not having.stays_from(first):
         releases = release_ranges(having.project, having.ranges)
         cause = sentence("name-is-only-in", name=name, releases=releases)
@@ -55,6 +54,13 @@ def date(
     return Dated(cause, advice, affected, first)
 
 
+def go_back(project: str, version: str, vllm: str | None) -> Text:
+    """Return the advice to install an earlier release, unless the report's vLLM rules it out."""
+    if project == "transformers" and vllm and not _allows(vllm, [version]):
+        return sentence("older-not-allowed", release=vllm, last=version)
+    return sentence("install", project=title(project), version=version)
+
+
 def was_made_for(vllm: str, transformers: str) -> bool:
     """Return whether the vLLM release allows that transformers, and came out after it."""
     release = sources.published("vllm").get(vllm)
@@ -64,10 +70,10 @@ def was_made_for(vllm: str, transformers: str) -> bool:
     if release.uploaded and library.uploaded and release.uploaded < library.uploaded:
         return False
     later = [v for v in sources.current("transformers") if Version(v) >= Version(transformers)]
-    return allows(vllm, later)
+    return _allows(vllm, later)
 
 
-def allows(vllm: str, transformers: list[str]) -> bool:
+def _allows(vllm: str, transformers: list[str]) -> bool:
     """Return whether the release's requirements take any of these."""
     wheel = RemoteWheel(pick_wheel(projects.release("vllm", vllm)))
     found = REQUIRED.search(wheel.read(next(n for n in wheel.names if n.endswith("/METADATA"))))

@@ -129,7 +129,7 @@ def fitted(statement: Statement, message: str) -> tuple[dict[str, str], int, int
         if index:
             values[statement.fields[index - 1]] = _bare(message[at : found.start()])
         else:
-            start = message.rfind(" ", 0, found.start()) + 1
+            start = len(message[: found.start()].rstrip("`'\""))
         at, count = found.end(), count + taken
         if taken < len(words):
             return (values, count, start) if count >= LEAST_WHEN_CUT else None

@@ -19,7 +19,7 @@ from .sentences import Text, sentence, title
 MAX_CONDITIONS = MAX_KEYS = 3
 NAME = re.compile(r"[A-Za-z][\w.-]{2,80}")
 NUMBER = re.compile(r"(?<![\w.])\d{1,9}(?:\.\d{1,4})?(?!\w)")
-LOWERING = re.compile(r"(?i)\b(?:decreas|reduc|lower)\w* `?(\w+(?:[ _][a-z]+){2})")
+LOWERING = re.compile(r"(?i)\b(?:decreas|reduc|lower)\w* `?(\w+_\w+|\w+ [a-z]+ [a-z]+)")
 UNSUPPORTED = re.compile(
     r"(?i)\b(?:not (?:yet |currently )?|un)support|\bonly supports?\b|\bnot compatible"
 )
@@ -55,27 +55,28 @@ def for_origin(
         return found
     advice = message_advice.of(origin, vllm or sources.current("vllm")[-1], having.found.values())
     if origin.project == "vllm":
-        advice += [*_by_config_key(origin, nodes), *_by_place(case, origin, nodes, bool(advice))]
+        advice += [*_by_config_key(origin, nodes), *_by_place(case, origin, bool(advice))]
     return list(map(Remedy, advice))
 
 
-def _by_place(case: Case, origin: Origin, nodes: list[ast.AST], is_advised: bool) -> Iterator[Text]:
+def _by_place(case: Case, origin: Origin, is_advised: bool) -> Iterator[Text]:
     """Yield the way round a refusal of the engine, an adapter, a request's field or an option."""
     words, guard = " ".join(origin.statement.pieces), " ".join(origin.statement.conditions[-3:])
     is_unsupported = UNSUPPORTED.search(words) and not origin.statement.is_warning
     declared = {name for one in fields.CLASSES for name in fields.declared_by(origin.release, one)}
     sent = [name for name in REQUEST_FIELD.findall(guard) if name in declared - {"model"}]
-    named = [*map(last_name, nodes), *(code.rpartition(".")[2] for code in origin.values)]
-    given = [name for name in named if case.report.options.get(name) is not None]
+    shown = (code.rpartition(".")[2] for code in origin.values)
+    given = [name for name in shown if case.report.options.get(name)]
     if is_unsupported and re.search(r"V1\b", words):
         yield sentence("use-first-engine", last=with_both_engines().last_before(None))
     elif origin.path.startswith("vllm/lora/") and (is_unsupported or is_advised):
         yield sentence("merge-adapter")
     elif sent and REQUEST_FILES.search(origin.path) and not (is_advised and "--" in words):
         yield sentence("change-field", name=sent[-1])
-    elif given and not is_advised and given[0] in f"{words} {[*origin.values]}":
-        words = f"{as_flag(given[0])} {case.report.options[given[0]]}"
-        yield sentence("change-option", words=words.strip())
+    elif given and not is_advised:
+        yield sentence(
+            "change-option", words=f"{as_flag(given[0])} {case.report.options[given[0]]}"
+        )
 
 
 def _value(origin: Origin, node: ast.AST) -> str:
@@ -199,7 +200,7 @@ def _by_clash(origin: Origin, nodes: list[ast.AST], vllm: str | None) -> Iterato
         if (first := having.first_after(None)) in having.releases[1:]:
             project = title(origin.project)
             before = having.releases[having.releases.index(first) - 1]
-            advice = sentence("install", project=project, version=before)
+            advice = dating.go_back(origin.project, before, vllm)
             call = f'register("{name}"'
             starts = [*filter(None, [vllm]), *source_search.samples("vllm")]
             files = next(filter(None, (sources.files_with("vllm", v, call) for v in starts)), ())

@@ -61,4 +61,5 @@ def is_unrelated(failure: Failure, report: Report) -> bool:
         is_placed = packages or (report.versions and failure.frames)
         return bool(is_placed) and not misfit_of(failure.error)
     # Part of a traceback does not show who called, and a server's error has its cause elsewhere.
-    return failure.starts_at_top and bool(packages) and packages[-1] not in ("openai", "aiohttp")
+    is_whole = failure.starts_at_top and not failure.lacks_inner_frames
+    return is_whole and bool(packages) and packages[-1] not in ("openai", "aiohttp")

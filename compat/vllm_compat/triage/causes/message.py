@@ -32,6 +32,8 @@ def answer(case: Case, failure: Failure) -> Answer | None:
     error = failure.error
     if not (error and error.message) or failure.form == USAGE or misfit_within(str(error)):
         return None
+    if error.short_type == "AttributeError" and " has no attribute" in error.message:
+        return None  # Python's own words, cut short.
     if not (origin := next(filter(None, _origins(case, failure)), None)):
         return _of_template(failure, error)
     having = message_origins.history_of(origin, error.message)
@@ -131,7 +133,8 @@ def _dated(case: Case, origin: Origin, having: History[Origin]) -> tuple[Origin,
     if reported in having.found:
         return origin, reported, Text()
     releases, doubt = release_ranges(origin.project, having.ranges), Text()
-    if reported and reported in case.report.versions.get(origin.project, []):
+    stated = case.releases.of(origin.project)
+    if reported and stated.basis == "stated" and not having.found.keys() & stated.versions:
         doubt = sentence("message-of-others", releases=releases, version=reported)
     case.releases.narrow(origin.project, list(having.found))
     case.account.note("inferred", f"The message is one of {releases.en}.")

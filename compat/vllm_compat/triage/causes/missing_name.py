@@ -29,8 +29,6 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         return None
     callers = [frame for frame in failure.frames if frame.package not in ("transformers", "python")]
     cause, change = dated.cause, dated.advice
-    if vllm and dated.last and not dating.allows(vllm, [dated.last]):
-        change = sentence("older-not-allowed", release=vllm, last=dated.last)
     if callers:
         cause = sentence("uses-name", file=callers[-1].file, name=name) + cause
     if having and dated.last and [frame.package for frame in callers[-1:]] in (["vllm"], []):
@@ -93,9 +91,8 @@ def _of_parameter(case: Case, failure: Failure, misfit: Misfit) -> Answer | None
                 project=who,
                 first=first,
             )
-            change = sentence("install", project=who, version=before) + sentence(
-                "or-mend-other-side"
-            )
+            change = dating.go_back(project, before, case.releases.known("vllm"))
+            change += sentence("or-mend-other-side")
         if cause:
             result = Answer("explained", cause, "client", failure, Fix(change), evidence=EVIDENCE)
             return case.explained(result, "signature.call", (misfit.owner, misfit.name))

@@ -55,7 +55,7 @@ def faults(report: Report, release: str | None) -> Iterator[Fault]:
     sent = {name: endpoint for endpoint, body in report.requests for name in body}
     words = dict.fromkeys(re.findall(r"\b[a-z]+(?:_[a-z]+)+\b", report.prose[:2000]))
     # A word in prose counts where some release has a field of that name.
-    spoken = {word: one for one in (CHAT, REPLY) for word in words if _is_a_field(word, one)}
+    spoken = {word: one for one in (REPLY, CHAT) for word in words if _is_a_field(word, one)}
     for name, endpoint in list((spoken | sent).items())[:MAX_NAMES]:
         declared = fields.declared_by(now, endpoint)
         if not declared or name in declared:
@@ -65,6 +65,8 @@ def faults(report: Report, release: str | None) -> Iterator[Fault]:
         symptoms = ["ignored"] * bool(history) + ["reasoning"] * ("think" in name)
         is_sure = bool(release) or not history  # An older release may have it.
         if endpoint == REPLY:
+            if name in fields.declared_by(sources.current("vllm")[-1], REPLY):
+                continue  # Clients print the keys that they know, whatever the server sent.
             cause, symptoms = sentence("reply-lacks", name=name) + history, ["reasoning"]
             is_sure |= bool(re.search(rf"""['"`]{name.partition("_")[0]}['"`]""", report.prose))
         yield Fault("request.ignored", name, cause, change, tuple(symptoms), is_sure)
