@@ -19,7 +19,7 @@ def seconds(*arguments: str) -> float:
     """The second of two runs, since the first fetches the sources."""
     command = [sys.executable, "-m", "vllm_compat", *arguments, "--fresh"]
     with tempfile.TemporaryDirectory() as scratch:
-        return [measured(command, Path(scratch))[0] for _ in range(2)][1]
+        return [measured(command, Path(scratch), (0, 1, 3))[0] for _ in range(2)][1]
 
 
 def main() -> None:

@@ -98,7 +98,10 @@ def ways_out(
     reported: Judged,
     affected: AffectedReleases,
 ) -> Iterator[Text]:
-    """Yield a sentence for each way to avoid the fault, checked against the whole client."""
+    """Yield a sentence for each way to avoid the fault.
+
+    Each is checked against the whole client, which takes seconds and so is left out of --no-run.
+    """
     release = Version(reported.result.vllm)
     name, fits = misfit.name or misfit.owner, sentence("fits-call")
     if is_named := finding.code != "signature.override" and misfit.kind in (*NAMED, "module"):
@@ -107,14 +110,14 @@ def ways_out(
     earlier = [version for version in affected.fitting if Version(version) < release][-1:]
     later = [version for version in affected.fitting if Version(version) > release][:1]
     for version in (v for v in earlier + later if not is_named or has_name(v, misfit)):
-        (judged,) = case.attempt(group_for(caller.source, version))
-        is_whole = judged.result.status == "pass"
+        cells = case.attempt(group_for(caller.source, version)) if case.may_run else []
+        is_whole = all(judged.result.status == "pass" for judged in cells)
         but = "" if is_whole else sentence("other-faults-there", client=caller.name)
         if version in earlier:
             yield sentence("last-release-that", version=version, fits=fits, but=but)
         else:
             yield sentence("next-release-that", version=version, fits=fits, but=but)
-    if newer := _newer_client(case, caller, reported.result.vllm):
+    if newer := case.may_run and _newer_client(case, caller, reported.result.vllm):
         yield sentence("client-fits", client=caller.project, version=newer, release=release)
     new = finding.details.get("replacement")
     yield sentence("change-line-to", replacement=new) if new else sentence("change-line")
