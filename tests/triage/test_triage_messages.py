@@ -160,6 +160,11 @@ def test_the_reply_leads_with_the_cause_and_the_change(triage, reports, name, wo
             + "ImportError: vLLM is not available and `use_vllm` is set to True. Please install",
             "Please install vLLM with",
         ),
+        ("vllm fails:\nImportError:\ncannot import name 'SamplerOutput'\nfrom vllm.sequence", "0.5.5 is the last"),
+        (
+            "vllm\n> Value error, The checkpoint you are trying to load has model type `qwen3` but Transformers does not",
+            "transformers 4.51.0",
+        ),
         ("vllm 0.8.5\njinja2.exceptions.TemplateError: Owls may not speak first", "`--chat-template`"),
     ],
 )  # fmt: skip
@@ -288,6 +293,15 @@ def test_a_chinese_report_is_answered_in_chinese_too(triage, reports, name):
     sentences = run.reply.partition("---")[0].split("。")[:-1]
     assert len(sentences) > 1
     assert all(re.search("[\u4e00-\u9fff]", part) and ". " not in part for part in sentences)
+
+
+@pytest.mark.parametrize("release", ["", "0.20.0"])
+def test_a_flag_that_went_and_came_back_is_not_said_to_be_new(triage, release):
+    error = "vllm: error: unrecognized arguments: --disable-log-requests"
+    cause = triage(f"vllm {release}\n{error}", "--no-run").triage["cause"]
+    assert re.fullmatch(
+        r"\S+ is last in vLLM \S+ and gone from \S+ It is back from 0.33.0 on.", cause
+    )
 
 
 def test_a_flag_that_came_and_went_is_not_said_to_be_in_every_later_release(triage):

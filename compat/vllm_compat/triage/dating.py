@@ -21,7 +21,7 @@ class Dated(NamedTuple):
     cause: Text
     advice: Text
     affected: str
-    first: str | None = None  # The next release that has the name.
+    first: str | None = None  # The first release that has the name, if that is a later one.
     last: str | None = None  # Or else the last one that had it.
 
 
@@ -37,11 +37,13 @@ def date(
         return None
     project, release = title(having.project), release or lacking[-1]
     affected = f"{project} {as_ranges(lacking, having.releases)}"
-    if (first := having.first_after(release)) is None:
-        last = str(having.last_before(release))
-        gone = having.gone_after(last)
+    first = having.first_after(release)
+    if last := having.last_before(release):
+        gone = next(other for other in lacking if Version(other) > Version(last))
         cause = sentence("name-is-gone", name=name, project=project, last=last, gone=gone)
+        cause += sentence("name-is-back", first=first) if first else Text()
         return Dated(cause, go_back(having.project, last, vllm), affected, last=last)
+    assert first is not None
     if not having.stays_from(first):
         releases = release_ranges(having.project, having.ranges)
         cause = sentence("name-is-only-in", name=name, releases=releases)

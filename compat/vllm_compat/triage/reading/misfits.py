@@ -80,7 +80,7 @@ def misfit_within(text: str) -> Error | None:
     for kind, types, pattern in FORMS:
         # Prose says "it has no attribute x" too, and Python always quotes the name.
         hits = itertools.islice(re.finditer(rf"(?<![\w.<>]){pattern}", text, re.ASCII), MAX_HITS)
-        if found := next((hit for hit in hits if kind == "count" or hit[0].endswith("'")), None):
+        if found := next((hit for hit in hits if kind == "count" or "'" in hit[0]), None):
             return Error(types.split()[0], found[0])
     return None
 

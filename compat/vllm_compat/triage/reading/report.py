@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from . import command, launch, plain_errors, requests, symptoms
-from .misfits import misfit_within
+from .misfits import misfit_of, misfit_within
 from .plain_errors import HTTP, LOG, QUOTE, USAGE
 from .symptoms import MAX_PROSE
 from .text import plain, undecorated
@@ -83,6 +83,13 @@ def _failures(text: str, stated: dict[str, list[Failure]]) -> list[Failure]:
     carriers = [f for f in raised if stated[HTTP] and f.error and HTTP_ERROR.match(f.error.type)]
     others = [failure for failure in raised if failure not in carriers]
     found = list(map(plain_errors.unwrapped, [*stated[USAGE], *others, *stated[HTTP], *carriers]))
-    if not any(failure.error for failure in found) and (retold := misfit_within(text[:MAX_PROSE])):
+    # The error may be retold in prose, or be broken over lines, beside a part of it.
+    retold = misfit_within(" ".join(text[:MAX_PROSE].split()))
+    is_whole = any(misfit_of(one.error) or (one.frames and one.error) for one in found)
+    if (
+        retold
+        and not is_whole
+        and all(not one.error or one.error.type == retold.type for one in found)
+    ):
         return [dataclasses.replace(one, error=retold) for one in found or [Failure()]]
     return found
