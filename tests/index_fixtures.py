@@ -11,6 +11,7 @@ import pytest
 import loopback
 from vllm_compat.inputs import advice, history, parsers
 from vllm_compat.inputs.requests import fields
+from vllm_compat.runtime.builds import wheel_builds
 from vllm_compat.runtime.index import http, projects, settings
 from vllm_compat.triage import model_types, sources
 
@@ -20,7 +21,8 @@ FROM_THE_INDEX = (
     *(settings.configured, projects.releases, history.names_read_by),
     *(parsers.names_in, parsers._by_series, fields.declared_by, fields.elsewhere),
     *(advice._newest_definitions, advice.advised_for),
-    *(sources.files_with, sources.spells, model_types.tables),
+    *(sources.files_with, sources.spells, sources._contents, model_types.tables),
+    *(wheel_builds.of_main_branch, wheel_builds._at_address),
 )
 
 
@@ -63,7 +65,7 @@ class Handler(loopback.Handler):
     content_type = "application/vnd.pypi.simple.v1+json"
 
     def serve(self):
-        index, name = self.server, self.path.strip("/").rpartition("/")[2]
+        index, name = self.server, self.path.strip("/").rpartition("simple/")[2]
         index.logins.append(self.headers["Authorization"])
         if index.stall and self.path.endswith(index.stall):
             index.stalled.set()

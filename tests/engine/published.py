@@ -20,9 +20,13 @@ PROJECT, VERSION = "aiconfigurator-core", Version("0.12.0")
 FILES = ("hf_quant_config.json", "config.json")
 
 
+def source_package(release):
+    (file,) = [f for f in projects.release("vllm", release).files if f.filename.endswith(".tar.gz")]
+    return file
+
+
 def source_files(release, pattern):
     """Return the text of the source package's files whose paths match, by path."""
-    (file,) = [f for f in projects.release("vllm", release).files if f.filename.endswith(".tar.gz")]
 
     def read(response):
         with tarfile.open(fileobj=response.raw, mode="r|gz") as archive:
@@ -31,7 +35,7 @@ def source_files(release, pattern):
                 m.name.partition("/")[2]: archive.extractfile(m).read().decode() for m in wanted
             }
 
-    return http.fetch(file.url, read)
+    return http.fetch(source_package(release).url, read)
 
 
 def write(folder):

@@ -9,6 +9,7 @@ from vllm_compat.core.errors import HarnessError, Killed, NoUsableGpu, NoVerdict
 from vllm_compat.core.settings import Settings
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.runtime import gpu_workers, gpus
+from vllm_compat.runtime.builds.build import is_folder
 from vllm_compat.runtime.environments import building
 from vllm_compat.runtime.environments.environment import Environment, Request
 from vllm_compat.runtime.environments.storage import Progress
@@ -39,7 +40,12 @@ class Context:
         self._rehearsals = None if rehearses else Context(settings, "cpu", say, rehearses=True)
 
     def for_cell(self, cell: Cell) -> "Context":
-        """Quantized and draft models are loaded for a described card, even if the cell names none."""
+        """Quantized and draft models are loaded for a described card, even if the cell names none.
+
+        A source folder has no kernels of its own, so it stays on the CPU where there is a GPU.
+        """
+        if self._rehearsals and self.device != "cpu" and is_folder(cell.environment.vllm):
+            return self._rehearsals
         model = cell.model if cell.needs is Needs.ENGINE and self.device == "cpu" else None
         describes = cell.for_gpu or (model and (model.is_quantized or model.speculates))
         return self._rehearsals if describes and self._rehearsals else self

@@ -17,6 +17,7 @@ from typing import Any
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.inputs.models import Model
+from vllm_compat.runtime.builds.build import requirement
 from vllm_compat.runtime.environments.environment import NEVER_INSTALL, Environment
 from vllm_compat_worker.protocol import Call, Card, Kept
 from .worker_source import Tools, definitions_of, free_names, of_probe
@@ -144,7 +145,8 @@ def assertion(condition: str, error: str) -> str:
 def pins_of(environment: Environment) -> list[str]:
     packages = environment.packages
     names = dict.fromkeys([*environment.pins, *environment.later])
-    requirements = [f"{name}=={packages[name].partition('+')[0]}" for name in names]
+    requirements = [requirement(packages["vllm"])] if "vllm" in names else []
+    requirements += [f"{n}=={packages[n].partition('+')[0]}" for n in names if n != "vllm"]
     requirements += [f"setuptools=={packages['setuptools']}"] if "setuptools" in packages else []
     minor = environment.python_version.rpartition(".")[0]
     lines = [f'requires-python = "=={minor}.*"', f"dependencies = {json.dumps(requirements)}"]

@@ -8,7 +8,8 @@ from typing import Any
 from vllm_compat.core.settings import DEVICES, SHARED_OPTIONS, VIAS
 
 SPEC_HELP = (
-    "a release, a range such as '>=0.8,<0.12', latest, minors, all, or what a client declared"
+    "a release, a range such as '>=0.8,<0.12', latest, minors, all, what a client declared, "
+    "or a build: nightly, a commit, a wheel or a source folder"
 )
 
 

@@ -17,7 +17,8 @@ from .server_options import text_in
 from .trees import parse_source, release_tree
 
 POINTING = re.compile(
-    r"(?i)\b(?:use|using|pass|(?:replaced?|superseded) (?:this \w+ )?(?:with|by)|(?:renamed|moved) to|in favou?r of)\b(.{0,160})"
+    r"(?i)\b(?:use|using|pass|(?:replaced?|superseded) (?:this \w+ )?(?:with|by)"
+    r"|(?:renamed|moved) to|in favou?r of)\b(.{0,160})"
 )
 IDENTIFIER = re.compile(r"(?:--)?[A-Za-z_][\w-]*(?:\.[A-Za-z_]\w*)*")
 DEFINITION = re.compile(rb"(?m)^(?:(?:class|def|async def) (\w+)|(\w+)(?::| =))")

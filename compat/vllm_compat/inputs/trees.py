@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from vllm_compat.core.errors import HarnessError, UsageError
+from vllm_compat.runtime.builds.build import KNOWN, is_folder, is_from_compiling, release_of
 from vllm_compat.runtime.index import projects
 from vllm_compat.runtime.index.wheels import MAX_MEMBER_BYTES, UNREADABLE_ARCHIVE, RemoteWheel
 from .client_files import SHEBANG, files_in
@@ -47,7 +48,7 @@ class LocalTree:
 
     def __init__(self, files: dict[str, Path] | dict[str, bytes]) -> None:
         self._files = files
-        self.names = files.keys()
+        self.names: Collection[str] = files.keys()
 
     def read(self, name: str) -> bytes:
         file = self._files[name]
@@ -71,6 +72,21 @@ class IndexTree(RemoteWheel):
         }
 
 
+class FolderTree(LocalTree):
+    """A source folder of vLLM. What only compiling makes is read from the release before it."""
+
+    def __init__(self, files: dict[str, bytes], base: SourceTree) -> None:
+        super().__init__({n: text for n, text in files.items() if n.endswith(SOURCE_SUFFIXES)})
+        self._base = base
+        self.names = dict.fromkeys([*self.names, *filter(is_from_compiling, base.names)])
+
+    def read(self, name: str) -> bytes:
+        return super().read(name) if name in self._files else self._base.read(name)
+
+    def content_key(self, name: str) -> str:
+        return super().content_key(name) if name in self._files else self._base.content_key(name)
+
+
 def pick_wheel(release: projects.Release) -> projects.IndexFile:
     """Choose the Linux wheel, since all of a release's wheels share their Python sources."""
     return max(
@@ -78,8 +94,14 @@ def pick_wheel(release: projects.Release) -> projects.IndexFile:
     )
 
 
-def release_tree(version: str) -> IndexTree:
-    return IndexTree(pick_wheel(projects.release("vllm", version)))
+def release_tree(version: str) -> SourceTree:
+    """Return the sources of a vLLM release or build."""
+    wheel = _wheel_of(version)
+    return FolderTree(KNOWN[version].files, wheel) if is_folder(version) else wheel
+
+
+def _wheel_of(version: str) -> IndexTree:
+    return IndexTree(pick_wheel(release_of(version)))
 
 
 def parse_source(source: str | bytes) -> ast.Module:
@@ -90,7 +112,7 @@ def parse_source(source: str | bytes) -> ast.Module:
 
 def fetch_listing(version: str) -> int:
     """Put the release's list of files in the cache, and return the bytes that this took."""
-    tree = release_tree(version)
+    tree = _wheel_of(version)
     if not tree.is_listed and "vllm/__init__.py" in tree.names:
         tree.read("vllm/__init__.py")
     return tree.downloaded

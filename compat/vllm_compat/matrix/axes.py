@@ -12,6 +12,7 @@ from vllm_compat.inputs.exporters import PEFT, Exporter
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.runnable_clients import RunnableClient, find_runnable
 from vllm_compat.inputs.templates import Template
+from vllm_compat.runtime.builds.build import is_folder
 from vllm_compat.runtime.environments.environment import Request, inspect_interpreter
 from vllm_compat.runtime.index import selection
 from . import patterns
@@ -151,6 +152,10 @@ def _environments(group: Group, specs: list[str]) -> list[Request]:
     if settings.python is None:
         pins: list[str | None] = [*group.transformers()] or [None]
         releases = selection.select("vllm", specs)
+        if (settings.require_gpu or settings.device == "cuda") and any(map(is_folder, releases)):
+            raise UsageError(
+                "A source folder is not compiled, so it cannot run on a GPU; build a wheel."
+            )
         return [Request(vllm, pin, settings.resolve) for vllm in releases for pin in pins]
     if settings.resolve != "release":
         raise UsageError("--python installs nothing, so it cannot be used with --resolve.")

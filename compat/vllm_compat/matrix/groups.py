@@ -21,6 +21,7 @@ from vllm_compat.inputs.parsers import find_parser
 from vllm_compat.inputs.requests.reading import RequestFile, read_requests
 from vllm_compat.inputs.templates import Template, find_template
 from vllm_compat.inputs.trainers import Training, find_training
+from vllm_compat.runtime.builds.finding import names_build
 from vllm_compat.runtime.cards import NamedCard, find_card
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import selection
@@ -72,7 +73,8 @@ class Group:
         return next((t for t in reversed(self.layers) if key in t.values), self.layers[0])
 
     def texts(self, key: str) -> list[str]:
-        return list(dict.fromkeys(self.table(key).texts(key)))
+        table = self.table(key)
+        return list(dict.fromkeys(table.versions(key) if key == "vllm" else table.texts(key)))
 
     def choices(self, key: str, what: str, valid: tuple[str, ...]) -> list[str]:
         return [choose(what, text, valid) for text in self.texts(key)]
@@ -102,7 +104,11 @@ class Group:
         return {
             project: selection.select(project, specs)
             for project in ("vllm", "transformers")
-            if (specs := [spec for spec in self.texts(project) if ONE_VERSION.fullmatch(spec)])
+            if (
+                specs := [
+                    s for s in self.texts(project) if ONE_VERSION.fullmatch(s) or names_build(s)
+                ]
+            )
         }
 
     def names(self, request: Request) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from vllm_compat.core.errors import choose
 from vllm_compat.core.settings import VIAS
+from vllm_compat.runtime.builds.build import KNOWN, readable
 from vllm_compat.runtime.index import selection
 from . import patterns
 from .cells import Cell, Expectation
@@ -88,7 +89,7 @@ def _selector(rule: Table, named: dict[str, set[str]]) -> dict[str, set[str]]:
     wanted = {}
     for key in SELECTOR_KEYS:
         if key in VERSION_KEYS and key in rule.values:
-            wanted[key] = set(selection.select(key, rule.texts(key)))
+            wanted[key] = set(selection.select(key, rule.versions(key)))
         elif key in rule.values:
             wanted[key] = {choose(key, text, sorted(named[key])) for text in rule.texts(key)}
     return wanted
@@ -96,11 +97,12 @@ def _selector(rule: Table, named: dict[str, set[str]]) -> dict[str, set[str]]:
 
 def _matches(cell: Cell, selector: dict[str, set[str]]) -> bool:
     """Return whether the cell has one of the selector's values on each of its axes."""
+    vllm = cell.environment.vllm
     values: dict[str, Sequence[str | None]] = {
         "model": [cell.model.name, cell.model.source] if cell.model else [],
         "adapter": [cell.model.own_adapter.source] if cell.model and cell.model.own_adapter else [],
         "gpu": [cell.for_gpu.source] if cell.for_gpu else [],
-        "vllm": [cell.environment.vllm.partition("+")[0]],
+        "vllm": [readable(vllm), KNOWN[vllm].base if vllm in KNOWN else None],
         "transformers": [cell.environment.transformers],
         "template": [cell.template.source] if cell.template else [],
         "tool_parser": [cell.tool_parser],

@@ -14,6 +14,7 @@ import tomli
 
 from vllm_compat.core.errors import UsageError, nearest, suggesting
 from vllm_compat.core.files import MAX_NESTING, is_too_deep, missing_path, read_text
+from vllm_compat.runtime.builds.finding import located
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ class Table:
             if not isinstance(item, str) or not item.strip() or "\0" in item:
                 raise self.refuse(key, f"{key!r} must be text, not {item!r}")
         return [item.strip() for item in self.items(key)]
+
+    def versions(self, key: str) -> list[str]:
+        """The texts, with the path of a wheel or a source folder taken from this table's file."""
+        return [located(text, self.origin.folder) for text in self.texts(key)]
 
     def text(self, key: str) -> str | None:
         texts = self.texts(key)

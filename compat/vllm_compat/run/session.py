@@ -18,12 +18,17 @@ from vllm_compat.core.secrets import scrub
 from vllm_compat.core.settings import Settings
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.matrix.rules import UNSUPPORTED
+from vllm_compat.runtime.builds.build import is_folder
 from vllm_compat.runtime.environments.environment import Environment
 from vllm_compat.runtime.environments.storage import Progress
 from vllm_compat.runtime.gpus import choose_device
 from vllm_compat.runtime.index import selection
 from . import scheduling
 from .reuse import KeptVerdict
+
+NOT_COMPILED = (
+    "The folder was not compiled: its Python ran on the CPU, over stand-ins for its kernels."
+)
 
 
 @dataclass
@@ -105,6 +110,8 @@ class Session:
                 raise
             context.say(f"{cell.id}: {stop} Trying once more.")
             outcome = self._run(cell)
+        if cell.needs is Needs.ENGINE and is_folder(cell.environment.vllm):
+            outcome.add_gap("compiled-code", NOT_COMPILED)
         # An interrupt may have cut short the shrinking, or the search for a fix.
         if not context.is_stopped:
             kept.store(outcome)

@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 from uv import find_uv_bin
@@ -18,17 +19,23 @@ MAX_AVOIDED = 3
 
 
 def run(
-    *arguments: str | os.PathLike[str], stdin: str = "", settings: dict[str, str] | None = None
+    *arguments: str | os.PathLike[str],
+    stdin: str = "",
+    settings: dict[str, str] | None = None,
+    config: dict[str, Any] | None = None,
 ) -> subprocess.CompletedProcess[str]:
-    """Run uv with `settings` as variables, and with only those of the user's that may pass."""
+    """Run uv with `settings` as variables, and with only those of the user's that may pass.
+
+    `config` is added to what the user's files say.
+    """
     # With a cache of our own, clearing an environment really frees its space.
     variables = {"UV_CACHE_DIR": str(cache.section("uv")), **uv_settings.variables()}
     variables.update(settings or {}, NO_COLOR="1")
     # Only this user can open the folder, which matters since an index's URL may hold a password.
     with tempfile.TemporaryDirectory(prefix="vllm-compat-") as scratch:
-        config = Path(scratch, "uv.toml")
-        config.write_text(tomli_w.dumps(uv_settings.from_files()), encoding="utf-8")
-        command: list[str | os.PathLike[str]] = [find_uv_bin(), "--config-file", config, *arguments]
+        file = Path(scratch, "uv.toml")
+        file.write_text(tomli_w.dumps(uv_settings.from_files() | (config or {})), encoding="utf-8")
+        command: list[str | os.PathLike[str]] = [find_uv_bin(), "--config-file", file, *arguments]
         return processes.run(command, stdin=stdin, variables=variables)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from vllm_compat.checks.change import Change
 from vllm_compat.checks.context import Context
 from vllm_compat.inputs.runnable_clients import published
 from vllm_compat.matrix.cells import Cell
+from vllm_compat.runtime.builds.build import requirement
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import selection
 
@@ -33,12 +35,12 @@ def stock_pins(request: Request, context: Context) -> Iterator[Change]:
         back = stock if request.resolve == "release" else pinned
         yield _use("transformers", version, culprit, environment=back)
     if request.resolve != "release" or not has_moved:
-        cutoff = environment.cutoff
+        cutoff, vllm = environment.cutoff, shlex.quote(requirement(request.vllm))
         dating = f"--exclude-newer {cutoff}" if cutoff else "--resolution lowest-direct"
         yield Change(
             f"Use transformers {version}, and the other libraries of the release's time.",
             cell={"environment": stock},
-            install=f"uv pip install --reinstall {dating} vllm=={request.vllm} transformers=={version}",
+            install=f"uv pip install --reinstall {dating} {vllm} transformers=={version}",
             culprit=culprit,
         )
 

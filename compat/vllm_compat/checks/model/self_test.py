@@ -12,12 +12,16 @@ from vllm_compat.core.files import digest
 from vllm_compat.core.results import Outcome
 from vllm_compat.core.settings import Settings
 from vllm_compat.inputs.models import PLAIN_MODEL
+from vllm_compat.inputs.trees import release_tree
 from vllm_compat.matrix.cells import Cell
 from vllm_compat.runtime import gpu_workers
+from vllm_compat.runtime.builds.build import KNOWN
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat_worker import protocol
 from . import pipeline
 from .verdict import verdict
+
+KERNEL_CALLS = "vllm/_custom_ops.py"
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class SelfTest:
     """How the known-good miniature fared."""
 
     seconds: float
-    # Its failure under the user's pins, and the package to blame for that.
+    # Its failure under the user's pins or build, and the package to blame for the pins.
     broken: Outcome | None = None
     culprit: str | None = None
 
@@ -83,7 +87,19 @@ def _run(context: Context, request: Request) -> SelfTest:
         outcome = try_known_good(culprit)
         if outcome.status == "fail":
             return SelfTest(seconds, outcome, culprit)
+    elif outcome.status == "fail" and _has_kernels_of_its_base(request.vllm):
+        # The stand-ins fit these kernels if they pass on that release, so the build's Python is at fault.
+        self_test(context, Request(KNOWN[request.vllm].base))
+        return SelfTest(seconds, outcome)
     raise HarnessError(
         f"The environment fails its self-test on a known-good model. {outcome.reason}",
         outcome.details.get("blame"),
     )
+
+
+def _has_kernels_of_its_base(version: str) -> bool:
+    """Return whether this is a build that calls its kernels as the release before it does."""
+    if version not in KNOWN:
+        return False
+    trees = release_tree(version), release_tree(KNOWN[version].base)
+    return len({KERNEL_CALLS in tree.names and tree.read(KERNEL_CALLS) for tree in trees}) == 1

@@ -14,6 +14,7 @@ from vllm_compat.core.errors import Untested
 from vllm_compat.core.settings import Settings
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.requests import bodies
+from vllm_compat.runtime.builds.build import readable
 from vllm_compat.runtime.workers import Worker
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import SERVER, Exchange, Json
@@ -41,7 +42,7 @@ class Server:
     def __init__(self, worker: Worker, setup: Setup, settings: Settings) -> None:
         """Start the server. Raises `NoVerdict` if it does not start."""
         self.setup, self.environment = setup, worker.environment
-        self.release = self.environment.packages["vllm"].partition("+")[0]
+        self.release = readable(self.environment.packages["vllm"])
         self._job = worker.start_job(settings.timeout, uses_vllm=True)
         self._unsettled: set[str] = set()
         self._seen: set[tuple[str, frozenset[str]]] = set()

@@ -13,6 +13,7 @@ from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError
 from vllm_compat.inputs.deployments.launches import IMAGE
 from vllm_compat.inputs.deployments.options import Option
+from vllm_compat.runtime.builds.build import readable
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import MODULE, SERVE, Call, FlagFacts, Json, Parsed
@@ -42,7 +43,7 @@ class Parser:
             self.entry = MODULE if self.error([Option("--model", ("model",))]) else SERVE
         flags = job.call(protocol.describe_flags(self.entry))
         self.exists, self.flags = flags is not None, flags or {}
-        self.version = job.worker.environment.packages["vllm"].partition("+")[0]
+        self.version = readable(job.worker.environment.packages["vllm"])
 
     def arguments(self, options: Iterable[Option]) -> tuple[str, list[str], Json]:
         """Return the entry point, the words and the files with which the options are sent."""

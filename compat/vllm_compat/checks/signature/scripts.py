@@ -7,13 +7,11 @@ import textwrap
 from datetime import timedelta
 from typing import Any
 
-from packaging.version import Version
-
 from vllm_compat.checks.script import Script, literal
 from vllm_compat.core.errors import NoVerdict
+from vllm_compat.runtime.builds.build import readable, release_of, requirement
 from vllm_compat.runtime.environments.environment import NEVER_INSTALL
 from vllm_compat.runtime.environments.resolve import GRACE
-from vllm_compat.runtime.index import projects
 from .domain.faults import Break
 
 FIND = """\
@@ -78,7 +76,7 @@ def script_for(fault: Break, release: str) -> Script:
     if is_within_client(fault):
         return Script(['requires-python = ">=3.10"', "dependencies = []"], body)
     helpers = "" if probe["kind"] == "import" or "caller" in probe else f"{FIND}\n\n"
-    pins = _pins(release.partition("+")[0])  # No index has the user's own build.
+    pins = _pins(readable(release))
     return Script(list(pins), f'{helpers}print("vLLM", vllm.__version__)\n{body}')
 
 
@@ -89,10 +87,10 @@ def is_within_client(fault: Break) -> bool:
 
 @functools.cache
 def _pins(version: str) -> tuple[str, ...]:
-    lines = [f"dependencies = {json.dumps([f'vllm=={version}', 'setuptools'])}", "[tool.uv]"]
+    lines = [f"dependencies = {json.dumps([requirement(version), 'setuptools'])}", "[tool.uv]"]
     lines.append(f"override-dependencies = {json.dumps([NEVER_INSTALL])}")
     try:
-        release = projects.releases("vllm")[Version(version)]
+        release = release_of(version)
     except (KeyError, NoVerdict):
         return tuple(lines)
     wheels = " ".join(wheel.filename for wheel in release.wheels)

@@ -17,12 +17,14 @@ from vllm_compat.core import cache, progress
 from vllm_compat.core.errors import HarnessError, Unsupported
 from vllm_compat.core.files import digest, write_atomically
 from .. import system, uv
+from ..builds.build import KNOWN, is_folder, release_of
 from ..gpus import choose_device
-from ..index import projects, settings
+from ..index import settings
 from . import bytecode
 from .environment import Environment, Request, inspect_interpreter
 from .lean import CUDA_RUNTIME
-from .resolve import Resolution, python_request, resolve, resolve_layer
+from .mirror import mirrored
+from .resolve import Resolution, python_request, resolve, resolve_layer, to_install
 from .storage import RECORD, Progress, folders, last_used, make_room, read
 
 LEAN_SUFFIX = "-cpu"
@@ -57,11 +59,16 @@ def folder_for(request: Request, device: str) -> Path:
 def _hold(
     request: Request, folder: Path, base: Environment | None, say: Progress
 ) -> Iterator[Environment]:
-    with open(f"{folder}.use", "a") as in_use:
+    with open(f"{folder}.use", "a") as in_use, contextlib.ExitStack() as held:
         system.lock_shared(in_use)
         with FileLock(f"{folder}.build"):
             environment = read(folder) or _build(request, folder, base, say)
+            if is_folder(request.vllm) and not base:
+                held.enter_context(mirrored(KNOWN[request.vllm], folder))
         os.utime(folder / RECORD, (time.time(),) * 2)
+        if request.vllm in KNOWN:
+            labelled = environment.packages | {"vllm": request.vllm}
+            environment = dataclasses.replace(environment, packages=labelled)
         yield environment
 
 
@@ -70,6 +77,8 @@ def _is_lean(folder: Path) -> bool:
 
 
 def _folder(request: Request, is_lean: bool) -> Path:
+    if build := KNOWN.get(request.vllm):
+        request = dataclasses.replace(request, vllm=build.environment_name)
     day = date.today() if request.resolve == "today" else None
     indexes = settings.configured().urls
     fields = dataclasses.astuple(request)
@@ -80,7 +89,7 @@ def _folder(request: Request, is_lean: bool) -> Path:
 def _build(request: Request, folder: Path, base: Environment | None, say: Progress) -> Environment:
     added = [f"transformers=={request.transformers}"] if request.transformers else []
     name = " with ".join([f"vLLM {request.vllm}", *added, *request.extras[:1]])
-    release = projects.release("vllm", request.vllm)
+    release = release_of(request.vllm)
     python = folder / "bin" / "python"
     shutil.rmtree(folder, ignore_errors=True)
     try:
@@ -100,7 +109,7 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Progre
             needed = _announce_and_check_disk(name, resolution, folder, say)
             if resolution.pins:
                 with progress.showing(progress.writing(f"installing {name}", folder, needed)):
-                    _install(name, folder, resolution, bool(base), say)
+                    _install(name, request, folder, resolution, say)
         if base:
             _stack(folder, Path(base.python).parents[1])
     except BaseException as error:
@@ -151,15 +160,20 @@ def _announce_and_check_disk(
 
 
 def _install(
-    name: str, folder: Path, resolution: Resolution, is_layer: bool, say: Progress
+    name: str, request: Request, folder: Path, resolution: Resolution, say: Progress
 ) -> None:
-    donors = [] if is_layer else sorted(filter(read, folders()), key=last_used)[-BYTECODE_DONORS:]
+    donors = (
+        [] if request.base else sorted(filter(read, folders()), key=last_used)[-BYTECODE_DONORS:]
+    )
     python = str(folder / "bin" / "python")
     command = ["pip", "install", "--python", python, "--no-deps", "--only-binary", "vllm"]
+    if request.vllm in KNOWN and not is_folder(request.vllm):
+        command += ["--refresh-package", "vllm"]  # Its place may have held another wheel before.
     # NVIDIA's libraries are most of the download and have no Python, so they come while the rest compiles.
     pins: dict[bool, list[str]] = {False: [], True: []}
     for package, version in resolution.pins.items():
-        pins[bool(CUDA_RUNTIME.fullmatch(package))].append(f"{package}=={version}")
+        pin = to_install(request.vllm) if package == "vllm" else f"{package}=={version}"
+        pins[bool(CUDA_RUNTIME.fullmatch(package))].append(pin)
     started = time.monotonic()
 
     def wait_for(*tasks: concurrent.futures.Future[None]) -> None:

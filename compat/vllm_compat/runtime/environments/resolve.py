@@ -15,6 +15,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from vllm_compat.core.errors import HarnessError, Unsupported, Untested
 from .. import uv
+from ..builds.build import KNOWN, is_folder, requirement
 from ..index import projects, settings
 from .environment import NEVER_INSTALL, Environment, Request
 from .lean import lean_pins
@@ -62,10 +63,16 @@ def _has_wheel(release: projects.Release, minor: int) -> bool:
 def resolve(request: Request, release: projects.Release, python: Path, is_lean: bool) -> Resolution:
     kind, cutoff, wanted = _terms(request, release)
     options = _options(kind, cutoff)
-    packages = _lock(python, wanted, options, HarnessError)
+    try:
+        packages = _lock(request, python, wanted, options, HarnessError)
+    except HarnessError:
+        if not (cutoff and request.vllm in KNOWN):
+            raise
+        cutoff, options = None, []  # A build may ask for something newer than its number suggests.
+        packages = _lock(request, python, wanted, options, HarnessError)
     pins = _pins(packages)
     if is_lean:
-        pins = lean_pins(pins, _required_by(python, wanted, options, pins), pins)
+        pins = lean_pins(pins, _required_by(request, python, wanted, options, pins), pins)
     return Resolution(kind, cutoff, pins, {name: _size(packages[name]) for name in pins}, [])
 
 
@@ -73,7 +80,8 @@ def resolve_layer(
     request: Request, release: projects.Release, python: Path, base: Environment, is_lean: bool
 ) -> Resolution:
     """Add pins and extras to `base`, moving as few of its pins as possible."""
-    kind, cutoff, wanted = _terms(request, release)
+    kind, _, wanted = _terms(request, release)
+    cutoff = base.cutoff
     wanted += request.extras
     dates = [request.extras_date and datetime.fromisoformat(request.extras_date)]
     if request.transformers:
@@ -85,16 +93,16 @@ def resolve_layer(
     shutil.copyfile(base_lock, python.parent.parent / LOCK)
     stock, options = _pins(read_lock(base_lock)), _options(kind, latest)
     try:
-        packages = _lock(python, wanted, options, Unsupported)
+        packages = _lock(request, python, wanted, options, Unsupported)
     except Unsupported:
         if not (latest and request.extras) or request.extras_date:
             raise
         options = []  # Undated source may be newer.
-        packages = _lock(python, wanted, options, Unsupported)
+        packages = _lock(request, python, wanted, options, Unsupported)
     pins = _pins(packages)
     later = [name for name, version in pins.items() if stock.get(name) != version]
     if is_lean:
-        pins = lean_pins(pins, _required_by(python, wanted, options, pins), stock)
+        pins = lean_pins(pins, _required_by(request, python, wanted, options, pins), stock)
     added = {name: pin for name, pin in pins.items() if name in later or name not in base.packages}
     sizes = {name: _size(packages[name]) for name in added}
     return Resolution(kind, cutoff, added, sizes, [name for name in later if name in added])
@@ -103,13 +111,18 @@ def resolve_layer(
 def _terms(request: Request, release: projects.Release) -> tuple[str, str | None, list[str]]:
     """Return the kind of resolution, its cutoff, and the requirements."""
     # Old releases import setuptools without declaring it.
-    wanted = [f"vllm=={request.vllm}", "setuptools"]
+    wanted = [to_install(request.vllm), "setuptools"]
     if request.resolve == "today":
         return "today", None, wanted
     if release.uploaded:
         return "release", timestamp(release.uploaded + GRACE), wanted
     # The oldest transformers that a release allows is close to the one it was made with.
     return "lowest", None, [wanted[0], "setuptools>=77,<80", "transformers"]
+
+
+def to_install(version: str) -> str:
+    """Return the requirement for a release or build. A folder is laid over the release before it."""
+    return requirement(KNOWN[version].base if is_folder(version) else version)
 
 
 def _options(kind: str, cutoff: str | None) -> list[str]:
@@ -123,44 +136,50 @@ def _pins(packages: dict[str, Any]) -> dict[str, str]:
 
 
 def _lock(
-    python: Path, wanted: list[str], options: list[str], conflict: type[Exception]
+    request: Request, python: Path, wanted: list[str], options: list[str], conflict: type[Exception]
 ) -> dict[str, Any]:
     lock = python.parent.parent / LOCK
-    _compile(python, wanted, ["-o", str(lock), *options], conflict)
+    _compile(request, python, wanted, ["-o", str(lock), *options], conflict)
     return read_lock(lock)
 
 
 def _required_by(
-    python: Path, wanted: list[str], options: list[str], pins: dict[str, str]
+    request: Request, python: Path, wanted: list[str], options: list[str], pins: dict[str, str]
 ) -> dict[str, set[str]]:
     """Return the packages that require each pin, which a lock file does not say."""
     listing = python.parent.parent / "requirements.txt"
     listing.write_text("".join(f"{name}=={version}\n" for name, version in pins.items()))
     options = ["-o", str(listing), "--annotation-style", "line", *options]
-    _compile(python, wanted, options, HarnessError)
+    _compile(request, python, wanted, options, HarnessError)
     lines = re.findall(r"(?m)^([\w.-]+)==\S+\s+# via (.*)", listing.read_text(encoding="utf-8"))
     asked = {canonicalize_name(re.split(r"[^\w.-]", text)[0]) for text in wanted}
     return {name: set(via.split(", ")) for name, via in lines if name not in asked}
 
 
 def _compile(
-    python: Path, wanted: list[str], options: list[str], conflict: type[Exception]
+    request: Request, python: Path, wanted: list[str], options: list[str], conflict: type[Exception]
 ) -> None:
     overrides = python.parent.parent / "overrides.txt"
     overrides.write_text(NEVER_INSTALL)
+    config = {}
+    if is_folder(request.vllm):
+        build = KNOWN[request.vllm]
+        own = {"name": "vllm", "version": build.base, "requires-dist": build.requires}
+        config["dependency-metadata"] = [own]
     result = uv.run(
         *("pip", "compile", "-", "--no-header", "--python", python, "--only-binary", "vllm"),
         # uv splits this one argument at spaces, so it goes as a URL.
         *("--overrides", overrides.as_uri(), *options),
         stdin="\n".join(wanted),
         settings=settings.configured().uv_environment,
+        config=config,
     )
     if result.returncode:
         # A package that the index lacks or withholds is no conflict.
         words = " ".join(result.stderr.split())
         is_absent = re.search(r"not found in|could not be queried|returned a 40", words)
         kind = conflict if "No solution found" in result.stderr and not is_absent else HarnessError
-        names = " with ".join(requirement for requirement in wanted if "==" in requirement)
+        names = " with ".join([f"vllm=={request.vllm}", *(r for r in wanted[1:] if "==" in r)])
         raise kind(f"Cannot install {names}: {uv.complaint(result)}")
 
 

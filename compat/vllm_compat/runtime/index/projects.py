@@ -69,12 +69,8 @@ def _listing(index: Index, name: str) -> list[IndexFile]:
     key = f"{name}-{digest(url)}"
     kept = cache.load("index", key)
     if kept is None or time.time() - kept["time"] > LISTING_LIFETIME:
-        # Here, since importing it takes a quarter of a second that a kept listing does not need.
-        from pypi_simple import ACCEPT_JSON_PREFERRED
-
         try:
-            read = functools.partial(_read_page, name)
-            files = http.fetch(url, read, Accept=ACCEPT_JSON_PREFERRED) or []
+            files = files_at(url, name)
         except http.IndexFailure as failure:
             if failure.code in index.ignored:
                 # Kept as out of date: it serves offline, and a new login takes effect at once.
@@ -86,6 +82,14 @@ def _listing(index: Index, name: str) -> list[IndexFile]:
             cache.store("index", key, {"time": time.time(), "files": list(map(asdict, files))})
             return files
     return [IndexFile(**file) for file in kept["files"]]
+
+
+def files_at(url: str, name: str) -> list[IndexFile]:
+    """Return the files on a project's page, as it is now."""
+    # Here, since importing it takes a quarter of a second that a kept listing does not need.
+    from pypi_simple import ACCEPT_JSON_PREFERRED
+
+    return http.fetch(url, functools.partial(_read_page, name), Accept=ACCEPT_JSON_PREFERRED) or []
 
 
 def _read_page(name: str, response: requests.Response) -> list[IndexFile]:

@@ -1,4 +1,4 @@
-"""Turn what a user writes for a version (`0.8.5`, a range, `latest`) into releases."""
+"""Turn what a user writes for a version (`0.8.5`, a range, `latest`, a build) into releases."""
 
 from collections.abc import Iterable
 
@@ -6,6 +6,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from vllm_compat.core.errors import HarnessError, UsageError, suggesting
+from ..builds.finding import NIGHTLY, find_build
 from . import projects
 
 KEYWORDS = ("latest", "minors", "all")
@@ -13,12 +14,23 @@ MAX_SPEC = 1000
 
 
 def select(project: str, specs: Iterable[str]) -> list[str]:
-    """Return the versions that any of `specs` names, oldest first. Only releases with wheels count."""
+    """Return the versions that any of `specs` names, oldest first. Only releases with wheels count.
+
+    A build of vLLM is returned as its label.
+    """
     published = {v: r for v, r in projects.releases(project).items() if r.wheels}
     if not published:
         raise HarnessError(f"The package index has no wheels of {project}.")
-    chosen = {version for spec in specs for version in _select_one(project, spec, published)}
-    return [str(version) for version in published if version in chosen]
+    chosen: dict[Version, str] = {}
+    for spec in specs:
+        if len(spec) > MAX_SPEC:
+            raise UsageError(f"A {project} release or range has at most {MAX_SPEC} characters.")
+        if project == "vllm" and (label := find_build(spec)):
+            chosen[Version(label)] = label
+        else:
+            found = _select_one(project, spec, published)
+            chosen |= {version: str(published[version].version) for version in found}
+    return [chosen[version] for version in sorted(chosen)]
 
 
 def release_before(project: str, version: str) -> str | None:
@@ -34,8 +46,6 @@ def _current(releases: dict[Version, projects.Release]) -> list[Version]:
 def _select_one(
     project: str, spec: str, published: dict[Version, projects.Release]
 ) -> list[Version]:
-    if len(spec) > MAX_SPEC:
-        raise UsageError(f"A {project} release or range has at most {MAX_SPEC} characters.")
     text = spec.strip().lower()
     current = _current(published)
     if not current and text in KEYWORDS:
@@ -64,7 +74,8 @@ def _select_range(project: str, spec: str, current: list[Version]) -> list[Versi
         allowed = SpecifierSet()
     if not len(allowed):
         problem = f"{spec!r} is not a {project} release, a range, or one of {', '.join(KEYWORDS)}"
-        raise suggesting(problem, spec, [*KEYWORDS, *map(str, current)])
+        builds = [NIGHTLY] if project == "vllm" else []
+        raise suggesting(problem, spec, [*KEYWORDS, *builds, *map(str, current)])
     if matching := list(allowed.filter(current)):
         return matching
     span = f"; releases run from {current[0]} to {current[-1]}" if current else ""

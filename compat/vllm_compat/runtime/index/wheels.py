@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import os
 import struct
 import tempfile
 import zipfile
@@ -44,12 +45,21 @@ class Member(NamedTuple):
 
 
 class RangeFile(io.RawIOBase):
-    """A remote file that `zipfile` can seek in. Without ranges, it is downloaded whole."""
+    """A remote file that `zipfile` can seek in. Without ranges, it is downloaded whole.
+
+    An absolute path in place of the address is read from the disk.
+    """
 
     def __init__(self, url: str, size: int | None) -> None:
         self.url, self.size, self.position, self.downloaded = url, size, 0, 0
         self._spans: list[tuple[int, bytes]] = []
         self._whole: IO[bytes] | None = None
+        if os.path.isabs(url):
+            self._whole, self.size = open(url, "rb"), os.path.getsize(url)  # noqa: SIM115
+
+    def close(self) -> None:
+        if self._whole:
+            self._whole.close()
 
     def seekable(self) -> bool:
         return True
@@ -99,7 +109,7 @@ class RangeFile(io.RawIOBase):
 
         headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         if not http.fetch(self.url, keep, **headers):
-            raise HarnessError(f"The package index lists {self.url} but does not serve it.")
+            raise HarnessError(f"Nothing is served at {self.url}.")
 
 
 class RemoteWheel:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from vllm_compat.core.errors import HarnessError
 from vllm_compat.inputs import advice
-from vllm_compat.inputs.trees import IndexTree
+from vllm_compat.inputs.trees import FolderTree, IndexTree
 from ..domain.faults import Break
 from ..source.project import module_name
 from ..source.release import Release
@@ -53,7 +53,7 @@ def _namesake(release: Release, module: str, missing: str) -> str | None:
 def _advised(fault: Break, release: Release) -> Hint | None:
     module = fault.probe.get("module") or fault.probe.get("target", [None])[0]
     is_missing = fault.probe.get("problem", "keyword") == "keyword" and fault.code != "override"
-    if not (module and is_missing and isinstance(release.tree, IndexTree)):
+    if not (module and is_missing and isinstance(release.tree, IndexTree | FolderTree)):
         return None
     name, found = fault.probe.get("name") or fault.name, []
     with contextlib.suppress(HarnessError, SyntaxError):
@@ -102,5 +102,8 @@ def _home(release: Release, module: str, name: str) -> str | None:
 def _newest_homes(release: Release, name: str) -> Iterator[str]:
     """Yield the one file that defines `name` in the newest release, the only one that is searched whole."""
     with contextlib.suppress(HarnessError):
-        if isinstance(release.tree, IndexTree) and len(homes := advice.newest_homes(name)) == 1:
+        if (
+            isinstance(release.tree, IndexTree | FolderTree)
+            and len(homes := advice.newest_homes(name)) == 1
+        ):
             yield from homes
