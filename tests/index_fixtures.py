@@ -11,8 +11,8 @@ import pytest
 import loopback
 from vllm_compat.inputs import advice, history, parsers
 from vllm_compat.inputs.requests import fields
-from vllm_compat.runtime.builds import wheel_builds
 from vllm_compat.runtime.index import http, projects, settings
+from vllm_compat.runtime.index.builds import wheel_builds
 from vllm_compat.triage import model_types, sources
 
 RELEASES = ("0.5.3", "0.8.4", "0.8.5", "0.9.0rc1", "0.10.0", "0.11.0")

@@ -76,7 +76,8 @@ def test_it_gets_the_verdicts_of_its_wheel(source, tmp_path):
         seen = cell["name"], cell["check"], cell["status"], cell["covered"], len(cell["findings"])
         by_build.setdefault(cell["vllm"], []).append(seen)
     wheel, folder = by_build.values()
-    assert len(wheel) == 6 and sorted(folder) == sorted(wheel)
+    assert len(wheel) == 6
+    assert sorted(folder) == sorted(wheel)
 
 
 @pytest.mark.thorough
@@ -91,7 +92,8 @@ def test_a_fault_in_the_known_good_model_fails_unless_the_kernels_changed(source
         status, results = run(tmp_path, *asked)
     finally:
         calls.write_text(text)
-    assert status == 3 and "self-test" in results["cells"][0]["reason"]
+    assert status == 3
+    assert "self-test" in results["cells"][0]["reason"]
 
 
 @pytest.mark.thorough

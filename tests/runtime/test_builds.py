@@ -86,7 +86,8 @@ def test_a_folder_runs_with_its_own_requirements_and_an_edit_needs_no_new_enviro
     # Of the same size and perhaps the same second, so stale bytecode would serve.
     write(source, {"vllm/engine.py": "def start(): return 'edited 2'\n"})
     said, after = printed(source)
-    assert said == "edited 2" and after.identity != environment.identity
+    assert said == "edited 2"
+    assert after.identity != environment.identity
     assert len(storage.folders()) == 1
     assert printed("0.12.0")[0] == "released"
     assert f"vllm @ {source.as_uri()}" in "".join(pins_of(after))
@@ -120,10 +121,12 @@ def test_api_reads_a_folder_and_sees_an_edit(source, tmp_path):
     code = "import vllm._C\nfrom vllm.engine import start\nstart()\n"
     client = write(tmp_path / "client", {"use.py": code})
     status, ((before, verdict),) = cells("api", client, "--vllm", "my vllm")
-    assert (status, verdict) == (0, "pass") and before.startswith("0.12.0+folder.")
+    assert (status, verdict) == (0, "pass")
+    assert before.startswith("0.12.0+folder.")
     write(source, {"vllm/engine.py": "def start(model): ...\n"})
     status, ((after, verdict),) = cells("api", client, "--vllm", "my vllm")
-    assert (status, verdict) == (1, "fail") and after != before
+    assert (status, verdict) == (1, "fail")
+    assert after != before
     assert not storage.folders()
 
 

@@ -9,12 +9,12 @@ from vllm_compat.core.errors import HarnessError, Killed, NoUsableGpu, NoVerdict
 from vllm_compat.core.settings import Settings
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.runtime import gpu_workers, gpus
-from vllm_compat.runtime.builds.build import is_folder
 from vllm_compat.runtime.environments import building
 from vllm_compat.runtime.environments.environment import Environment, Request
 from vllm_compat.runtime.environments.storage import Progress
 from vllm_compat.runtime.gpu_workers import GpuWorker
 from vllm_compat.runtime.gpus import Gpu
+from vllm_compat.runtime.index.builds.build import is_folder
 from vllm_compat.runtime.workers import Worker
 from .workspace import Workspace
 

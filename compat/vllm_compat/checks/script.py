@@ -17,8 +17,8 @@ from typing import Any
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.results import Finding, Outcome
 from vllm_compat.inputs.models import Model
-from vllm_compat.runtime.builds.build import requirement
 from vllm_compat.runtime.environments.environment import NEVER_INSTALL, Environment
+from vllm_compat.runtime.index.builds.build import requirement
 from vllm_compat_worker.protocol import Call, Card, Kept
 from .worker_source import Tools, definitions_of, free_names, of_probe
 

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from vllm_compat.core.errors import HarnessError, UsageError
-from vllm_compat.runtime.builds.build import KNOWN, is_folder, is_from_compiling, release_of
 from vllm_compat.runtime.index import projects
+from vllm_compat.runtime.index.builds.build import KNOWN, is_folder, is_from_compiling, release_of
 from vllm_compat.runtime.index.wheels import MAX_MEMBER_BYTES, UNREADABLE_ARCHIVE, RemoteWheel
 from .client_files import SHEBANG, files_in
 

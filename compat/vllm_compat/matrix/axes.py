@@ -12,9 +12,9 @@ from vllm_compat.inputs.exporters import PEFT, Exporter
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.runnable_clients import RunnableClient, find_runnable
 from vllm_compat.inputs.templates import Template
-from vllm_compat.runtime.builds.build import is_folder
 from vllm_compat.runtime.environments.environment import Request, inspect_interpreter
 from vllm_compat.runtime.index import selection
+from vllm_compat.runtime.index.builds.build import is_folder
 from . import patterns
 from .cells import Cell, Needs
 from .groups import Group

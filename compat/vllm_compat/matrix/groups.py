@@ -21,10 +21,10 @@ from vllm_compat.inputs.parsers import find_parser
 from vllm_compat.inputs.requests.reading import RequestFile, read_requests
 from vllm_compat.inputs.templates import Template, find_template
 from vllm_compat.inputs.trainers import Training, find_training
-from vllm_compat.runtime.builds.finding import names_build
 from vllm_compat.runtime.cards import NamedCard, find_card
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import selection
+from vllm_compat.runtime.index.builds.finding import names_build
 from .tables import Table
 
 AXES = (

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from vllm_compat.core.errors import choose
 from vllm_compat.core.settings import VIAS
-from vllm_compat.runtime.builds.build import KNOWN, readable
 from vllm_compat.runtime.index import selection
+from vllm_compat.runtime.index.builds.build import KNOWN, readable
 from . import patterns
 from .cells import Cell, Expectation
 from .groups import model_entries

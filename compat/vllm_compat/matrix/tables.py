@@ -14,7 +14,7 @@ import tomli
 
 from vllm_compat.core.errors import UsageError, nearest, suggesting
 from vllm_compat.core.files import MAX_NESTING, is_too_deep, missing_path, read_text
-from vllm_compat.runtime.builds.finding import located
+from vllm_compat.runtime.index.builds.finding import located
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,11 @@ from vllm_compat.core.secrets import scrub
 from vllm_compat.core.settings import Settings
 from vllm_compat.matrix.cells import Cell, Needs
 from vllm_compat.matrix.rules import UNSUPPORTED
-from vllm_compat.runtime.builds.build import is_folder
 from vllm_compat.runtime.environments.environment import Environment
 from vllm_compat.runtime.environments.storage import Progress
 from vllm_compat.runtime.gpus import choose_device
 from vllm_compat.runtime.index import selection
+from vllm_compat.runtime.index.builds.build import is_folder
 from . import scheduling
 from .reuse import KeptVerdict
 

@@ -12,9 +12,9 @@ from vllm_compat.checks.change import Change
 from vllm_compat.checks.context import Context
 from vllm_compat.inputs.runnable_clients import published
 from vllm_compat.matrix.cells import Cell
-from vllm_compat.runtime.builds.build import requirement
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import selection
+from vllm_compat.runtime.index.builds.build import requirement
 
 # A pin is a thin layer, so it is cheap. Steps double, as a needed version can be far off.
 TRANSFORMERS_STEPS = (1, 2, 4, 8, 16)

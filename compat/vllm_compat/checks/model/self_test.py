@@ -15,8 +15,8 @@ from vllm_compat.inputs.models import PLAIN_MODEL
 from vllm_compat.inputs.trees import release_tree
 from vllm_compat.matrix.cells import Cell
 from vllm_compat.runtime import gpu_workers
-from vllm_compat.runtime.builds.build import KNOWN
 from vllm_compat.runtime.environments.environment import Request
+from vllm_compat.runtime.index.builds.build import KNOWN
 from vllm_compat_worker import protocol
 from . import pipeline
 from .verdict import verdict

@@ -14,7 +14,7 @@ from vllm_compat.core.errors import Untested
 from vllm_compat.core.settings import Settings
 from vllm_compat.inputs.models import Model
 from vllm_compat.inputs.requests import bodies
-from vllm_compat.runtime.builds.build import readable
+from vllm_compat.runtime.index.builds.build import readable
 from vllm_compat.runtime.workers import Worker
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import SERVER, Exchange, Json

@@ -13,7 +13,7 @@ from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError
 from vllm_compat.inputs.deployments.launches import IMAGE
 from vllm_compat.inputs.deployments.options import Option
-from vllm_compat.runtime.builds.build import readable
+from vllm_compat.runtime.index.builds.build import readable
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
 from vllm_compat_worker.protocol import MODULE, SERVE, Call, FlagFacts, Json, Parsed

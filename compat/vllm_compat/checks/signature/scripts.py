@@ -9,9 +9,9 @@ from typing import Any
 
 from vllm_compat.checks.script import Script, literal
 from vllm_compat.core.errors import NoVerdict
-from vllm_compat.runtime.builds.build import readable, release_of, requirement
 from vllm_compat.runtime.environments.environment import NEVER_INSTALL
 from vllm_compat.runtime.environments.resolve import GRACE
+from vllm_compat.runtime.index.builds.build import readable, release_of, requirement
 from .domain.faults import Break
 
 FIND = """\

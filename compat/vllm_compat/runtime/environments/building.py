@@ -17,9 +17,9 @@ from vllm_compat.core import cache, progress
 from vllm_compat.core.errors import HarnessError, Unsupported
 from vllm_compat.core.files import digest, write_atomically
 from .. import system, uv
-from ..builds.build import KNOWN, is_folder, release_of
 from ..gpus import choose_device
 from ..index import settings
+from ..index.builds.build import KNOWN, is_folder, release_of
 from . import bytecode
 from .environment import Environment, Request, inspect_interpreter
 from .lean import CUDA_RUNTIME

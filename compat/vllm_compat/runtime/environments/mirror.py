@@ -8,7 +8,7 @@ from pathlib import Path
 
 from vllm_compat.core.errors import HarnessError
 from .. import system
-from ..builds.build import Build, is_from_compiling
+from ..index.builds.build import Build, is_from_compiling
 
 # Holds the label of what was laid last. A run that uses it holds a shared lock on this file.
 MARKER = "source-label"

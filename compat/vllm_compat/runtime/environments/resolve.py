@@ -15,8 +15,8 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from vllm_compat.core.errors import HarnessError, Unsupported, Untested
 from .. import uv
-from ..builds.build import KNOWN, is_folder, requirement
 from ..index import projects, settings
+from ..index.builds.build import KNOWN, is_folder, requirement
 from .environment import NEVER_INSTALL, Environment, Request
 from .lean import lean_pins
 

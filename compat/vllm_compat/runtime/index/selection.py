@@ -6,8 +6,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from vllm_compat.core.errors import HarnessError, UsageError, suggesting
-from ..builds.finding import NIGHTLY, find_build
 from . import projects
+from .builds.finding import NIGHTLY, find_build
 
 KEYWORDS = ("latest", "minors", "all")
 MAX_SPEC = 1000

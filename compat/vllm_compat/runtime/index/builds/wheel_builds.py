@@ -17,8 +17,8 @@ from packaging.version import Version
 from vllm_compat.core import cache
 from vllm_compat.core.errors import HarnessError, UsageError
 from vllm_compat.core.files import digest, missing_path
-from ..index import http, projects
-from ..index.wheels import UNREADABLE_ARCHIVE, RangeFile
+from .. import http, projects
+from ..wheels import UNREADABLE_ARCHIVE, RangeFile
 from .build import Build
 
 INDEX_VARIABLE = "VLLM_COMPAT_WHEEL_INDEX"

@@ -11,7 +11,7 @@ from datetime import datetime, timezone
 from packaging.version import Version
 
 from vllm_compat.core.errors import HarnessError
-from ..index import projects
+from .. import projects
 
 # What only compiling makes. A source folder takes these from the release before it.
 COMPILED = (".so", "/vllm-rs")

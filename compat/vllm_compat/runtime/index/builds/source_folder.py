@@ -14,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 from vllm_compat.core import processes
 from vllm_compat.core.errors import UsageError
 from vllm_compat.core.files import digest, read_text
-from ..index import projects
+from .. import projects
 from .build import COMPILED, Build, around
 
 REQUIREMENT_FILES = ("requirements/cuda.txt", "requirements-cuda.txt")
