@@ -49,7 +49,8 @@ class Index(loopback.Server):
             wheel.writestr(
                 f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
             )
-            wheel.writestr(f"{info}/RECORD", "")
+            listed = "".join(f"{path},,{len(text)}\n" for path, text in (sources or {}).items())
+            wheel.writestr(f"{info}/RECORD", listed)
         filename = f"{name}-{version}-py3-none-any.whl"
         self.files[f"/files/{filename}"] = buffer.getvalue()
         entry = {

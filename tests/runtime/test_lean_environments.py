@@ -74,6 +74,44 @@ def test_cpu_torch_is_taken_where_the_index_has_it(build, index):
     assert build(device="cuda").packages["torch"] == "2.0+cu128"
 
 
+@pytest.fixture
+def binaries(build, index):
+    """Publish a torch that maps one of two large libraries. Return what an environment has of them."""
+    maps = (
+        "import mmap, os\n"
+        "with open(os.path.dirname(__file__) + '/nvidia/libused.so.1', 'rb') as file:\n"
+        "    MAPPED = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)\n"
+    )
+    names = ("libused.so.1", "libunused.so.1", "table.json")
+    index.publish("libraries", "1.0", {f"nvidia/{name}": 3 * MEGABYTE + name for name in names})
+    index.publish("torch", "3.0", {"torch.py": maps}, ["libraries"])
+    for version in ("4.0", "5.0"):
+        index.publish("vllm", version, requires=["torch==3.0"])
+
+    def binaries(version, device="cpu"):
+        folder = Path(build(version, device).python).parents[1]
+        return {path.name: path for path in folder.glob("lib/*/site-packages/nvidia/*")}
+
+    return binaries
+
+
+def test_a_binary_that_is_never_loaded_takes_no_room_and_the_rest_is_still_shared(binaries):
+    first, second = binaries("4.0"), binaries("5.0")
+    assert set(first) == set(second) == {"libused.so.1", "table.json"}
+    assert first["libused.so.1"].samefile(second["libused.so.1"])
+    assert storage.total_size() < 7e6
+    for folder in storage.folders():
+        storage.remove(folder)
+    assert storage.total_size() < 1e6
+
+
+def test_a_full_environment_has_every_binary_whichever_came_first(binaries):
+    binaries("4.0")
+    full = binaries("4.0", "cuda")
+    assert "libunused.so.1" not in binaries("5.0")
+    assert full["libunused.so.1"].stat().st_size > 3e6
+
+
 def test_environments_share_files_and_bytecode(build):
     first = build("1.0").python
     subprocess.run([first, "-E", "-c", "import shared, vllm"], check=True)

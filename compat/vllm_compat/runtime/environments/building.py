@@ -25,7 +25,8 @@ from .environment import Environment, Request, inspect_interpreter
 from .lean import CUDA_RUNTIME
 from .mirror import mirrored
 from .resolve import Resolution, python_request, resolve, resolve_layer, to_install
-from .storage import RECORD, Progress, folders, last_used, make_room, read
+from .storage import RECORD, Progress, folders, forget_downloads, last_used, make_room, read, stored
+from .unloaded import remove_unloaded
 
 LEAN_SUFFIX = "-cpu"
 UNPACKED_PER_BYTE = 2.4
@@ -110,6 +111,8 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Progre
             if resolution.pins:
                 with progress.showing(progress.writing(f"installing {name}", folder, needed)):
                     _install(name, request, folder, resolution, say)
+            trimmed = remove_unloaded(python) if _is_lean(folder) and not base else []
+            forget_downloads({(package, resolution.pins[package]) for package in trimmed})
         if base:
             _stack(folder, Path(base.python).parents[1])
     except BaseException as error:
@@ -124,6 +127,7 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Progre
         resolution=resolution.kind,
         cutoff=resolution.cutoff,
         later=resolution.later,
+        trimmed=trimmed,
     )
     write_atomically(folder / RECORD, json.dumps(dataclasses.asdict(environment)))
     return environment
@@ -139,8 +143,7 @@ def _announce_and_check_disk(
     name: str, resolution: Resolution, folder: Path, say: Progress
 ) -> float:
     """Return the bytes that the install will take."""
-    kept = {pin for other in filter(None, map(read, folders())) for pin in other.packages.items()}
-    new = [package for package, _ in resolution.pins.items() - kept]
+    new = [package for package, _ in resolution.pins.items() - stored()]
     download = float(sum(resolution.sizes[package] for package in new))
     if "torch" in new and not resolution.sizes["torch"]:  # The index gives no sizes.
         download = USUAL_DOWNLOAD

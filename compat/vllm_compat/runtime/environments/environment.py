@@ -71,6 +71,8 @@ class Environment:
     cutoff: str | None = None
     # Packages that a pin moved past the cutoff.
     later: list[str] = field(default_factory=list)
+    # Packages whose GPU binaries were removed, here and from the store of downloads.
+    trimmed: list[str] = field(default_factory=list)
 
     @property
     def pins(self) -> dict[str, str]:

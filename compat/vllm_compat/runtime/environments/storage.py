@@ -46,13 +46,17 @@ def last_used(folder: Path) -> float:
 
 def size(tops: Iterable[Path]) -> int:
     """Count bytes on disk. A file that is linked into several environments counts once."""
+    return sum(_sizes(tops).values())
+
+
+def _sizes(tops: Iterable[Path]) -> dict[int, int]:
     sizes = {}
     for parent, _, names in (entry for top in tops for entry in os.walk(top)):
         for name in names:
             with contextlib.suppress(FileNotFoundError):  # Another run removed it.
                 file = os.lstat(os.path.join(parent, name))
                 sizes[file.st_ino] = file.st_size
-    return sum(sizes.values())
+    return sizes
 
 
 def total_size() -> int:
@@ -82,13 +86,28 @@ def remove(folder: Path) -> bool:
     with open(f"{folder}.use", "a") as in_use:
         if not system.try_lock(in_use):
             return False
-        locked = _locked(folder)
+        locked, files = _locked(folder), set(_sizes([folder]))
         (folder / RECORD).unlink(missing_ok=True)
         if folder.exists():
             shutil.rmtree(folder)
-    if cache.is_ours("uv"):
-        _drop_downloads(locked.difference(*map(_locked, folders())))
+    _drop_downloads(locked.difference(*map(_locked, folders())), files)
     return True
+
+
+def stored() -> set[tuple[str, str]]:
+    """Return the packages, with their versions, that an environment has whole, and so uv has too."""
+    return {
+        pin
+        for environment in filter(None, map(read, folders()))
+        for pin in environment.packages.items()
+        if pin[0] not in environment.trimmed
+    }
+
+
+def forget_downloads(pins: set[tuple[str, str]]) -> None:
+    """Free what was removed from these packages, unless another environment has them whole."""
+    if pins:
+        _drop_downloads({(name, _public(version)) for name, version in pins - stored()}, set())
 
 
 def _locked(folder: Path) -> set[tuple[str, str]]:
@@ -100,12 +119,15 @@ def _locked(folder: Path) -> set[tuple[str, str]]:
     return {(name, _public(package.get("version", ""))) for name, package in packages.items()}
 
 
-def _drop_downloads(unwanted: set[tuple[str, str]]) -> None:
+def _drop_downloads(unwanted: set[tuple[str, str]], dropped: set[int]) -> None:
     """Remove these packages from uv's cache, whose unpacked wheels share the environments' files.
 
-    uv itself can only forget all versions of a package at once.
+    uv itself can only forget all versions of a package at once. `dropped` has the inodes of files
+    that were removed elsewhere.
     """
-    downloads, dropped = cache.root() / "uv", set[int]()
+    if not cache.is_ours("uv"):
+        return
+    downloads = cache.root() / "uv"
     # Unlike pathlib's, this glob passes over a folder that another run removes meanwhile.
     for found in glob.glob("archive-*/*/*.dist-info", root_dir=downloads):
         info = downloads / found
