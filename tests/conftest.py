@@ -21,6 +21,13 @@ RELEASES = ("0.5.3", "0.8.5")
 WITH_JOBS = ("run", "template", "deployment", "requests")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Run first what installs no vLLM. Side by side, the long tests first end sooner."""
+    if not hasattr(config, "workerinput"):
+        items.sort(key=lambda item: item.get_closest_marker("engine") is not None)
+
+
 @dataclass
 class Run:
     """One finished `vllm-compat` command."""

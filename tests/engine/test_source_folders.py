@@ -18,8 +18,13 @@ from vllm_compat.runtime.index import http
 from vllm_compat.runtime.index.selection import select
 
 RELEASE = "0.36.0"
-# Nothing raises with this, and every layer computes something else.
-SOUND, FAULTY = "self.scaling = self.head_dim**-0.5", "self.scaling = self.head_dim**0.5"
+MODEL = "arch:Qwen3ForCausalLM"
+# By file, a sound text and a faulty one. Nothing raises, and attention computes something else.
+FAULTS = {
+    "qwen3.py": ("self.head_dim**-0.5", "self.head_dim**0.5"),
+    # This release serves the known-good Llama through transformers' own code.
+    "transformers/base.py": (" scale=scale,", " scale=1 / scale,"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +47,8 @@ def damage(source):
     def edit(name):
         file = source / "vllm/model_executor/models" / name
         kept[file] = file.read_text()
-        assert SOUND in kept[file]
-        file.write_text(kept[file].replace(SOUND, FAULTY))
+        assert FAULTS[name][0] in kept[file]
+        file.write_text(kept[file].replace(*FAULTS[name]))
 
     yield edit
     for file, text in kept.items():
@@ -55,14 +60,14 @@ def run(out, *arguments):
     return status, json.loads((out / "results.json").read_text())
 
 
-def test_a_fault_edited_into_a_model_is_found_by_the_next_run(source, damage, checkpoint, tmp_path):
-    asked = ("--model", checkpoint(), "--check", "load", "--vllm", source)
+def test_a_fault_edited_into_a_model_is_found_by_the_next_run(source, damage, tmp_path):
+    asked = ("--model", MODEL, "--check", "load", "--vllm", source)
     status, results = run(tmp_path, *asked)
     (cell,) = results["cells"]
     assert (status, cell["status"]) == (0, "pass")
     assert "compiled-code" in [gap["name"] for gap in cell["not_covered"]]
     before = storage.folders()
-    damage("qwen2.py")
+    damage("qwen3.py")
     status, results = run(tmp_path, *asked)
     assert (status, [f["code"] for f in results["findings"]]) == (1, ["load.wrong-result"])
     assert storage.folders() == before
@@ -83,7 +88,7 @@ def test_it_gets_the_verdicts_of_its_wheel(source, tmp_path):
 @pytest.mark.thorough
 def test_a_fault_in_the_known_good_model_fails_unless_the_kernels_changed(source, damage, tmp_path):
     asked = ("--model", "arch:LlamaForCausalLM", "--check", "load", "--vllm", source)
-    damage("llama.py")
+    damage("transformers/base.py")
     assert run(tmp_path, *asked)[0] == 1
     calls = source / "vllm/_custom_ops.py"
     text = calls.read_text()
@@ -97,7 +102,7 @@ def test_a_fault_in_the_known_good_model_fails_unless_the_kernels_changed(source
 
 
 @pytest.mark.thorough
-def test_the_documented_script_finds_the_commit_among_eight(source, damage, checkpoint):
+def test_the_documented_script_finds_the_commit_among_eight(source, damage):
     def git(*words):
         who = ["-c", "user.name=t", "-c", "user.email=t@example.com"]
         path = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}
@@ -112,9 +117,9 @@ def test_the_documented_script_finds_the_commit_among_eight(source, damage, chec
     for number in range(1, 9):
         (source / "vllm/counter.py").write_text(f"COUNT = {number}\n")
         if number == 3:
-            damage("qwen2.py")
+            damage("qwen3.py")
         git("add", "vllm")
         git("commit", "-qm", f"change {number}")
     git("bisect", "start", "HEAD", "HEAD~8")
-    git("bisect", "run", "sh", "../check.sh", checkpoint())
+    git("bisect", "run", "sh", "../check.sh", MODEL)
     assert git("log", "-1", "--format=%s", "refs/bisect/bad") == "change 3\n"

@@ -130,6 +130,15 @@ def test_api_reads_a_folder_and_sees_an_edit(source, tmp_path):
     assert not storage.folders()
 
 
+def test_upgrade_judges_a_folder_and_pins_no_label(source, tmp_path, monkeypatch, capsys):
+    files = {"app.py": "from vllm.engine import start\n", "requirements.txt": "vllm==0.11.0\n"}
+    monkeypatch.chdir(write(tmp_path / "repository", files))
+    assert main(["upgrade", "--vllm", str(source), "--out", "../out"]) == 0
+    answer = json.loads((tmp_path / "out/results.json").read_text())["upgrade"]
+    assert (answer["unchanged"][:13], answer["patch"]) == ("0.12.0+folder", None)
+    assert "Pin vllm" not in capsys.readouterr().out
+
+
 def test_a_matrix_finds_a_folder_from_its_own_place_and_may_exclude_it(source, tmp_path):
     matrix = 'clients = "."\nvllm = ["../my vllm", "0.12.0"]\n'
     place = write(tmp_path / "client", {"use.py": "import vllm.engine\n", "m.toml": matrix})

@@ -23,7 +23,7 @@ def answers(results: Results, folder: Path = Path()) -> Iterator[str]:
     for block in answer.get("later", ()):
         yield f"Against {_span(block['vllm'])}: {block['reason']}"
     yield from (f"Not checked: {gap}" for gap in answer.get("gaps", ()))
-    if patched:
+    if patched and "+" not in patched:  # A build has no number or image to pin.
         yield f"Pin vllm=={patched}, or the image vllm/vllm-openai:v{patched}."
     if answer.get("patch"):
         yield f"Apply it with: patch -p0 < {shlex.quote(str(folder / answer['patch']))}"

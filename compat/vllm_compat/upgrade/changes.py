@@ -15,6 +15,7 @@ from vllm_compat.inputs.deployments.words import MAX_BYTES
 from vllm_compat.inputs.requests import bodies
 from vllm_compat.inputs.requests.reading import BODY_KEYS
 from vllm_compat.run.session import Judged
+from vllm_compat.runtime.index.builds.build import KNOWN
 from .repository import Repository
 
 CONTEXT = 3
@@ -57,6 +58,8 @@ def patch_for(repository: Repository, cells: list[Judged], release: str) -> tupl
         new = diffs.applied(old, hunks.get(name, []))
         if new and moves.get(name):
             new = _with_moves(new, moves[name])
+        elif release in KNOWN:
+            pass  # A build has no number or image to pin.
         elif new and name in repository.declaring:
             new = VLLM_REQUIREMENT.sub(functools.partial(_required, release), new)
         elif new:
