@@ -97,7 +97,7 @@ class EachRelease:
         config.args[:] = filter(self._is_for_host, config.args)
 
     def _collect(self, release: str) -> Collection:
-        context = self.session(release).context
+        context = self.session(release).context.for_cell(self.releases[release])
         stays_open = len(self.releases) <= MAX_OPEN_RELEASES and not self.front.is_worker
         with context.holding_gpu():
             runner = Runner.of(self.suite, self.releases[release].environment, context)

@@ -80,7 +80,8 @@ def _run(context: Context, request: Request) -> SelfTest:
         return SelfTest(seconds)
     if not request.is_stock:
         stock = Request(request.vllm)
-        self_test(context, stock)
+        if (without_pins := self_test(context, stock)).broken:
+            return without_pins  # The build is at fault, whatever the pins.
         versions = {context.environment(r).packages["transformers"] for r in (stock, request)}
         culprit = "transformers" if len(versions) > 1 else "vllm"
         # Now that the pins are known to be the cause, no crash is put down to anything else.

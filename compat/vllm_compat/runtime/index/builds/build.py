@@ -15,6 +15,7 @@ from .. import projects
 
 # What only compiling makes. A source folder takes these from the release before it.
 COMPILED = (".so", "/vllm-rs")
+GENERATED = ("_pb2.py", "_pb2.pyi", "_pb2_grpc.py", "/commit_id.py")
 FETCHED_WHILE_COMPILING = ("vllm/third_party/", "vllm/vllm_flash_attn/")
 
 
@@ -47,7 +48,7 @@ def is_folder(version: str) -> bool:
 
 
 def is_from_compiling(name: str) -> bool:
-    return name.endswith(COMPILED) or name.startswith(FETCHED_WHILE_COMPILING)
+    return name.endswith(COMPILED + GENERATED) or name.startswith(FETCHED_WHILE_COMPILING)
 
 
 def around(version: str) -> tuple[projects.Release, projects.Release | None]:
