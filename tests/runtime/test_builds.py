@@ -98,6 +98,17 @@ def test_what_a_folder_lacks_is_gone_unless_compiling_makes_it(source):
     assert printed(source, "from vllm.third_party.fetched import KERNELS; print(KERNELS)")[0] == "1"
 
 
+def test_what_an_earlier_compile_left_in_the_folder_gives_way_to_the_releases(source):
+    code = "from vllm.third_party.fetched import KERNELS; print(KERNELS)"
+    stale = {"vllm/third_party/fetched/__init__.py": "KERNELS = 0\n"}
+    write(source, {**stale, ".gitignore": "vllm/third_party/fetched/\n"})
+    assert printed(source, code)[0] == "1"
+    (source / ".gitignore").unlink()
+    assert printed(source, code)[0] == "0"
+    (source / "vllm/third_party/fetched/__init__.py").unlink()
+    assert printed(source, code)[0] == "1"
+
+
 def test_a_pin_is_a_layer_over_the_folder(source):
     said, environment = printed(source, transformers="5.0.0")
     assert (said, environment.pins["transformers"]) == ("edited 1", "5.0.0")

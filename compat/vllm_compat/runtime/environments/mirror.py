@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_compat.core.errors import HarnessError
+from vllm_compat.core.files import building, write_atomically
 from .. import system
 from ..index.builds.build import Build, is_from_compiling
 
 # Holds the label of what was laid last. A run that uses it holds a shared lock on this file.
 MARKER = "source-label"
+# Links to what compiling made for the release, which a folder may cover and uncover again.
+SET_ASIDE = "from-compiling"
 
 
 @contextlib.contextmanager
@@ -24,21 +27,31 @@ def mirrored(build: Build, environment: Path) -> Iterator[None]:
                 raise HarnessError("Another run is checking an earlier state of this folder.")
             marker.truncate(0)
             (packages,) = environment.glob("lib/python*/site-packages")
-            _make_equal(packages, build.files)
+            _make_equal(packages, build.files, environment / SET_ASIDE)
             print(build.label, end="", file=marker, flush=True)
         system.lock_shared(marker)
         yield
 
 
-def _make_equal(packages: Path, files: dict[str, bytes]) -> None:
-    missing = dict(files)
+def _make_equal(packages: Path, files: dict[str, bytes], set_aside: Path) -> None:
+    with building(set_aside) as partial:
+        for path in packages.glob("vllm/**/*") if partial else ():
+            name = path.relative_to(packages).as_posix()
+            if partial and is_from_compiling(name) and path.is_file() and path.suffix != ".pyc":
+                _link(path, partial / name)
+    wanted: dict[str, bytes | Path] = {
+        path.relative_to(set_aside).as_posix(): path
+        for path in set_aside.rglob("*")
+        if path.is_file()
+    }
+    wanted |= files
     for parent, _, names in os.walk(packages / "vllm", topdown=False):
         if (folder := Path(parent)).name == "__pycache__":
             continue
         for path in (folder / name for name in names):
             name = path.relative_to(packages).as_posix()
-            if files[name] == path.read_bytes() if name in files else is_from_compiling(name):
-                missing.pop(name, None)
+            if name in wanted and _holds(path, wanted[name]):
+                del wanted[name]
                 continue
             # Never written over: other environments have links to the same file.
             path.unlink()
@@ -46,6 +59,17 @@ def _make_equal(packages: Path, files: dict[str, bytes]) -> None:
                 bytecode.unlink()
         if not {*os.listdir(folder)} - {"__pycache__"}:  # It could still be imported.
             shutil.rmtree(folder)
-    for name, content in missing.items():
-        (packages / name).parent.mkdir(parents=True, exist_ok=True)
-        (packages / name).write_bytes(content)
+    for name, content in wanted.items():
+        if isinstance(content, Path):
+            _link(content, packages / name)
+        else:
+            write_atomically(packages / name, content)
+
+
+def _holds(path: Path, content: bytes | Path) -> bool:
+    return path.samefile(content) if isinstance(content, Path) else path.read_bytes() == content
+
+
+def _link(file: Path, place: Path) -> None:
+    place.parent.mkdir(parents=True, exist_ok=True)
+    os.link(file, place)

@@ -7,10 +7,10 @@ from packaging.utils import canonicalize_name
 
 from vllm_compat.core import processes
 
-# Run in the environment. It loads torch as fully as a machine without a GPU can, and lists by
-# package the large binaries that are still not mapped. vLLM's kernels all have stand-ins.
+# Run in the environment. It loads torch and vLLM's kernels as fully as this machine can, and lists
+# by package the large binaries that are still not mapped.
 LIST_UNLOADED = r"""
-import contextlib, importlib, importlib.metadata, json, os, re, torch
+import contextlib, ctypes, importlib, importlib.metadata, json, os, re, torch
 for name in ("torchvision", "torchaudio", "torchcodec", "triton.language"):
     with contextlib.suppress(Exception):
         importlib.import_module(name)
@@ -18,6 +18,10 @@ for name in ("torchvision", "torchaudio", "torchcodec", "triton.language"):
 for question in ("torch.backends.cudnn.version()", "torch.__config__.show()"):
     with contextlib.suppress(Exception):
         eval(question)
+for file in importlib.metadata.files("vllm") or ():
+    if file.suffix == ".so":
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(file.locate()))
 mapped = {line.split(None, 5)[-1].strip() for line in open("/proc/self/maps")}
 binary = re.compile(r"(nvidia|triton/backends|vllm)/(.*\.(so|a|bc)[.\d]*|(.*/)?[^./]+)")
 unloaded = {}

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
+from pathspec import GitIgnoreSpec
 
 from vllm_compat.core import processes
 from vllm_compat.core.errors import UsageError
 from vllm_compat.core.files import digest, read_text
 from .. import projects
-from .build import COMPILED, Build, around
+from .build import COMPILED, Build, around, is_from_compiling
 
 REQUIREMENT_FILES = ("requirements/cuda.txt", "requirements-cuda.txt")
 # Compiled kernels from an index of their own, which vLLM's wheels do not ask for either.
@@ -37,12 +38,21 @@ def read(folder: Path) -> Build:
 
 
 def _stamps(folder: Path) -> Iterator[tuple[str, int, int]]:
-    """Yield the path, size and time of change of each source file in the package."""
+    """Yield the path, size and time of change of each source file in the package.
+
+    What an earlier compile left behind is no source, and may be of any age.
+    """
+    listing = folder / ".gitignore"
+    lines = read_text(listing, "file").splitlines() if listing.is_file() else []
+    ignored = GitIgnoreSpec.from_lines(lines)
     for parent, folders, names in os.walk(folder / "vllm"):
         folders[:] = sorted(set(folders) - {"__pycache__"})
         for path in (Path(parent, name) for name in sorted(names)):
             name = path.relative_to(folder).as_posix()
-            if not name.endswith(COMPILED) and name != VERSION_FILE and path.is_file():
+            is_left = name.endswith(COMPILED) or (
+                is_from_compiling(name) and ignored.match_file(name)
+            )
+            if not is_left and name != VERSION_FILE and path.is_file():
                 yield name, (status := path.stat()).st_size, status.st_ctime_ns
 
 
