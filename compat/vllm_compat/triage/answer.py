@@ -10,6 +10,7 @@ from .reading.tracebacks import Failure
 from .sentences import Text, sentence
 
 Group = dict[str, Any]  # One [[group]] of a matrix.
+ALL_READ = "The sources of every release were read."
 
 
 @dataclass
@@ -89,7 +90,6 @@ class Fault:
     layer: str = "client"
 
     def as_answer(self, failure: Failure | None = None) -> Answer:
-        evidence = "The sources of every release were read."
         return Answer(
-            "explained", self.cause, self.layer, failure, Fix(self.change), None, evidence
+            "explained", self.cause, self.layer, failure, Fix(self.change), None, ALL_READ
         )

@@ -57,11 +57,10 @@ def type_in(name: str) -> str | None:
 
 
 def architecture(model_type: str, kind: str) -> str | None:
+    return next(iter(classes(model_type, kind)), None)
+
+
+def classes(model_type: str, kind: str = "generate") -> list[str]:
+    """Return the classes of that kind for this type, of which a checkpoint names one."""
     found = (tables(newest()).get(table, {}).get(model_type) for table in TABLES[kind])
-    return next(filter(None, found), None)
-
-
-def classes(model_type: str) -> list[str]:
-    """Return the classes that generate for this type, of which a checkpoint names one."""
-    found = (tables(newest()).get(table, {}).get(model_type) for table in TABLES["generate"])
     return list(dict.fromkeys(filter(None, found)))

@@ -173,6 +173,7 @@ def _release(source: Source, image: Word | None, notes: list[str]) -> str | None
             setting = pin[2] and re.search(rf"""\b{pin[2]}=["']?v?(\d[\w.]*)""", code)
             named = (setting[1] if setting else None if pin[2] else pin[1]) or named
     try:
+        # With the "v", a pin that looks like a commit is not looked up as a build.
         return selection.select("vllm", [f"v{named}"])[0] if named else None
     except UsageError:
         notes.append(f"it names vLLM {named}, of which the index has no wheel")

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from vllm_compat.core.errors import HarnessError
@@ -27,24 +27,29 @@ def mirrored(build: Build, environment: Path) -> Iterator[None]:
                 raise HarnessError("Another run is checking an earlier state of this folder.")
             marker.truncate(0)
             (packages,) = environment.glob("lib/python*/site-packages")
-            _make_equal(packages, build.files, environment / SET_ASIDE)
+            _make_equal(packages, _set_aside(packages, environment / SET_ASIDE) | build.files)
             print(build.label, end="", file=marker, flush=True)
         system.lock_shared(marker)
         yield
 
 
-def _make_equal(packages: Path, files: dict[str, bytes], set_aside: Path) -> None:
-    with building(set_aside) as partial:
-        for path in packages.glob("vllm/**/*") if partial else ():
-            name = path.relative_to(packages).as_posix()
-            if partial and is_from_compiling(name) and path.is_file() and path.suffix != ".pyc":
-                _link(path, partial / name)
-    wanted: dict[str, bytes | Path] = {
-        path.relative_to(set_aside).as_posix(): path
-        for path in set_aside.rglob("*")
-        if path.is_file()
-    }
-    wanted |= files
+def _set_aside(packages: Path, folder: Path) -> dict[str, Path]:
+    """Return what compiling made for the release. It is linked into `folder` before the first edit."""
+    with building(folder) as partial:
+        if partial:
+            for name, path in _files_below(packages, "vllm/**/*").items():
+                if is_from_compiling(name) and path.suffix != ".pyc":
+                    _link(path, partial / name)
+    return _files_below(folder, "**/*")
+
+
+def _files_below(folder: Path, pattern: str) -> dict[str, Path]:
+    files = (path for path in folder.glob(pattern) if path.is_file())
+    return {path.relative_to(folder).as_posix(): path for path in files}
+
+
+def _make_equal(packages: Path, files: Mapping[str, bytes | Path]) -> None:
+    wanted = dict(files)
     for parent, _, names in os.walk(packages / "vllm", topdown=False):
         if (folder := Path(parent)).name == "__pycache__":
             continue

@@ -15,9 +15,10 @@ for name in ("torchvision", "torchaudio", "torchcodec", "triton.language"):
     with contextlib.suppress(Exception):
         importlib.import_module(name)
 # cuDNN ends the process if it lacks the part that knows its version.
-for question in ("torch.backends.cudnn.version()", "torch.__config__.show()"):
-    with contextlib.suppress(Exception):
-        eval(question)
+with contextlib.suppress(Exception):
+    torch.backends.cudnn.version()
+with contextlib.suppress(Exception):
+    torch.__config__.show()
 for file in importlib.metadata.files("vllm") or ():
     if file.suffix == ".so":
         with contextlib.suppress(OSError):

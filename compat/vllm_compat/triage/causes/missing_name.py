@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 from vllm_compat.inputs.history import History
 from .. import dating, source_search, sources
-from ..answer import Answer, Fix
+from ..answer import ALL_READ, Answer, Fix
 from ..case import Case
 from ..reading.misfits import CALLS, Misfit, misfit_of
 from ..reading.tracebacks import Failure
 from ..sentences import Text, sentence, title
 
-EVIDENCE = "The sources of every release were read."
 MAX_FILES = 4
 
 
@@ -40,7 +39,7 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         later = current[current.index(free) :] if free in current else []
         if fitting := next((v for v in later if dating.was_made_for(v, gone)), None):
             change += sentence("or-upgrade-vllm", first=fitting)
-    result = Answer("explained", cause, "transformers", failure, Fix(change), evidence=EVIDENCE)
+    result = Answer("explained", cause, "transformers", failure, Fix(change), evidence=ALL_READ)
     result.affected = dated.affected
     return case.explained(result, "load.crash", (misfit.owner, name))
 
@@ -94,7 +93,7 @@ def _of_parameter(case: Case, failure: Failure, misfit: Misfit) -> Answer | None
             change = dating.go_back(project, before, case.releases.known("vllm"))
             change += sentence("or-mend-other-side")
         if cause:
-            result = Answer("explained", cause, "client", failure, Fix(change), evidence=EVIDENCE)
+            result = Answer("explained", cause, "client", failure, Fix(change), evidence=ALL_READ)
             return case.explained(result, "signature.call", (misfit.owner, misfit.name))
     return None
 
@@ -123,7 +122,7 @@ def _of_module(case: Case, failure: Failure, module: str) -> Answer | None:
     if not (dated and having.stays_from(sources.current("vllm")[0])) or case.releases.known("vllm"):
         return None
     fix = Fix(dated.advice + sentence("look-for-folder"))
-    return Answer("explained", dated.cause, "client", failure, fix, None, EVIDENCE, dated.affected)
+    return Answer("explained", dated.cause, "client", failure, fix, None, ALL_READ, dated.affected)
 
 
 def _files_of(module: str) -> list[str]:

@@ -31,10 +31,6 @@ class Build:
     requires: tuple[str, ...] = ()
 
     @property
-    def is_folder(self) -> bool:
-        return not self.wheels
-
-    @property
     def base(self) -> str:
         """The last release that came no later than this build."""
         return str(around(self.label)[0].version)
@@ -44,7 +40,7 @@ KNOWN: dict[str, Build] = {}
 
 
 def is_folder(version: str) -> bool:
-    return version in KNOWN and KNOWN[version].is_folder
+    return version in KNOWN and not KNOWN[version].wheels
 
 
 def is_from_compiling(name: str) -> bool:
