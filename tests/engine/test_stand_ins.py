@@ -43,6 +43,12 @@ def test_the_samplers_stand_ins_agree_with_its_kernels(newest):
     assert "sampler" in printed_by("sampler_checks.py", release=newest)
 
 
+def test_kernels_that_are_launched_directly_agree_with_tritons_interpreter(newest):
+    compared = printed_by("direct_checks.py", release=newest)
+    assert {"refusal", "rounds_as_c_does", "_compute_slot_mappings_kernel"} <= compared
+    assert sum(word.endswith("_kernel") for word in compared) >= 15
+
+
 @pytest.mark.thorough
 def test_an_error_planted_in_a_stand_in_fails_its_check():
     assert kernels_in(*RECURRENT_AND_LATENT) <= printed_by("planted_errors.py")

@@ -34,7 +34,7 @@ def describe_card(card: Card) -> None:
     driver.hide_driver()
     from ..standins.hybrids import define_without_a_driver
     from ..standins.install import inspect_models_in_process
-    from ..standins.interpreting import tune_without_a_driver
+    from ..standins.triton_kernels.interpreting import tune_without_a_driver
     from . import device, dry_run
 
     device.answer_for(card)

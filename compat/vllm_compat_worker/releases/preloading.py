@@ -32,6 +32,14 @@ RUNNER_MODULES = (
     "vllm.v1.worker.gpu.model_states.default",
     "vllm.distributed.elastic_ep.elastic_execute",
     "vllm.model_inspection",
+    "vllm.model_executor.layers.pooler",
+    "vllm.model_executor.models.expert_substitution",
+    "vllm.plugins.lora_resolvers.filesystem_resolver",
+    "vllm.plugins.lora_resolvers.hf_hub_resolver",
+    "vllm.triton_utils.dispatcher",
+    "vllm.core.block_manager",
+    "vllm.engine.output_processor.single_step",
+    "vllm.executor.mp_distributed_executor",
     "vllm_compat_worker.probes.long_context",
     "vllm_compat_worker.probes.engine",
     "vllm_compat_worker.probes.full_size",
@@ -40,6 +48,7 @@ RUNNER_MODULES = (
 DEVICE_MODULES = {
     "cpu": (
         "vllm.worker.cpu_worker",
+        "vllm.attention.backends.torch_sdpa",
         "vllm.v1.worker.cpu_worker",
         "vllm.v1.worker.cpu.model_runner",
         "vllm.v1.attention.backends.cpu_attn",
@@ -59,6 +68,7 @@ REFERENCE_MODULES = (
     "transformers.modeling_utils",
     "transformers.models.auto.modeling_auto",
     "transformers.models.llama.modeling_llama",
+    "transformers.tokenization_mistral_common",
     "vllm_compat_worker.probes.reference",
     "vllm_compat_worker.probes.miniature",
     "vllm_compat_worker.probes.tokenizer",
@@ -69,7 +79,6 @@ FIRST_CALLS: dict[str, Callable[[Any], object]] = {
     "vllm.config": lambda m: sys.modules["vllm.logger"].configure_logging_if_needed(
         m.LoggingConfig()
     ),
-    "vllm_compat_worker.standins.interpreting": lambda m: m.rewrite_runner_kernels(),
     "transformers.conversion_mapping": lambda m: m.get_checkpoint_conversion_mapping("llama"),
     "importlib.metadata": lambda m: m.entry_points(group="vllm.general_plugins"),
 }

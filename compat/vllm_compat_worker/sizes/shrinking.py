@@ -141,6 +141,9 @@ def _narrower(config: Config, is_for_gpu: bool) -> Config:
             head_size = 64
             changes.update(dict.fromkeys(sizes_of(config, HEAD_SIZE), head_size))
         new_width = new_heads * head_size
+        # A width that is not the sum of the heads' stays so, which is also much less to compute.
+        if not is_for_gpu and first_size(config, HEAD_SIZE) not in (0, width // heads):
+            new_width = min(width, 256 if new_width == 128 else 128)
     # Some of vLLM's models take the customary ratio for granted, and never read the key.
     customary = [key for key, size in sizes_of(config, INNER_WIDTHS).items() if size == 4 * width]
     # Those are the older ones, whose heads are small.

@@ -13,10 +13,11 @@ from unittest import mock
 
 import torch
 
-from . import attention, convolution, interpreting, latent, layers, sampling, sdpa, state_space
+from . import attention, convolution, latent, layers, sampling, sdpa, state_space
 from .hooks import AfterImport, Hook, replace_by_argument_names, replacing, supply_module
 from .hybrids import HOOKS as HYBRID_HOOKS
 from .sparse.install import HOOKS as SPARSE_HOOKS
+from .triton_kernels import interpreting
 
 CPU_SETTINGS = {
     "CUDA_VISIBLE_DEVICES": "",

@@ -10,6 +10,8 @@ from unittest import mock
 import torch
 
 LARGE = 2**24
+# A buffer is not drawn again, and none of this size is random.
+WORTH_SKIPPING = 2**14
 
 
 def _is_large(tensor: torch.Tensor) -> bool:
@@ -33,7 +35,8 @@ def leaving_large_ones_blank() -> Iterator[None]:
 
     def unless_large(fill: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         def maybe_fill(tensor: torch.Tensor, *arguments: Any, **keywords: Any) -> torch.Tensor:
-            return tensor.zero_() if _is_large(tensor) else fill(tensor, *arguments, **keywords)
+            is_skipped = tensor.ndim > 1 and tensor.numel() >= WORTH_SKIPPING
+            return tensor.zero_() if is_skipped else fill(tensor, *arguments, **keywords)
 
         return maybe_fill
 

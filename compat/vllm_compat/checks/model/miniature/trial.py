@@ -302,11 +302,13 @@ def _can_cut_vocabulary(model: Model) -> bool:
 
 
 def _could_be_our_sizes(crash: Crash, trial: Trial) -> bool:
-    """Return whether the model's code stopped with a bare assertion, or an error with numbers in it."""
+    """Return whether the model's code stopped with a bare assertion, or an error with sizes in it."""
     if trial.files.no_reference or (trial.device == "cpu" and blame.is_cpu_limit(crash)):
         return False
     in_model = any(frame.module.startswith(MODEL_PACKAGES) for frame in crash.frames)
-    return in_model and (not crash.message or bool(re.search(r"(?<![\w.])\d+\b", crash.message)))
+    return in_model and (
+        not crash.message or bool(re.search(r"(?<![\w.])([2-9]|\d\d+)\b", crash.message))
+    )
 
 
 def _try_at(size: str, workspace: Workspace, model: Model) -> Trial:
@@ -317,7 +319,7 @@ def _try_at(size: str, workspace: Workspace, model: Model) -> Trial:
         files, pairs = ModelFolder(model, folder, settings.trust_remote_code), list[list[str]]()
         if isinstance(release, Crash):
             return Trial(workspace, files, start_crash=release)
-        with Attempt() as attempt:
+        with Attempt() as attempt, worker.lending(job):
             files = lay_out(job, model, folder, files.trust, size)
             pairs = _pairs_for(job, files)
             files = build(files, worker, size, settings.timeout)

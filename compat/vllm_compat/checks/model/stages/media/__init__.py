@@ -35,7 +35,7 @@ def run(kind: str, subject: Subject) -> Iterator[Answer]:
     trial = subject.trial
     files, count = trial.files, sending.allowed_items(trial.files).get(kind)
     if count is not None and files.model_class:
-        with trial.reference_job() as job:
+        with trial.text_reference_job() as job:
             count = count if job.call(protocol.media_taken(files.model_class, [kind])) else None
     not_compared = f"{'Images were' if kind == 'image' else 'Audio was'} not compared"
     is_only_input = trial.is_encoder_decoder and (trial.model.kind, kind) == ("generate", "audio")

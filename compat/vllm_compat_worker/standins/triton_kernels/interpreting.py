@@ -1,4 +1,4 @@
-"""Run Triton's kernels in its interpreter, without the work that it repeats for each launch."""
+"""Take kernels from Triton's interpreter where we can, and spare it the work that it repeats."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
-from .hooks import Hook
+import numpy
 
-# Every engine of the newest runner launches these.
-RUNNER_MODULES = ("block_table", "buffer_utils", "input_batch")
+from ..hooks import Hook
 
 
 def tune_without_a_driver(triton: Any) -> None:
@@ -29,6 +28,27 @@ def interpret_quickly(interpreter: Any) -> None:
         _switch_language_once(interpreter)
     if hasattr(interpreter, "_get_np_dtype"):
         _remember_dtypes(interpreter)
+
+
+def launch_directly(triton: Any) -> None:
+    """Give each launch to `direct.py` first."""
+    tune_without_a_driver(triton)
+    function = getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", None)
+    # NumPy 1 chooses the type of a result by its value.
+    if function is None or numpy.__version__.startswith("1."):
+        return
+    from . import direct
+
+    interpret = function.run
+
+    @functools.wraps(interpret)
+    def run(self: Any, *given: Any, **named: Any) -> Any:
+        is_plain = not (named.get("warmup") or getattr(self, "pre_run_hooks", None))
+        if is_plain and direct.has_run(self.fn, named.get("grid"), given, named):
+            return None
+        return interpret(self, *given, **named)
+
+    function.run = run
 
 
 def _switch_language_once(interpreter: Any) -> None:
@@ -57,16 +77,7 @@ def _remember_dtypes(interpreter: Any) -> None:
     interpreter._get_np_dtype = numpy_dtype
 
 
-def rewrite_runner_kernels() -> None:
-    """The interpreter rewrites a kernel's source at its first launch, which a fork would repeat."""
-    for name in RUNNER_MODULES:
-        module = sys.modules.get(f"vllm.v1.worker.gpu.{name}")
-        for member in list(vars(module).values()) if module else ():
-            if type(member).__name__ == "InterpretedFunction":
-                member.rewrite()
-
-
 HOOKS: dict[str, Hook] = {
-    "triton": tune_without_a_driver,
+    "triton": launch_directly,
     "triton.runtime.interpreter": interpret_quickly,
 }

@@ -1,0 +1,1 @@
+"""Run a release's own Triton kernels without a GPU."""
