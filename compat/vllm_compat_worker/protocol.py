@@ -37,8 +37,8 @@ REHEARSAL = "rehearsal"
 SERVE, MODULE = "serve", "vllm.entrypoints.openai.api_server"
 # The marker of a project's tests that run on each release.
 EACH_VLLM = "each_vllm"
-# Marks a config that has only the defaults of the release's own class.
-RELEASE_DEFAULT = "_is_release_default"
+# Marks a config that is made of the defaults of the release's own class, or of a relative's.
+STAND_IN_CONFIG = "_is_stand_in"
 # Where a miniature keeps its weights as they were before its experts were made alike.
 DISTINCT = "model.distinct"
 # Words take the sign before them, and punctuation runs on into line breaks, as in most vocabularies.

@@ -94,3 +94,35 @@ def test_transformers_class_is_the_reference_only_for_the_same_model(compat, new
     run = compat("run", *models, "--vllm", newest, "--check", "load", "--jobs", 1)
     statuses = {cell["model"].rpartition("/")[2]: cell["status"] for cell in run.results["cells"]}
     assert statuses == {"same": "pass", "renamed": "pass", "other": "untested"}
+
+
+def test_a_model_that_transformers_lacks_passes_only_in_part_and_only_if_it_runs(compat, newest):
+    models = ["--model=arch:MiniCPMForCausalLM", "--model=arch:ExaoneForCausalLM"]
+    run = compat("run", *models, "--vllm", newest, "--check", "load")
+    cell = run.cell(model="arch:MiniCPMForCausalLM")
+    assert cell["status"] == "pass"
+    assert {"full-size-build", "uncompared-run"} <= set(cell["covered"])
+    assert "arithmetic" in [gap["name"] for gap in cell["not_covered"]]
+    assert "arithmetic" not in cell["covered"]
+    # vLLM leaves this one to the checkpoint's own code, so there is nothing to run.
+    assert run.cell(model="arch:ExaoneForCausalLM")["status"] == "untested"
+    broken = compat("run", models[0], "--config=scale_emb=null", "--vllm", newest, "--check=load")
+    assert broken.results["cells"][0]["status"] == "untested"
+
+
+def test_two_faults_of_an_old_release_are_told_by_their_causes(compat):
+    """0.5.3 scales the rotations of any config with 131,072 positions, as if it were Llama 3.1's."""
+    models = ["--model=arch:MistralForCausalLM", "--model=arch:JambaForCausalLM"]
+    run = compat("run", *models, "--vllm=0.5.3", "--check=load")
+    assert "log-probabilities" in run.cell(model="arch:MistralForCausalLM")["reason"]
+    assert "needs a further package" in run.cell(model="arch:JambaForCausalLM")["reason"]
+    shorter = "--config=max_position_embeddings=32768"
+    control = compat("run", models[0], shorter, "--vllm=0.5.3", "--check=load")
+    assert control.results["cells"][0]["status"] == "pass"
+
+
+@pytest.mark.thorough
+def test_answers_that_vary_between_equal_requests_are_not_blamed_on_our_processor(compat):
+    """On the first engine, Gemma 3 passes its scale to attention as a rate of dropout."""
+    (cell,) = verdicts(compat, ["Gemma3ForConditionalGeneration"], jobs=1).values()
+    assert (cell["status"], len(cell["findings"])) == ("pass", 1)

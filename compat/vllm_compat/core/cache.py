@@ -67,7 +67,7 @@ def worker_folder() -> Path:
 @functools.cache
 def source_digest(folder: Path) -> str:
     content = hashlib.sha256()
-    for file in sorted(folder.rglob("*.py")):
+    for file in sorted([*folder.rglob("*.py"), *folder.rglob("*.toml")]):
         content.update(file.read_bytes())
     return content.hexdigest()[:16]
 

@@ -38,6 +38,8 @@ COVERAGE = {
     "weights-sampled": "samples of the weights",
     "weights": "all the weights",
     "engine-run": "a run of the engine",
+    "full-size-build": "the building of its layers at full size",
+    "uncompared-run": "a run of the engine without a crash",
     "arithmetic": "the arithmetic",
     "experts": "its choice of experts",
     "long-context": "long contexts",

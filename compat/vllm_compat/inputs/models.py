@@ -19,7 +19,7 @@ from vllm_compat.core.files import (
     read_text,
     write_atomically,
 )
-from . import drafts, file_kinds
+from . import drafts, file_kinds, relatives
 from .exporters import Exporter
 from .file_kinds import VOCABULARIES
 from .file_kinds import WEIGHT_SUFFIXES as WEIGHT_SUFFIXES
@@ -47,6 +47,7 @@ KIND_BY_SUFFIX = {
     "ForSequenceClassification": "classify",
     "ForTokenClassification": "token-scores",
     "RewardModel": "token-scores",
+    "ForRetrieval": "embed",
     "ForCausalLM": "generate",
     "ForConditionalGeneration": "generate",
     "LMHeadModel": "generate",
@@ -157,6 +158,7 @@ class Model:
             (kind for end, kind in KIND_BY_SUFFIX.items() if self.architecture.endswith(end)),
             "generate",
         )
+        natural = relatives.of(self.architecture).kind or natural
         if "generate" in asked:
             return "generate"
         if asked & {"embed", "embedding"}:

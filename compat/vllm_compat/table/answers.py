@@ -12,6 +12,7 @@ from .records import (
     REPLY_FIELD,
     REQUEST_FIELD,
     TOOL_PARSER,
+    UNCOMPARED,
     VARIABLE,
     Table,
     Verdict,
@@ -21,6 +22,7 @@ from .search import Match
 
 LABELS = {
     "pass": "ran right",
+    UNCOMPARED: "ran unchecked",
     "fail": "failed",
     "unsupported": "refused",
     "untested": "no verdict",

@@ -15,6 +15,8 @@ ARCHITECTURE, FLAG, VARIABLE = "architecture", "server flag", "variable"
 TOOL_PARSER, REASONING_PARSER = "tool parser", "reasoning parser"
 REQUEST_FIELD, REPLY_FIELD = "request field", "reply field"
 KINDS = (ARCHITECTURE, FLAG, VARIABLE, TOOL_PARSER, REASONING_PARSER, REQUEST_FIELD, REPLY_FIELD)
+# A status beside a cell's: a pass without a right answer to compare with.
+UNCOMPARED = "uncompared"
 
 
 @dataclass(frozen=True)

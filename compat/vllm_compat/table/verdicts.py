@@ -8,9 +8,13 @@ from pathlib import Path
 from vllm_compat.core.results import COVERAGE, CellResult, Results
 from vllm_compat.inputs.models import ARCH_PREFIX
 from vllm_compat.report.reading import locate, read_results
-from .records import Run, Verdict
+from .records import UNCOMPARED, Run, Verdict
 
 MAX_TEXT = 280
+ONLY_RUNS = (
+    "It is built at full size and runs without a crash, from a made-up config and random weights. "
+    "transformers lacks it, so nothing checks its results."
+)
 # transformers also puts a folder's path after the hub's address.
 LOCAL_PATH = re.compile(r"(?:(?<![\w:/.])|(?<=\w/))/(?:[\w.@+-]+/)+")
 # These differ from release to release, and would keep equal verdicts apart.
@@ -54,6 +58,8 @@ def _verdict(cells: list[CellResult], results: Results) -> Verdict | None:
         return None
     if cell.status == "pass":
         warnings = tuple(_short(f.message) for f in findings if f.severity == "warning")
+        if "uncompared-run" in cell.covered:
+            return Verdict(UNCOMPARED, ONLY_RUNS, warnings=warnings)
         return Verdict("pass", _coverage(cells), warnings=warnings)
     if cell.status != "fail":
         return Verdict(cell.status, _short(cell.reason))

@@ -6,7 +6,7 @@ import contextlib
 import json
 import re
 
-from ..protocol import RELEASE_DEFAULT
+from ..protocol import STAND_IN_CONFIG
 from ..releases.config_classes import is_registered, own_class_names, own_config_class
 from ..sizes.keys import Config
 from ..sizes.vocabulary import with_small_vocabulary
@@ -36,8 +36,8 @@ def _default_of_release(architecture: str) -> Config | None:
             with contextlib.suppress(Exception):  # Some classes have no defaults.
                 config = json.loads(own_config_class(kind)().to_json_string(use_diff=False))
                 _name_language_model(config.get("text_config") or {})
-                config.update({"model_type": kind, RELEASE_DEFAULT: True})
-                return with_small_vocabulary(config, {})
+                config.update({"model_type": kind, STAND_IN_CONFIG: True})
+                return with_small_vocabulary(complete(config), {})
     return None
 
 

@@ -19,9 +19,11 @@ BUILT_IN: dict[str, Config] = {
     "glm_moe_dsa": {**BIASED_SIGMOID_ROUTING, "indexer_rope_interleave": True},
     "gemma2": {"hidden_act": "gelu_pytorch_tanh"},
     "glm4_moe_lite": BIASED_SIGMOID_ROUTING,
+    "glm5_next_text": {"mhc": True, "mla_use_nope": True, "indexer_rope_interleave": True},
     "glm4v_moe_text": {"use_qk_norm": False},
     "glm4v_text": {"attention_bias": True},
     "hy_v3": {"route_norm": True, "qk_norm": True},
+    "kimi_linear": {"mla_use_nope": True},
     "lighton_ocr": {
         "vision_feature_layer": -1,
         "multimodal_projector_bias": False,
@@ -49,6 +51,7 @@ BUILT_IN: dict[str, Config] = {
         "rotary_emb_interleaved": False,
     },
     "qwen3_vl_moe_text": {"norm_topk_prob": True},
+    "step3p5": {"use_moe_router_bias": True, "need_fp32_gate": True, "norm_expert_weight": True},
     "xlm-roberta": {"position_embedding_type": "absolute"},
 }
 
@@ -80,6 +83,7 @@ OPEN: dict[str, Config] = {
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
     "hy_v3": {"first_k_dense_replace": 1},
+    "kimi_linear": {"first_k_dense_replace": 1},
     "minimax": {"head_dim": 128},
     "mllama_text_model": {"rope_scaling": LLAMA3_ROTATION},
     "modernbert": {"layer_norm_eps": 1e-5},
@@ -97,7 +101,11 @@ OPEN: dict[str, Config] = {
     },
 }
 # The parts that a default config may leave out, and without which it is another architecture.
-PARTS = {"gemma4": ("vision_config",), "gemma4_unified": ("vision_config",)}
+PARTS = {
+    "gemma4": ("vision_config",),
+    "gemma4_unified": ("vision_config",),
+    "phi4_multimodal": ("vision_config", "audio_config"),
+}
 
 COMPASS_ROTATION = {
     "rope_type": "default",
@@ -151,6 +159,20 @@ def _granite_hybrid(config: Config) -> Config:
     return {"layer_types": [kinds[0], attention, *kinds[2:]]}
 
 
+def _kimi_linear(config: Config) -> Config:
+    """Checkpoints number the layers of each kind, from 1."""
+    kinds = list(enumerate(config["layer_types"], start=1))
+    return {
+        "linear_attn_config": {
+            "kda_layers": [number for number, kind in kinds if kind == "linear_attention"],
+            "full_attn_layers": [number for number, kind in kinds if kind == "full_attention"],
+            "head_dim": config["linear_head_dim"],
+            "num_heads": config["linear_num_heads"],
+            "short_conv_kernel_size": config["linear_conv_kernel_dim"],
+        }
+    }
+
+
 def _mimo_v2(config: Config) -> Config:
     full, sliding = (config["rope_parameters"][f"{k}_attention"] for k in ("full", "sliding"))
     return {
@@ -171,9 +193,11 @@ DERIVED: dict[str, Callable[[Config], Config]] = {
     "dbrx": lambda config: {"attn_config": {**config["attn_config"], "clip_qkv": 8.0}},
     "granitemoehybrid": _granite_hybrid,
     "hunyuan_v1_moe": lambda _: {"num_experts": 8, "moe_topk": 2},
+    "kimi_linear": _kimi_linear,
     "lfm2": _lfm2,
     "lfm2_moe": _lfm2,
     "mimo_v2_flash": _mimo_v2,
     "minicpm_ocr": lambda c: {"text_config": {**c["text_config"], "tie_word_embeddings": True}},
+    "phi4_multimodal": lambda _: {"tie_word_embeddings": True},
     "phimoe": lambda _: {"attention_bias": True, "lm_head_bias": True},
 }

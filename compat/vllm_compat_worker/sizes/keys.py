@@ -19,6 +19,8 @@ OTHER_KV_HEADS = ("swa_num_key_value_heads", "num_global_key_value_heads")
 # Further names for the width, where they have its value.
 SAME_AS_WIDTH: tuple[str, ...] = ("word_embed_proj_dim", "embedding_size", "pooler_hidden_size")
 SAME_AS_WIDTH += ("block_dim", "conv_dim", "conv_dim_out", "ple_embed_dim")
+SAME_AS_WIDTH += ("ext_pw_out_channel", "depthwise_separable_out_channel", "nemo_conv_channels")
+SAME_AS_WIDTH += ("depthwise_seperable_out_channel",)
 HEAD_SIZE = ("head_dim", "kv_channels")
 EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
 EXPERTS_PER_TOKEN: tuple[str, ...] = ("num_experts_per_tok", "num_experts_per_token", "moe_k")

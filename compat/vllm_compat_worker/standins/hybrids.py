@@ -91,6 +91,13 @@ def allow_hybrid_caches(module: Any) -> None:
     module.CpuPlatform.check_and_update_config = classmethod(update_for_hybrids)
 
 
+def take_grown_blocks(module: Any) -> None:
+    """The CPU's kernel for latent attention takes one size of block, and its stand-in takes any."""
+    backend = getattr(module, "CPUMLABackend", None)
+    if hasattr(backend, "supports_block_size"):
+        module.CPUMLABackend.supports_block_size = classmethod(lambda cls, size: True)
+
+
 DELTA_RULES = {
     "chunk": replacing(delta_rule.chunk_gated_delta_rule),
     "fused_recurrent": replacing(
@@ -103,6 +110,7 @@ DELTA_RULES = {
 HOOKS: dict[str, Hook] = {
     "triton.runtime.autotuner": define_without_a_driver,
     "vllm.platforms.cpu": allow_hybrid_caches,
+    "vllm.v1.attention.backends.mla.cpu_mla": take_grown_blocks,
     "vllm.worker.cpu_model_runner": first_engine.pass_inner_state,
     "vllm.worker.cpu_pooling_model_runner": first_engine.pass_inner_state_for_pooling,
     "vllm.worker.cpu_worker": first_engine.allow_empty_cache,

@@ -122,6 +122,7 @@ def register_kernels(ops: Any) -> None:
     torch.ops._C_utils.init_cpu_threads_env = kernels["init_cpu_threads_env"]
     torch.ops._C_cache_ops.reshape_and_cache = attention.reshape_and_cache
     torch.ops._C_cache_ops.concat_and_cache_mla = attention.concat_and_cache_mla
+    torch.ops._moe_C.topk_softmax = layers.topk_softmax
     torch.ops._C_cpu.mla_decode_kvcache = attention.mla_decode_kvcache
     replace_by_argument_names(ops, attention.cpu_attention_with_kv_cache)
     replace_by_argument_names(ops, attention.cpu_attn_reshape_and_cache)

@@ -124,11 +124,21 @@ def cpu_fused_moe(
     return total.to(input.dtype) if out is None else out.copy_(total)
 
 
-@stand_in()
-def topk_softmax(weights: Tensor, experts: Tensor, rows: Tensor, logits: Tensor) -> None:
-    best = logits.softmax(-1).topk(weights.shape[1])
-    weights.copy_(best.values)
-    experts.copy_(best.indices)
+@stand_in(is_padding=ANY)
+def topk_softmax(
+    weights: Tensor,
+    experts: Tensor,
+    rows: Tensor,
+    logits: Tensor,
+    renormalize: bool = False,
+    bias: Tensor | None = None,
+) -> None:
+    """The bias counts in the choice of experts, and not in their weights."""
+    scores = logits.float().softmax(-1)
+    best = (scores if bias is None else scores + bias).topk(weights.shape[1]).indices
+    chosen = scores.gather(1, best)
+    weights.copy_(chosen / chosen.sum(-1, keepdim=True) if renormalize else chosen)
+    experts.copy_(best)
 
 
 @stand_in(inplace=ANY, global_num_experts=ANY, expert_map=None)
@@ -209,7 +219,6 @@ def route_experts_as_on_gpu(layer: Any) -> None:
     method = getattr(layer, "UnquantizedFusedMoEMethod", None)
     has_portable = Path(layer.__file__).with_name("cpu_fused_moe.py").exists()
     if method and hasattr(layer, "fused_experts") and not has_portable:
-        torch.ops._moe_C.topk_softmax = topk_softmax
         layer.fused_experts = fused_experts
         method.forward_cpu = method.forward_native = method.forward_cuda
         method.process_weights_after_loading = lambda self, module: None

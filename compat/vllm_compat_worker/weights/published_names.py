@@ -22,16 +22,23 @@ MISSAVED = {
         (r"^model\.(hc_pre\.)?hc_head\.(hc_pre\.)?hc_(head_)?", "model.hc_head.hc_head_"),
         (r"(\.hc_pre)?\.hc_(attn|mlp)_layer(\.hc_pre)?\.", r".hc_\2_layer.hc_pre."),
     ],
+    "kimi_linear": [(r"\.block_sparse_moe\.(gate|up|down)_proj\.", r".mlp.\1_proj.")],
 }
+# By model type: a tensor that checkpoints have in each layer, used or not, and one of its shape.
+IN_EVERY_LAYER = {"axk1": ("post_mlp_layernorm", "input_layernorm")}
 
 
 def use_published_names(folder: Path) -> None:
-    """Rename the tensors of a miniature that transformers has just saved."""
-    rules = MISSAVED.get(json.loads((folder / "config.json").read_text()).get("model_type"), [])
-    if rules:
+    """Rename and complete the tensors of a miniature that transformers has just saved."""
+    kind = json.loads((folder / "config.json").read_text()).get("model_type")
+    if kind in MISSAVED or kind in IN_EVERY_LAYER:
         tensors = load((folder / "model.safetensors").read_bytes())
-        for saved, published in rules:
+        for saved, published in MISSAVED.get(kind, []):
             tensors = {re.sub(saved, published, name): value for name, value in tensors.items()}
+        if kind in IN_EVERY_LAYER:
+            wanted, model = IN_EVERY_LAYER[kind]
+            for name in [name for name in tensors if model in name]:
+                tensors.setdefault(name.replace(model, wanted), tensors[name].clone())
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 

@@ -69,12 +69,12 @@ def is_refused(out):
 
 counted = torch.zeros(4, dtype=torch.int32)
 stores_then_needs_more[(2,)](counted)
-assert counted.tolist() == [22] * 4 and stores_then_needs_more.fn in direct.LEFT_TO_INTERPRETER
+assert counted.tolist() == [22] * 4
+assert stores_then_needs_more.fn in direct.LEFT_TO_INTERPRETER
 try:
     is_refused[(1,)](counted)
 except Exception as error:
-    assert "power of 2" in str(error)
-    print("refusal")
+    print("refusal" if "power of 2" in str(error) else error)
 
 interpreted.run = both_ways
 numbers = torch.tensor([-9, -1, 0, 4, 11], dtype=torch.int32)

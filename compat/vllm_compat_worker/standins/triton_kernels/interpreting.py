@@ -33,9 +33,11 @@ def interpret_quickly(interpreter: Any) -> None:
 def launch_directly(triton: Any) -> None:
     """Give each launch to `direct.py` first."""
     tune_without_a_driver(triton)
-    function = getattr(sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", None)
+    function: Any = getattr(
+        sys.modules.get("triton.runtime.interpreter"), "InterpretedFunction", None
+    )
     # NumPy 1 chooses the type of a result by its value.
-    if function is None or numpy.__version__.startswith("1."):
+    if not inspect.isfunction(getattr(function, "run", None)) or numpy.__version__.startswith("1."):
         return
     from . import direct
 

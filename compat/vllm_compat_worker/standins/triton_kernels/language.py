@@ -100,7 +100,7 @@ class Pointer:
     def __getitem__(self, axes: Any) -> Pointer:
         return Pointer(self.memory, self.places[axes])
 
-    __eq__ = Moved.__eq__  # type: ignore[assignment]
+    __eq__ = Moved.__eq__
 
 
 @functools.cache

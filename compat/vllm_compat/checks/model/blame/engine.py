@@ -10,6 +10,7 @@ from vllm_compat.checks import blame
 from vllm_compat.checks.attempt import Attempt
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import NoVerdict, Unsupported, Untested
+from vllm_compat.inputs import relatives
 from vllm_compat.inputs.models import MAY_BE_ABRIDGED
 from vllm_compat_worker import protocol
 from ..miniature.folder import untrusted_code
@@ -99,10 +100,10 @@ def _lacks_key(crash: Crash) -> bool:
 
 
 def release_default_config(failure: TrialFailure) -> NoVerdict | None:
-    """Nothing says that the defaults of the release's own config class make a whole model."""
-    if failure.trial.files.full_config.get(protocol.RELEASE_DEFAULT):
+    """The config is the release's own default or a relative's, which may not make a whole model."""
+    if failure.trial.files.full_config.get(protocol.STAND_IN_CONFIG):
         return Untested(
-            f"vLLM's own default config does not run ({failure.crash}); name a checkpoint."
+            f"A config that stands in for its own does not run ({failure.crash}); name a checkpoint."
         )
     return None
 
@@ -200,6 +201,8 @@ def default_tensor_names(failure: TrialFailure) -> NoVerdict | None:
     """vLLM follows the tensor names of published checkpoints, which transformers may spell anew."""
     model = failure.trial.model
     is_default = not (model.has_weights or model.overrides or model.options)
+    if relatives.of(model.architecture).saves_published_names:
+        return None
     if is_default and failure.is_registered and failure.passes_through("load_weights"):
         return Untested(
             f"This needs a checkpoint's own tensor names ({failure.crash}); "
@@ -228,11 +231,9 @@ def unusable_default_config(failure: TrialFailure) -> NoVerdict | None:
 def unfaithful_miniature(failure: TrialFailure) -> NoVerdict | None:
     """transformers could not build the miniature, so its sizes and tensors were never tried."""
     files = failure.trial.files
-    is_building = failure.passes_through("load_model", "forward")
     # A release that gets so far has read the config with a class of its own.
-    error = files.config_error
-    is_readable = not error or error.frames[-1].module.endswith("configuration_auto")
-    if files.no_reference and is_readable and is_building:
+    is_building = failure.passes_through("load_model", "forward")
+    if files.no_reference and not files.has_faulty_config and is_building:
         return Untested(
             f"No faithful miniature can be made: {files.no_reference}; "
             "try --real-weights, or a newer --transformers."
@@ -288,6 +289,15 @@ def unreadable_tokenizer(failure: TrialFailure) -> Layer | None:
     return None
 
 
+def further_package(failure: TrialFailure) -> Layer | None:
+    """vLLM's code for the model imports a package that is not installed with it."""
+    crash = failure.crash
+    is_in_model = any(frame.module.startswith(MODEL_PACKAGES) for frame in crash.frames[-1:])
+    if is_in_model and blame.is_missing_package(crash):
+        return "vllm", ": its code for this model needs a further package, which you must install"
+    return None
+
+
 def wrong_tensors(failure: TrialFailure) -> Layer | None:
     """transformers cannot load the weights either, or finds a tensor missing or to spare."""
     trial, files = failure.trial, failure.trial.files
@@ -315,4 +325,11 @@ def vllm_fault(failure: TrialFailure) -> Layer | None:
     return "vllm", ", although transformers builds the same model"
 
 
-LAYERS = (broken_pins, unreadable_config, unreadable_tokenizer, wrong_tensors, vllm_fault)
+LAYERS = (
+    broken_pins,
+    unreadable_config,
+    unreadable_tokenizer,
+    further_package,
+    wrong_tensors,
+    vllm_fault,
+)

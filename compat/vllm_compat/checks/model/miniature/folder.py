@@ -12,7 +12,7 @@ import psutil
 
 from vllm_compat.checks.attempt import Attempt, ask
 from vllm_compat.core.crash import Crash
-from vllm_compat.core.errors import HarnessError, Unsupported, Untested
+from vllm_compat.core.errors import HarnessError, Untested
 from vllm_compat.inputs import adapters
 from vllm_compat.inputs.file_kinds import MODULE_FILES
 from vllm_compat.inputs.models import ADAPTER_CONFIG, WEIGHT_SUFFIXES, Model
@@ -25,6 +25,7 @@ from vllm_compat_worker.protocol import Call
 from vllm_compat_worker.sizes.keys import EXPERTS, first_size
 from ..answers import Gap
 from . import reference, tensor_names
+from .defaults import default_config
 
 # The weights, and a second copy while they are converted.
 BYTES_PER_PARAMETER = 8
@@ -103,6 +104,17 @@ class ModelFolder:
         return next((p.partition("==")[2] for p in pins if p.startswith(f"{package}==")), None)
 
     @property
+    def has_faulty_config(self) -> bool:
+        """Whether transformers fails on the config, other than by not knowing its type."""
+        error = self.config_error
+        return error is not None and not error.frames[-1].module.endswith("configuration_auto")
+
+    @property
+    def is_unknown(self) -> bool:
+        """Whether transformers merely lacks the model."""
+        return bool(self.no_reference) and not (self.model_class or self.has_faulty_config)
+
+    @property
     def has_experts(self) -> bool:
         return max(self.setting(*EXPERTS), default=0) > 1
 
@@ -157,14 +169,9 @@ def lay_out(job: Job, model: Model, folder: Path, trust: bool, size: str) -> Mod
     for name, path in model.small_files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, folder / name)
-    config = model.config
-    if model.folder is None:
-        default = job.call(protocol.default_config(model.architecture, config))
-        if default is None:
-            raise _unknown_architecture(job, model)
-        if "vision_config" in default and "vision_config" not in config:
-            default = job.call(protocol.join_towers(default))
-        config = default
+    config = model.config if model.folder else default_config(job, model)
+    if config.get(protocol.STAND_IN_CONFIG):
+        files.notes.append("transformers has no config for it, so a made-up one stood in")
     if files.has_generated_tokenizer:
         if model.folder:
             files.notes.append("it has no tokenizer, so a generated one was used")
@@ -393,12 +400,3 @@ def _link_weights(model: Model, folder: Path) -> None:
             link.parent.mkdir(exist_ok=True)
             link.unlink(missing_ok=True)
             link.symlink_to(path)
-
-
-def _unknown_architecture(job: Job, model: Model) -> Exception:
-    transformers = f"transformers {job.worker.environment.packages['transformers']}"
-    if model.architecture in job.call(protocol.describe_release())["architectures"]:
-        return Untested(
-            f"{transformers} has no default config for {model.architecture}; name a checkpoint."
-        )
-    return Unsupported(f"Neither this release nor its {transformers} has {model.architecture}.")

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from typing import Any
 
 from vllm_compat.checks.script import Name
@@ -57,10 +58,18 @@ def engine_options(files: ModelFolder, gpu: Gpu | None, known: list[str]) -> dic
         options.update(
             {} if "max_model_len" in users else {"num_gpu_blocks_override": CACHE_BLOCKS}
         )
+    if gpu is None and _is_latent_hybrid(files):  # Only the CPU refuses the cache for these.
+        options["enable_prefix_caching"] = False
     if files.no_reference and not files.model.real_weights:
         options["load_format"] = "dummy"
     options.update({**needed, **users})
     return with_memory_share(files, options, gpu) if gpu else options
+
+
+def _is_latent_hybrid(files: ModelFolder) -> bool:
+    text = {**files.settings, **(files.settings.get("text_config") or {})}
+    is_recurrent = any(text[key] for key in text if re.search("linear_|short_conv", key))
+    return bool(text.get("kv_lora_rank")) and is_recurrent
 
 
 def at_own_length(files: ModelFolder, options: dict[str, Any]) -> dict[str, Any]:

@@ -163,7 +163,9 @@ class Trial:
     def ask_call(self, prompts: list[list[int]]) -> Call[Any]:
         if self.model.kind == "generate":
             return protocol.generate(LLM, prompts, SAMPLING)
-        return protocol.pool(LLM, prompts, POOLING_TASKS[self.model.kind])
+        # Some of vLLM's own models give only a vector for each token.
+        further = ["token_embed"] if self.files.is_unknown else []
+        return protocol.pool(LLM, prompts, POOLING_TASKS[self.model.kind] + further)
 
     def configuring_call(self) -> Call[int]:
         return protocol.own_length(self.files.folder, at_own_length(self.files, self.options))

@@ -19,7 +19,7 @@ from ..miniature.scripts import MISMATCH, asking, in_reference, starting, with_m
 from ..miniature.tolerance import tolerance
 from ..miniature.trial import MissingTensor, Trial, control
 from ..stage import Stage, Subject
-from . import routing
+from . import routing, uncompared
 from .engine import crashed, guesses
 
 MISSING_TENSOR = "AssertionError: vLLM starts without a tensor that the model needs"
@@ -43,6 +43,8 @@ def run(subject: Subject) -> Iterator[Answer]:
         yield crashed(subject, "pooling.crash", "A pooling request crashes the engine", crash)
     elif held_in(subject.answers["sentence-transformers"]) and not has_plain_pooling(trial.model):
         yield NotApplicable()  # That stage has judged all of its modules.
+    elif uncompared.applies(trial):
+        yield from uncompared.judge(subject)
     elif isinstance(found := compare(trial), Held):
         yield found
     elif trial.model.own_adapter:

@@ -70,6 +70,8 @@ def run(subject: Subject) -> Iterator[Answer]:
     if trial.is_encoder_decoder:
         yield NotApplicable()
         return
+    if trial.files.no_reference:
+        raise Untested("Without a right answer, long contexts were not compared.")
     if length is None or not trial.long_runs:
         raise Untested("It was not run past short prompts, since an earlier step did not finish.")
     measures = _measure(trial, length)

@@ -40,6 +40,10 @@ def run(subject: Subject) -> Iterator[Answer]:
     trial, usual = subject.trial, subject.answers["arithmetic"]
     if trial.crash or deciding_gaps_in(usual):  # That has decided the cell.
         return
+    if trial.files.no_reference:
+        reason = "Without a right answer, only a plain request was sent."
+        yield Gap(reason, "untested" if trial.model.requests else None)
+        return
     if trial.model.requests or is_clear(usual):
         with Sender(trial) as sender:
             yield from _send_the_users(subject, sender)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from vllm_compat.checks import blame
 from vllm_compat.checks.attempt import Attempt
 from vllm_compat.checks.fault import Fault
+from vllm_compat.checks.script import Script
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import NoUsableGpu, Untested
 from vllm_compat.inputs.models import MAY_BE_ABRIDGED
@@ -195,6 +196,8 @@ class MediaCheck:
             yield Gap(f"With {name} they differ, since {cause.why}. {MAY_BE_ABRIDGED}")
         elif cause:
             yield cause.as_fault(model, f"With {name}, {result.difference}", script)
+        elif (apart := sending.gap_between_twins(sent)) > result.allowed:
+            yield from self._varies(apart, script)
         elif not self.files.has_own_processor:  # It may be a real fault.
             why = f"{result.difference}, which may come from the generated processor"
             yield Gap(f"With {name}, {why}; {NAME_A_CHECKPOINT}.", "untested")
@@ -214,6 +217,28 @@ class MediaCheck:
                 script=script,
                 advice=ANOTHER_RELEASE,
             )
+
+    def _varies(self, apart: float, script: Script) -> Iterator[Answer]:
+        """Equal requests get different answers, which no processor explains."""
+        architecture, name = self.trial.model.architecture, self.name
+        message = (
+            f"For {architecture} with {name}, two equal requests get log-probabilities that "
+            f"differ by {apart:.2g}."
+        )
+        cause = architecture, name, "varies"
+        fault: Fault[None] = Fault(
+            "load.wrong-result",
+            cause,
+            message,
+            error=MISMATCH,
+            script=script,
+            advice=ANOTHER_RELEASE,
+        )
+        if self.trial.device != "cpu" or self.trial.choices.get("engine") != "V0":
+            yield fault
+            return
+        yield replace(fault, severity="warning", message=f"{message} That is on the first engine.")
+        raise Untested("the first engine's answers vary, and a GPU may run the second; use one")
 
     def _agreed(self, sent: MediaRun, result: Comparison) -> Iterator[Answer]:
         sentence = f"With {self.name}, log-probabilities are within {result.gap:.0e}."

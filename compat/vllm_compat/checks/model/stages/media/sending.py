@@ -15,6 +15,7 @@ from vllm_compat.core.errors import Untested
 from vllm_compat.inputs.models import WEIGHT_SUFFIXES
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
+from vllm_compat_worker.comparing import largest_gap
 from vllm_compat_worker.protocol import (
     LLM,
     Call,
@@ -171,6 +172,15 @@ def run(sent: MediaRun, most: dict[str, int]) -> None:
         sent.left_out = []
         sent.requests, sent.answers, sent.failing, sent.crash = [], [], [], None
         run(sent, dict.fromkeys(most, 1))
+
+
+def gap_between_twins(sent: MediaRun) -> float:
+    """Send the first request twice, and return by how much the likeliest tokens' values differ."""
+    with copy_of(sent.trial, []) as twins, twins.trial.workspace.job() as job:
+        twins.requests = sent.requests[:1] * 2
+        send(twins, job)
+    first_steps = [sorted(answer["generation"]["values"][0]) for answer in twins.answers]
+    return largest_gap(*first_steps) if first_steps else 0
 
 
 def run_blindly(sent: MediaRun, kind: str) -> None:
