@@ -126,3 +126,9 @@ def test_answers_that_vary_between_equal_requests_are_not_blamed_on_our_processo
     """On the first engine, Gemma 3 passes its scale to attention as a rate of dropout."""
     (cell,) = verdicts(compat, ["Gemma3ForConditionalGeneration"], jobs=1).values()
     assert (cell["status"], len(cell["findings"])) == ("pass", 1)
+
+
+def test_a_model_that_imports_a_kernel_compiler_runs_in_a_light_environment(compat, newest):
+    run = compat("run", "--model=arch:KimiLinearForCausalLM", "--vllm", newest, "--check=load")
+    (cell,) = run.results["cells"]
+    assert (cell["status"], "arithmetic" in cell["covered"]) == ("pass", True), cell["reason"]

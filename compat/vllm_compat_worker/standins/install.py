@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from . import attention, convolution, latent, layers, sampling, sdpa, state_space
+from . import absent, attention, convolution, latent, layers, sampling, sdpa, state_space
 from .hooks import AfterImport, Hook, replace_by_argument_names, replacing, supply_module
 from .hybrids import HOOKS as HYBRID_HOOKS
 from .sparse.install import HOOKS as SPARSE_HOOKS
@@ -43,6 +43,7 @@ def install() -> None:
     forbid_fallback_to_missing_engine()
     tables = HOOKS, ATTENTION_HOOKS, HYBRID_HOOKS, SPARSE_HOOKS, interpreting.HOOKS, sampling.HOOKS
     sys.meta_path.insert(0, AfterImport(*tables))
+    sys.meta_path.append(absent.Finder())
 
 
 def version_of_cpu_build(distribution_name: str) -> str:

@@ -68,7 +68,9 @@ def engine_options(files: ModelFolder, gpu: Gpu | None, known: list[str]) -> dic
 
 def _is_latent_hybrid(files: ModelFolder) -> bool:
     text = {**files.settings, **(files.settings.get("text_config") or {})}
-    is_recurrent = any(text[key] for key in text if re.search("linear_|short_conv", key))
+    is_recurrent = any(
+        text[key] for key in text if re.search("linear_|short_conv|layer_group", key)
+    )
     return bool(text.get("kv_lora_rank")) and is_recurrent
 
 
