@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-import published
+from vllm_compat.runtime.index.source_packages import source_files
 
 TEMPLATE = re.compile(r"examples/([\w.-]+\.jinja)")
 PARSER = re.compile(r"""--tool-call-parser["'\s,=-]+(\w[\w-]*)""")
@@ -16,7 +16,7 @@ def write(folder, release):
     """
     pattern = r"^[^/]+/(examples/[^/]+\.jinja|docs/.*\.md|recipes/.*\.yaml)$"
     pairs, bundled = set(), []
-    for path, text in published.source_files(release, pattern).items():
+    for path, text in source_files(release, pattern).items():
         if path.endswith(".jinja"):
             (folder / Path(path).name).write_text(text)
         else:

@@ -5,9 +5,7 @@ python tests/engine/published.py FOLDER
 
 import io
 import json
-import re
 import sys
-import tarfile
 import zipfile
 from pathlib import Path
 
@@ -18,24 +16,6 @@ from vllm_compat.runtime.index import http, projects
 PROJECT, VERSION = "aiconfigurator-core", Version("0.12.0")
 # The longer ending first.
 FILES = ("hf_quant_config.json", "config.json")
-
-
-def source_package(release):
-    (file,) = [f for f in projects.release("vllm", release).files if f.filename.endswith(".tar.gz")]
-    return file
-
-
-def source_files(release, pattern):
-    """Return the text of the source package's files whose paths match, by path."""
-
-    def read(response):
-        with tarfile.open(fileobj=response.raw, mode="r|gz") as archive:
-            wanted = (m for m in archive if m.isfile() and re.search(pattern, m.name))
-            return {
-                m.name.partition("/")[2]: archive.extractfile(m).read().decode() for m in wanted
-            }
-
-    return http.fetch(source_package(release).url, read)
 
 
 def write(folder):

@@ -16,6 +16,7 @@ import yaml
 
 from vllm_compat.runtime.cards import KNOWN
 from vllm_compat.runtime.index.selection import select
+from vllm_compat.runtime.index.source_packages import source_files
 
 GENERATIONS = {"h100": "hopper", "h200": "hopper", "b200": "blackwell", "b300": "blackwell"}
 NODE = 8
@@ -41,7 +42,7 @@ class Command:
 
 
 def recipes_of(release):
-    texts = published.source_files(release, r"/recipes/models/.*\.yaml$")
+    texts = source_files(release, r"/recipes/models/.*\.yaml$")
     return {Path(path).stem: yaml.safe_load(text) for path, text in sorted(texts.items())}
 
 

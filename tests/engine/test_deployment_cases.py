@@ -5,9 +5,10 @@ import random
 import shutil
 import subprocess
 
-import published
 import pytest
 import yaml
+
+from vllm_compat.runtime.index.source_packages import source_files
 
 IMAGE = "vllm/vllm-openai:latest"
 # By file, the status and the names of the errors, and then those of the warnings.
@@ -160,7 +161,7 @@ def test_what_is_not_understood_keeps_a_run_from_passing(judge):
 
 @pytest.mark.thorough
 def test_every_example_of_the_release_is_found_and_judged(judge, newest):
-    files = published.source_files(newest, r"^[^/]+/examples/.*\.(sh|ya?ml)$")
+    files = source_files(newest, r"^[^/]+/examples/.*\.(sh|ya?ml)$")
     starts = (
         r'vllm serve "',
         "vllm serve $",

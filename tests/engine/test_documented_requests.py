@@ -8,13 +8,13 @@ from pathlib import Path
 
 import pytest
 import requests
-from published import source_files
 from real_servers import SERVING, serving
 from silent_faults import CHAT
 
 from vllm_compat.core.errors import UsageError
 from vllm_compat.inputs import hub
 from vllm_compat.inputs.requests import bodies, curl
+from vllm_compat.runtime.index.source_packages import source_files
 from vllm_compat_worker.serving.exchanges import read_response, reply_shape
 
 SOURCES = ("0.6.6", "0.8.5", "0.11.0")

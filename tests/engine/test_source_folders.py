@@ -9,13 +9,13 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from published import source_package
 
 from vllm_compat.cli import main
 from vllm_compat.runtime.environments import building, storage
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import http
 from vllm_compat.runtime.index.selection import select
+from vllm_compat.runtime.index.source_packages import source_package
 
 RELEASE = "0.36.0"
 MODEL = "arch:Qwen3ForCausalLM"

@@ -1,5 +1,6 @@
 """`lookup` on the shipped table."""
 
+import io
 import json
 import shlex
 import socket
@@ -8,6 +9,7 @@ import pytest
 from packaging.version import Version
 
 from vllm_compat.cli import _parse, main
+from vllm_compat.core.errors import HarnessError
 from vllm_compat.table import records
 
 
@@ -34,7 +36,21 @@ def lookup(capsys, monkeypatch, tmp_path):
         (["enable_reasoning"], "--enable-reasoning: server flag"),
         (["--num_scheduler_steps=8"], "--num-scheduler-steps: server flag"),
         (["--speculative-config.model"], "--speculative-config: server flag"),
-        (["--no-enable-prefix-caching"], "its --no- form too is not recorded"),
+        (["--no-enable-prefix-caching"], "--no-enable-prefix-caching: server flag in"),
+        (["--max-model-len", "4096"], "--max-model-len: server flag"),
+        (["max-model-len: 4096"], "--max-model-len: server flag"),
+        (["--chat-template=./a/b.jinja"], "--chat-template: server flag"),
+        (["-O3"], "-O: server flag in 0.6.5 to"),
+        (["export VLLM_USE_V1=0"], "VLLM_USE_V1: variable"),
+        (["--override-pooler-config"], "instead --pooler-config"),
+        (['{"vocab_size": 1, "architectures": ["OPTForCausalLM"]}'], "OPTForCausalLM: arch"),
+        (
+            ["Llama-3.1-8B-Instruct"],
+            "LlamaForCausalLM: architecture of Llama-3.1-8B-Instruct, by a guess",
+        ),
+        (["Llama 3.1 8B"], "--tool-call-parser llama3_json"),
+        (["Qwen3.5"], "Qwen3_5MoeForConditionalGeneration: architecture"),
+        (["qwen/qwen3-8b"], "first release 0.8.4"),
         (["-tp"], "server flag in 0.1.4 to"),
         ([" VLLM_USE_V1=0 "], "variable in 0.6.4 to 0.11.0 not in"),
         (["qwen3_coder"], "tool parser in 0.10.0 to"),
@@ -74,6 +90,9 @@ def test_a_known_fault_comes_with_its_fix(lookup):
     ("name", "said"),
     [
         ("Qwen3ForCasualLM", "did you mean 'Qwen3ForCausalLM'?"),
+        ("0.8.5..9.9", "no release 9.9"),
+        ('{"architectures": []}', "names no 'architectures'"),
+        ("my-model", "is called"),
         ("--owls", "as recorded on"),
         ("", "is called ''"),
         ("x" * 5000, "at most 1000 characters"),
@@ -150,3 +169,43 @@ def test_a_field_of_a_request_or_a_reply(capsys, name, said):
     assert main(["lookup", name]) == 0
     printed = capsys.readouterr().out
     assert [text for text in said if text not in printed] == []
+
+
+def test_models_come_before_a_parser_unless_the_word_is_exactly_its_name(lookup):
+    text = lookup("Qwen3")[1]
+    assert (text.startswith("Qwen3ForCausalLM"), "qwen3: reasoning parser" in text) == (True, True)
+    assert lookup("qwen3")[1].startswith("qwen3: reasoning parser")
+
+
+def test_a_hub_models_own_config_goes_before_a_guess(lookup, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    save(tmp_path / "models--a--Qwen3-1B/snapshots/1/config.json", architectures=["OPTForCausalLM"])
+    assert lookup("a/Qwen3-1B")[1].startswith("OPTForCausalLM: architecture of a/Qwen3-1B first")
+
+
+def test_a_hub_id_is_guessed_at_where_the_hub_does_not_answer(lookup, monkeypatch):
+    def refuse(model):
+        raise HarnessError("The hub cannot be reached.")
+
+    monkeypatch.setattr("vllm_compat.inputs.hub.config_file", refuse)
+    status, text = lookup("b/Qwen3-1B")
+    assert (status, "by a guess" in text, "cannot be reached" in text) == (0, True, True)
+    assert lookup("b/owl")[0] == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_is_read_from_the_input(lookup, monkeypatch, encoding):
+    config = json.dumps({"architectures": ["OPTForCausalLM"], "id2label": "x" * 5000}, indent=2)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(config.encode(encoding))))
+    assert lookup("-")[1].startswith("OPTForCausalLM: architecture")
+
+
+def test_two_releases_are_compared_with_what_went_first(lookup):
+    status, text = lookup("0.11.0..0.36.0")
+    titles = [
+        text.index(f" {title} ")
+        for title in ("Removed", "Changed defaults", "Verdicts that changed", "New")
+    ]
+    assert (status, sorted(titles)) == (0, titles)
+    assert titles[0] < text.index("guided_json -> structured_outputs.json") < titles[1]

@@ -84,7 +84,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in words[:1]:  # `run` imports every check for its flags.
             module.add_arguments(command)
-    if words[:1] == ["lookup"] and len(words) == 2 and words[1] not in ("-h", "--help", "--"):
+    if words[:1] == ["lookup"] and words[1:] and words[1] not in ("-h", "--help", "--"):
         words.insert(1, "--")  # A server flag is a name here.
     arguments, unknown = parser.parse_known_args(words)
     if unknown:

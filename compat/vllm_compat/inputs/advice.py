@@ -4,7 +4,7 @@ import ast
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from packaging.version import Version
 
@@ -16,6 +16,7 @@ from .history import searched
 from .server_options import text_in
 from .trees import parse_source, release_tree
 
+PROTOCOL = "vllm.entrypoints.openai.protocol"
 POINTING = re.compile(
     r"(?i)\b(?:use|using|pass|(?:replaced?|superseded) (?:this \w+ )?(?:with|by)"
     r"|(?:renamed|moved) to|in favou?r of)\b(.{0,160})"
@@ -65,6 +66,14 @@ def advised_for(module: str, name: str) -> list[str]:
         found = list(dict.fromkeys(new for new in advised if new != name))
         cache.store("sources", key, found)
     return found
+
+
+def field_successor(name: str, declared: Collection[str]) -> str | None:
+    """Return the declared field that the last notice names, with the key that the name ends in."""
+    advised = [*advised_for(PROTOCOL, name), name.partition("_")[0]]
+    homes = [new for new in advised if new in declared][:1]
+    keys = (key for key in advised if name.endswith(f"_{key}"))
+    return ".".join([*homes, *keys][:2]) if homes else None
 
 
 def _last_notices(releases: list[str], module: str, name: str) -> list[str]:

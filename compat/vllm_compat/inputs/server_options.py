@@ -20,9 +20,11 @@ NOTICE_FILES = re.compile(rf"{FLAG_FILES.pattern}|vllm/(envs|config(/\w+)?)\.py"
 VARIABLE_FILE = "vllm/envs.py"
 # Before the server's flags had a file of their own, they lay beside its routes.
 FIRST_FLAG_FILE = "vllm/entrypoints/openai/api_server.py"
-SERVE_COMMAND = "vllm/entrypoints/cli/serve.py"
+SERVE_COMMANDS = ("vllm/entrypoints/cli/serve.py", "vllm/scripts.py")
 # Its parser may give each switch a second flag that means the opposite.
 PARSER_FILE = "vllm/utils/argparse_utils.py"
+# It also turns some short flags into others before it parses them.
+REWRITTEN = re.compile(rb'arg == "(-[A-Za-z]+)"')
 OPPOSITES = {"enable": "disable", "disable": "enable"}
 VARIABLE = re.compile(r"""['"](VLLM_\w+)['"]""")
 ADVICE = re.compile(r"(?i)deprecat|instead|replace|removed|no longer")
@@ -50,16 +52,20 @@ def flags_in(tree: SourceTree) -> Iterator[str]:
         prefix, _, rest = flag.removeprefix("--").partition("-")
         if has_opposites and prefix in OPPOSITES and is_switch:
             yield f"--{OPPOSITES[prefix]}-{rest}"
+    if PARSER_FILE in tree.names:
+        yield from map(bytes.decode, REWRITTEN.findall(tree.read(PARSER_FILE)))
 
 
 def _declared(tree: SourceTree) -> Iterator[tuple[str, bool]]:
     """Yield each flag, and whether it may be a switch that goes both ways."""
     paths = [path for path in tree.names if FLAG_FILES.fullmatch(path)]
     paths += [FIRST_FLAG_FILE] * (not any(path.endswith("cli_args.py") for path in paths))
-    for path in [path for path in (*paths, SERVE_COMMAND) if path in tree.names]:
+    for path in [path for path in (*paths, *SERVE_COMMANDS) if path in tree.names]:
         for node in ast.walk(parse_source(tree.read(path))):
             match node:
-                case ast.Call(func=ast.Attribute(attr="add_argument")):
+                case ast.Call(func=ast.Attribute(attr="add_argument", value=parser)):
+                    if path == SERVE_COMMANDS[1] and "serve" not in ast.unparse(parser):
+                        continue  # That file has the other commands too.
                     actions = (ast.unparse(k.value) for k in node.keywords if k.arg == "action")
                     is_switch = not any("store_" in action for action in actions)
                     yield from ((flag, is_switch) for flag in _flags_among(node.args))
@@ -73,7 +79,7 @@ def _declared(tree: SourceTree) -> Iterator[tuple[str, bool]]:
 
 def _flags_among(nodes: Iterable[ast.AST]) -> list[str]:
     words = (str(node.value) for node in nodes if isinstance(node, ast.Constant))
-    return [word for word in words if re.fullmatch(r"--?[a-zA-Z][\w-]*", word)]
+    return [word.replace("_", "-") for word in words if re.fullmatch(r"--?[a-zA-Z][\w-]*", word)]
 
 
 def variables_in(tree: SourceTree) -> set[str]:

@@ -21,6 +21,8 @@ def record(arguments: argparse.Namespace) -> int:
     for folder in arguments.results:
         recording.add_results(table, folder)
     records.save(table, arguments.table)
+    for _ in () if arguments.results or arguments.vllm else recording.ask_parsers(table, say):
+        records.save(table, arguments.table)
     wanted = selection.select("vllm", arguments.vllm) if arguments.vllm else []
     for release in wanted if wanted or arguments.results else recording.not_yet_run(table):
         results = recording.run(release, ["*"], arguments.out / release, False, say)

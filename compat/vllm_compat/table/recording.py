@@ -9,9 +9,10 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from vllm_compat.checks.context import Context
 from vllm_compat.core.results import Results
 from vllm_compat.core.settings import Settings
-from vllm_compat.inputs import architectures, parsers, server_options
+from vllm_compat.inputs import advice, architectures, parsers, server_options
 from vllm_compat.inputs.models import ARCH_PREFIX
 from vllm_compat.inputs.requests import fields
 from vllm_compat.inputs.trees import SourceTree, release_tree
@@ -19,7 +20,7 @@ from vllm_compat.run.output import Output
 from vllm_compat.run.planning import plan
 from vllm_compat.run.session import Session
 from vllm_compat.runtime.index import selection
-from . import verdicts
+from . import model_lists, real_parsers, verdicts
 from .records import (
     ARCHITECTURE,
     FLAG,
@@ -71,11 +72,30 @@ def read_sources(table: Table, say: Say) -> None:
     for release in selection.select("vllm", ["all"]):
         if release not in table.releases:
             say(f"vLLM {release}: reading its source")
-            for kind, names in release_names(release).items():
-                for name in names:
-                    table.names[kind].setdefault(name, []).append(release)
             table.releases = sorted([*table.releases, release], key=Version)
+            for kind, names in release_names(release).items():
+                table.set_names(kind, release, names)
+            add_field_successors(table, release)
+            model_lists.record(table, release)
             table.date = str(date.today())
+
+
+def add_field_successors(table: Table, release: str) -> None:
+    for before in table.releases[: table.releases.index(release)][-1:]:
+        for kind in (REQUEST_FIELD, REPLY_FIELD):
+            declared = table.names_of(kind, release)
+            for name in table.names_of(kind, before) - declared:
+                if new := advice.field_successor(name, declared):
+                    table.successors[name] = new
+
+
+def ask_parsers(table: Table, say: Say) -> Iterator[str]:
+    """Record the flags of each release whose parser was not yet asked, and yield it."""
+    for release in real_parsers.not_yet_asked(table):
+        say(f"vLLM {release}: asking its parser")
+        with contextlib.closing(Context(Settings(), "cpu", say)) as context:
+            real_parsers.record(table, release, context)
+        yield release
 
 
 def not_yet_run(table: Table) -> list[str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ REQUEST_FIELD, REPLY_FIELD = "request field", "reply field"
 KINDS = (ARCHITECTURE, FLAG, VARIABLE, TOOL_PARSER, REASONING_PARSER, REQUEST_FIELD, REPLY_FIELD)
 # A status beside a cell's: a pass without a right answer to compare with.
 UNCOMPARED = "uncompared"
+# In the place of a successor, where the last notice says that the server does the same without it.
+NOT_NEEDED = "nothing"
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,17 @@ class Run:
     verdicts: dict[str, Verdict] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Listing:
+    """What vLLM's examples, tables of models and recipes say of one hub id."""
+
+    architectures: tuple[str, ...] = ()
+    # The rest is from its recipe, or from the guide to tool calls.
+    tool_parser: str = ""
+    reasoning_parser: str = ""
+    least_release: str = ""
+
+
 @dataclass
 class Table:
     date: str = ""  # When the sources were last read.
@@ -50,10 +64,37 @@ class Table:
     # By kind and name, the releases that have it.
     names: dict[str, dict[str, list[str]]] = field(default_factory=lambda: {k: {} for k in KINDS})
     runs: dict[str, Run] = field(default_factory=dict)
+    # The releases whose flags are those of their real parser. The others' are read from the source.
+    parsed: list[str] = field(default_factory=list)
+    # By flag and by its default as JSON, the releases that have that default.
+    defaults: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    # By flag, variable or field: what took its place in the first release without it.
+    successors: dict[str, str] = field(default_factory=dict)
+    models: dict[str, Listing] = field(default_factory=dict)
+
+    def set_names(self, kind: str, release: str, names: Collection[str]) -> None:
+        """Make these the release's names of that kind."""
+        place_release(self.names[kind], release, names)
+
+    def names_of(self, kind: str, release: str) -> set[str]:
+        return {name for name, having in self.names[kind].items() if release in having}
+
+    def defaults_of(self, release: str) -> dict[str, str]:
+        values = ((flag, *pair) for flag, by in self.defaults.items() for pair in by.items())
+        return {flag: value for flag, value, having in values if release in having}
 
     def verdicts_on(self, architecture: str) -> dict[str, Verdict]:
         found = ((release, run.verdicts.get(architecture)) for release, run in self.runs.items())
         return {release: verdict for release, verdict in found if verdict}
+
+
+def place_release(by_name: dict[str, list[str]], release: str, names: Collection[str]) -> None:
+    """List the release under these names and no others. A name without releases goes."""
+    for name in {*by_name, *names}:
+        having = {*by_name.get(name, ())} - {release} | ({release} if name in names else set())
+        by_name[name] = sorted(having, key=Version)
+        if not having:
+            del by_name[name]
 
 
 def load(path: Path = SHIPPED) -> Table:
@@ -67,6 +108,11 @@ def load(path: Path = SHIPPED) -> Table:
 
     names = {kind: {n: unpacked(ranges) for n, ranges in data[kind].items()} for kind in KINDS}
     table = Table(data["date"], releases, names, {v: Run(**run) for v, run in data["runs"].items()})
+    table.parsed, table.successors = unpacked(data.get("parsed", "")), data.get("successors", {})
+    for flag, by_value in data.get("defaults", {}).items():
+        table.defaults[flag] = {value: unpacked(ranges) for value, ranges in by_value.items()}
+    for model, listing in data.get("models", {}).items():
+        table.models[model] = Listing(tuple(listing.pop("architectures", ())), **listing)
     for architecture, groups in data["verdicts"].items():
         for group in groups:
             chosen, warnings = group.pop("vllm").split(), tuple(group.pop("warnings", ()))
@@ -91,9 +137,16 @@ def save(table: Table, path: Path = SHIPPED) -> None:
             for release, run in table.runs.items()
         },
         **{kind: {n: packed(v) for n, v in sorted(table.names[kind].items())} for kind in KINDS},
+        "defaults": {
+            flag: {value: packed(having) for value, having in sorted(by_value.items())}
+            for flag, by_value in sorted(table.defaults.items())
+        },
+        "successors": dict(sorted(table.successors.items())),
+        "models": {model: _filled(listing) for model, listing in sorted(table.models.items())},
         "verdicts": {name: _grouped(table.verdicts_on(name)) for name in sorted(architectures)},
     }
     parts = [f'"date": "{table.date}"', f'"releases": {json.dumps(table.releases)}']
+    parts.append(f'"parsed": "{packed(table.parsed)}"')
     for title, section in sections.items():
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in section.items())
         parts.append(f'"{title}": {{\n' + ",\n".join(lines) + "\n}")
@@ -109,6 +162,10 @@ def by_verdict(verdicts: dict[str, Verdict]) -> dict[Verdict, list[str]]:
 
 def _grouped(verdicts: dict[str, Verdict]) -> list[dict[str, Any]]:
     return [
-        {"vllm": " ".join(releases), **{k: v for k, v in asdict(verdict).items() if v}}
+        {"vllm": " ".join(releases), **_filled(verdict)}
         for verdict, releases in by_verdict(verdicts).items()
     ]
+
+
+def _filled(record: Verdict | Listing) -> dict[str, Any]:
+    return {key: value for key, value in asdict(record).items() if value}

@@ -10,7 +10,6 @@ from vllm_compat.inputs.models import ARCH_PREFIX
 from vllm_compat.report.reading import locate, read_results
 from .records import UNCOMPARED, Run, Verdict
 
-MAX_TEXT = 280
 ONLY_RUNS = (
     "It is built at full size and runs without a crash, from a made-up config and random weights. "
     "transformers lacks it, so nothing checks its results."
@@ -57,20 +56,20 @@ def _verdict(cells: list[CellResult], results: Results) -> Verdict | None:
     if cell.status == "error" or any(f.details.get("timed_out") for f in findings):
         return None
     if cell.status == "pass":
-        warnings = tuple(_short(f.message) for f in findings if f.severity == "warning")
+        warnings = tuple(_portable(f.message) for f in findings if f.severity == "warning")
         if "uncompared-run" in cell.covered:
             return Verdict(UNCOMPARED, ONLY_RUNS, warnings=warnings)
         return Verdict("pass", _coverage(cells), warnings=warnings)
     if cell.status != "fail":
-        return Verdict(cell.status, _short(cell.reason))
+        return Verdict(cell.status, _portable(cell.reason))
     error = next(f for f in findings if f.severity == "error")
     fix, is_crash = error.fix or {}, error.code.endswith(".crash")
     # A finding is shared between releases, and the cell has this release's own figures.
     reason = f"{error.message} {error.error}" if is_crash else cell.reason
     flags = re.search(r"(?:^|\s)(--.*)", fix.get("serve") or "")
-    summary, is_verified = _short(fix.get("summary", "")), bool(fix.get("verified"))
+    summary, is_verified = _portable(fix.get("summary", "")), bool(fix.get("verified"))
     return Verdict(
-        "fail", _short(reason), error.code, summary, flags[1] if flags else "", is_verified
+        "fail", _portable(reason), error.code, summary, flags[1] if flags else "", is_verified
     )
 
 
@@ -89,6 +88,5 @@ def _coverage(cells: list[CellResult]) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
-def _short(text: str) -> str:
-    text = PARTICULARS.sub("", LOCAL_PATH.sub("", " ".join(text.split())))
-    return text if len(text) <= MAX_TEXT else f"{text[: MAX_TEXT - 3]}..."
+def _portable(text: str) -> str:
+    return PARTICULARS.sub("", LOCAL_PATH.sub("", " ".join(text.split())))

@@ -1,120 +1,132 @@
-"use strict";
-
-const data = JSON.parse(document.getElementById("data").textContent);
+// The site.
 const PAGE_SIZE = 100;
-// For each state of a cell: its sign, its word, and what it means.
-const STATES = {
-  pass: ["✓", "ran right", "A miniature ran, and agreed with transformers."],
-  fail: ["✗", "failed", "A miniature crashed, or gave wrong results."],
-  unsupported: ["⊘", "refused", "The release refused the miniature."],
+const LOOKS = {
+  pass: ["✓", "ran right", "A small copy of the model ran, and agreed with transformers."],
+  uncompared: ["(✓)", "ran unchecked", "A small copy ran without a crash. There was no right answer to compare with."],
+  fail: ["✗", "failed", "A small copy crashed, or gave wrong results."],
+  refused: ["⊘", "refused", "The release would not load a small copy, and said why."],
   untested: ["?", "no verdict", "It was tried, and that showed nothing either way."],
   "not-run": ["?", "not run", "The release registers it. Whether it runs right is not recorded."],
   unregistered: ["–", "not listed", data.unregistered],
-  present: ["✓", "has it", "The release's source has it."],
-  absent: ["✗", "lacks it", "The release's source does not have it."],
+  present: ["✓", "has it", "The release has it."],
+  absent: ["✗", "lacks it", "The release does not have it."],
+  unknown: ["?", "not recorded", "The release has the switch. Its parser was not asked for this form."],
 };
-const columns = [...new Set([...Object.keys(data.runs), data.releases.at(-1)])];
-const [search, kind, panel, more] = ["search", "kind", "panel", "more"].map((id) => document.getElementById(id));
-let shown = PAGE_SIZE;
+const newest = data.releases.at(-1);
+const columns = [...new Set([...Object.keys(data.runs), newest])];
+const linkTo = (entry, release) => address({ kind: entry.kind, name: entry.name, vllm: release ?? "" });
+const filled = (sentence, values) => data.ofModel[sentence].replace(/{(\w+)}/g, (_, key) => values[key]);
 
-function element(tag, properties = {}, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
+function lookOf(entry, release) {
+  const has = presenceOf(entry, release);
+  if (entry.kind !== ARCHITECTURE) return { 1: "present", 0: "absent", "?": "unknown" }[has];
+  return entry.verdicts[release]?.[0].replace("unsupported", "refused") ?? (has === "1" ? "not-run" : "unregistered");
 }
 
-function stateOf(entry, release) {
-  const isThere = entry.has[data.releases.indexOf(release)] === "1";
-  if (entry.kind !== "architecture") return isThere ? "present" : "absent";
-  return entry.verdicts[release]?.[0] ?? (isThere ? "not-run" : "unregistered");
+function stateLink(entry, release) {
+  const look = lookOf(entry, release);
+  return cellLink(look, LOOKS[look], release, `${entry.name} on `, linkTo(entry, release));
 }
 
-function address(entry, release) {
-  return "#" + new URLSearchParams({ kind: entry.kind, name: entry.name, ...(release && { vllm: release }) });
+function matchSentence(match) {
+  return match && make("p", { className: match.isGuess ? "guess" : "faint" }, filled(match.isGuess ? "guess" : "listed", match));
 }
 
-function cell(entry, release, hasWord) {
-  const state = stateOf(entry, release);
-  const [sign, word] = STATES[state];
-  const version = element("span", { className: "version" }, release);
-  const properties = { className: `state ${state}`, href: address(entry, release), title: word };
-  const link = element("a", properties, version, hasWord ? `${sign} ${word}` : ` ${sign}`);
-  link.setAttribute("aria-label", `${entry.name} on ${release}: ${word}`);
-  return link;
+function rowElement(entry, releases, match) {
+  const name = make("th", { scope: "row" }, entryLink(entry), faint(`${entry.kind}, ${entry.lines[0].join(": ")}`), matchSentence(match));
+  return make("tr", {}, name, releases.map((release) => make("td", { className: "cell" }, stateLink(entry, release))));
 }
 
-function row(entry) {
-  const name = element("a", { href: address(entry) }, entry.name);
-  const ranges = element("div", { className: "faint" }, `${entry.kind}, ${entry.ranges}`);
-  const cells = columns.map((release) => element("td", {}, cell(entry, release, true)));
-  return element("tr", {}, element("th", { scope: "row" }, name, ranges), ...cells);
+function drawView({ q, only, status, on }) {
+  const pair = releasesIn(q);
+  for (const part of document.querySelectorAll(".of-names")) part.hidden = Boolean(pair);
+  byId("comparison").hidden = !pair;
+  if (pair) return drawComparison(...pair);
+  const [found, models] = search(q);
+  const releases = on ? [on] : columns;
+  const hasStatus = (entry) => !status || releases.some((release) => lookOf(entry, release) === status);
+  const entries = found.filter((entry) => [entry.kind, ""].includes(only) && hasStatus(entry));
+  drawColumns(["Name"], releases);
+  drawRows(entries, PAGE_SIZE, (entry) => rowElement(entry, releases, entry.kind === ARCHITECTURE && models.get(entry.name)));
+  byId("count").textContent = plural(entries.length, "name");
+  const advice = found.length ? "The filters leave out all that has this name." : data.notFound;
+  byId("notice").textContent = entries.length ? "" : advice;
 }
 
-function plain(text) {
-  return text.toLowerCase().replace(/^\s*arch:|=.*|[\s_-]/g, "");
-}
-
-function drawRows() {
-  const wanted = plain(search.value);
-  const found = data.entries.filter((entry) => plain(entry.name).includes(wanted) && [entry.kind, ""].includes(kind.value));
-  found.sort((a, b) => (plain(b.name) === wanted) - (plain(a.name) === wanted));
-  document.querySelector("#grid tbody").replaceChildren(...found.slice(0, shown).map(row));
-  document.getElementById("count").textContent = `${found.length} of ${data.entries.length} names`;
-  more.hidden = found.length <= shown;
-  more.textContent = `Show more (${found.length - shown} left)`;
-}
-
-function onRelease(entry, release) {
-  const [, word, meaning] = STATES[stateOf(entry, release)];
-  const lines = entry.verdicts[release]?.[1] ?? [["", meaning]];
-  const run = entry.verdicts[release] && data.runs[release];
+// As answers.about_model does.
+function modelFacts(entry, match) {
+  const recipe = closestRecipe(match.model);
+  const least = Object.hasOwn(data.leastReleases, lastPart(match.model)) && data.leastReleases[lastPart(match.model)];
   return [
-    element("h3", {}, `On vLLM ${release}: ${word}`),
-    ...lines.map(([label, text]) => (label === "flags" ? element("pre", {}, text) : element("p", {}, label ? `${label}: ${text}` : text))),
-    ...(run ? [element("p", { className: "faint" }, `Tried on ${run.date}, with transformers ${run.transformers}.`)] : []),
+    ["first release", data.releases[entry.has.indexOf("1")]],
+    ["its recipe", least && filled("least", { release: least })],
+    ["parsers", recipe ? filled("parsers", { flags: data.parsers[recipe], example: recipe }) : data.ofModel.none],
   ];
 }
 
-function drawPanel() {
-  const asked = new URLSearchParams(location.hash.slice(1));
-  const entry = data.entries.find((other) => other.name === asked.get("name") && other.kind === asked.get("kind"));
-  if (!entry) return panel.close();
-  const release = data.releases.find((version) => version === asked.get("vllm"));
-  const links = data.releases.map((version) => cell(entry, version, false));
-  links[data.releases.indexOf(release)]?.setAttribute("aria-current", "true");
-  const close = element("button", { type: "button", onclick: () => panel.close() }, "Close");
-  panel.replaceChildren(
-    element("header", {}, element("h2", { id: "panel-title" }, entry.name), close),
-    element("p", {}, `${entry.kind}, ${entry.ranges}`),
-    ...(release ? onRelease(entry, release) : []),
-    element("p", { className: "faint" }, entry.evidence),
-    element("p", {}, entry.check[0]),
-    element("pre", {}, entry.check[1].replace(/\S+$/, (last) => release ?? last)),
-    element("h4", {}, "Every release"),
-    element("div", { className: "releases" }, ...links.reverse()),
-  );
-  if (!panel.open) panel.showModal();
-  panel.scrollTop = 0;
+function onRelease(entry, release) {
+  const look = lookOf(entry, release);
+  const [sign, word, meaning] = LOOKS[look];
+  const run = entry.verdicts[release] && data.runs[release];
+  return [
+    make("h3", {}, `On vLLM ${release}`),
+    make("p", {}, badge(look, `${sign} ${word}`), meaning),
+    ...(entry.verdicts[release]?.[1] ?? []).map(([label, text]) => (label === "flags" ? block(text) : make("p", {}, label && `${label}: `, text))),
+    run && faint(`Tried on ${run.date}, with transformers ${run.transformers}.`),
+  ];
 }
 
-document.getElementById("recorded").textContent =
-  `Recorded by vllm-compat from the sources of ${data.releases.length} releases, read on ${data.date}, and from runs of ` +
-  "miniatures. Select a cell for its evidence, and for the command that checks your own case.";
-kind.append(...data.kinds.map((name) => element("option", {}, name)));
-document.getElementById("legend").append(
-  ...Object.entries(STATES).map(([state, [sign, word, title]]) => element("li", { className: `state ${state}`, title }, `${sign} ${word}`)),
-);
-document.querySelector("#grid thead").append(element("tr", {}, ...["vLLM", ...columns].map((text) => element("th", { scope: "col" }, text))));
-document.getElementById("filters").onsubmit = (event) => event.preventDefault();
-search.oninput = kind.onchange = () => {
-  shown = PAGE_SIZE;
-  drawRows();
-};
-more.onclick = () => {
-  shown += 5 * PAGE_SIZE;
-  drawRows();
-};
-panel.onclose = () => panel.open || history.replaceState(null, "", location.pathname);
-addEventListener("hashchange", drawPanel);
-drawRows();
-drawPanel();
+function panelFor(wanted) {
+  const entry = data.entries.find((other) => other.name === wanted.get("name") && other.kind === wanted.get("kind"));
+  if (!entry) return null;
+  const release = data.releases.find((version) => version === wanted.get("vllm"));
+  const match = entry.kind === ARCHITECTURE && search(wanted.get("q") ?? "")[1].get(entry.name);
+  const links = data.releases.map((version) => stateLink(entry, version));
+  links[data.releases.indexOf(release)]?.setAttribute("aria-current", "true");
+  // The pattern for a model lets nothing through that a shell would read.
+  const [lead, command] = match?.model?.includes("/") ? ["To check this model:", `vllm-compat run --model ${match.model} --vllm latest`] : entry.check;
+  return [
+    entry.name,
+    matchSentence(match),
+    ...(release ? onRelease(entry, release) : []),
+    factList([...(match ? modelFacts(entry, match) : []), ...[...entry.lines, ...entry.ran].map(([label, text]) => [label || "note", text])]),
+    faint(data.evidence[entry.evidence]),
+    make("p", {}, lead),
+    block(command.replace(/\S+$/, (last) => release ?? last)),
+    make("h3", {}, "Every release"),
+    make("div", { className: "releases" }, links.reverse()),
+  ];
+}
+
+// Only a config's architecture goes into the address, since the rest may be private.
+function takeConfig(text) {
+  byId("search").value = architectureIn(text) ?? "";
+  byId("search").dispatchEvent(new Event("input", { bubbles: true }));
+  if (!architectureIn(text)) byId("notice").textContent = "That config names no architectures.";
+}
+
+function start() {
+  byId("recorded").textContent = `Recorded by vllm-compat from ${data.releases.length} releases, on ${data.date}. Select a cell for its evidence.`;
+  addOptions(byId("only"), data.kinds.map((kind) => [kind]));
+  addOptions(byId("status"), Object.entries(LOOKS).map(([look, [, word]]) => [look, word]));
+  for (const id of ["on", "from", "to"]) addOptions(byId(id), data.releases.map((release) => [release]).reverse());
+  drawLegend(LOOKS);
+  byId("to-manual").hidden = !data.hasManual;
+  byId("to-changes").href = address({ q: `${columns.at(-2) ?? data.releases[0]}..${newest}` }, []);
+  const lastRun = Object.keys(data.runs).at(-1);
+  Object.assign(byId("to-failures"), { href: address({ status: "fail", on: lastRun }, []), textContent: `What fails on ${lastRun}` });
+  byId("ends").onchange = () => (location.hash = address({ q: `${byId("from").value}..${byId("to").value}` }, []));
+  byId("search").oninput = (event) => {
+    if (!/"(model_type|architectures)"\s*:.*[\]}]/.test(event.target.value)) return;
+    event.stopPropagation();
+    takeConfig(event.target.value);
+  };
+  byId("open").onclick = () => byId("file").click();
+  byId("file").onchange = async ({ target }) => {
+    takeConfig(await target.files[0].text());
+    target.value = "";
+  };
+  followAddress(["kind", "name", "vllm"], drawView, panelFor);
+}
+
+start();

@@ -10,12 +10,10 @@ from vllm_compat.inputs.requests import fields
 from .. import dating, source_search, sources
 from ..answer import Answer, Fault
 from ..case import Case
-from ..dating import Dated
 from ..reading.report import Report
 from ..reading.tracebacks import Failure
 from ..sentences import Text, sentence
 
-PROTOCOL = "vllm.entrypoints.openai.protocol"
 CHAT, REPLY = "chat/completions", "reply"
 # As pydantic words a refusal.
 REFUSED = re.compile(
@@ -37,7 +35,10 @@ def answer(case: Case, failure: Failure) -> Answer | None:
         cause = sentence("field-refused", name=name) + history
     elif refused["why"]:
         cause = sentence("value-refused", name=name, reason=refused["why"])
-        change, files = sentence("change-field", name=name), [PROTOCOL.replace(".", "/") + ".py"]
+        change, files = (
+            sentence("change-field", name=name),
+            [advice.PROTOCOL.replace(".", "/") + ".py"],
+        )
         taking = source_search.trace_pattern(
             "vllm", files, rf'\n    {name}: [^=]*"{refused["value"]}"'
         )
@@ -84,7 +85,9 @@ def _history(name: str, endpoint: str, release: str | None) -> tuple[Text, Text]
     declared = fields.declared_by(release or newest, endpoint)
     having = releases_with(name, lambda other, _: name in fields.declared_by(other, endpoint))
     dated = dating.date(name, having, release)
-    new = _successor(name, dated, declared) if dated else nearest(name, declared, fields.NEAR)
+    new = None if dated else nearest(name, declared, fields.NEAR)
+    if dated and dated.last:
+        new = advice.field_successor(name, declared)
     readers = (f'{holder}_kwargs.get("{name}"' for holder in ("chat", "template"))
     if (
         not dated
@@ -101,14 +104,3 @@ def _history(name: str, endpoint: str, release: str | None) -> tuple[Text, Text]
             dated.advice + sentence("or-drop", name=name) if dated else sentence("drop", flag=name)
         )
     return dated.cause if dated else Text(), change
-
-
-def _successor(name: str, dated: Dated, declared: dict[str, str]) -> str | None:
-    """Return the field that the last notice names, with the key within it that the name ends in."""
-    advised = [*advice.advised_for(PROTOCOL, name), name.partition("_")[0]] if dated.last else []
-    homes = [new for new in advised if new in declared][:1]
-    return (
-        ".".join([*homes, *(key for key in advised if name.endswith(f"_{key}"))][:2])
-        if homes
-        else None
-    )
