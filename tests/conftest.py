@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from browser_fixtures import browser, visit  # noqa: F401
+from browser_fixtures import browser, screen, visit  # noqa: F401
 from index_fixtures import forget, index, model  # noqa: F401
 from mock_hub import mock_hub  # noqa: F401
 

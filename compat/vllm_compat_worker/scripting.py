@@ -23,7 +23,6 @@ import pathlib, pickle, sys
 function, given, named = pickle.load(sys.stdin.buffer)
 pathlib.Path(sys.argv[1]).write_bytes(pickle.dumps(function(*given, **named)))
 """
-BESIDE = Path(__file__).parents[1]
 _scratch: list[tempfile.TemporaryDirectory[str]] = []
 
 
@@ -60,7 +59,8 @@ def in_overlay(folder: str, pins: list[str]) -> Callable[..., Any]:
 
     def call(function: Callable[..., Any], *given: Any, **named: Any) -> Any:
         result = new_folder() / "result"
-        variables = {**os.environ, "PYTHONPATH": os.pathsep.join([folder, str(BESIDE)])}
+        places = [folder, str(Path(__file__).parents[1])]
+        variables = {**os.environ, "PYTHONPATH": os.pathsep.join(places)}
         command = [sys.executable, "-c", RUN_PICKLED, str(result)]
         subprocess.run(
             command, input=pickle.dumps((function, given, named)), env=variables, check=True

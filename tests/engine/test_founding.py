@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 from uv import find_uv_bin
 
+from browser_fixtures import download_reproduction
 from vllm_compat.api import read_results
 from vllm_compat.core import cache
 from vllm_compat.report.changes import Changes, compare
@@ -59,6 +60,17 @@ def test_uv_starts_a_reproduction_from_its_own_pins(run, tmp_path):
     ran = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=variables)
     assert finding["error"] in ran.stderr[-1000:]
     assert "pyairports==" not in ran.stderr
+
+
+@pytest.mark.parametrize("matrix", ["founding", "quickstart"])
+def test_every_reproduction_runs_as_it_is_taken_from_the_page(run, compat, visit, tmp_path, matrix):
+    run = run if matrix == "founding" else compat("run", matrix, "--device=cpu", fresh=False)
+    findings = [finding for finding in run.results["findings"].values() if finding["repro"]]
+    assert findings
+    for finding in findings:
+        (empty := tmp_path / finding["id"]).mkdir()
+        script = download_reproduction(visit(run.out), finding, empty)
+        run.assert_reproduces({**finding, "repro": script})
 
 
 @pytest.mark.parametrize("name", ["format-1.json", "cacb495"])

@@ -6,7 +6,9 @@ import shutil
 
 import pytest
 
+from vllm_compat.checks.packing import packed
 from vllm_compat.checks.registry import CODES
+from vllm_compat.core.results import PACKED_FILE
 
 TURNS = "{%% for m in messages %%}%s{%% endfor %%}"
 SOUND = (
@@ -46,7 +48,7 @@ FINE_TUNES = ("tokens.differ", "sampling.defaults", "template.differs-from-train
 # In test_requests.py. That of a running server is the `curl` command in its details.
 OVER_HTTP = ("request.refused", "request.ignored", "request.reply-changed")
 OVER_HTTP += ("request.default-changed", "server.differs")
-MAX_LINES = 60
+MAX_LINES = 70
 # The test itself is its reproduction.
 OWN_TEST = "test.failed"
 
@@ -60,7 +62,8 @@ def failing(run, code, **cell):
     found = run.findings(run.cell(**cell), code=code)
     finding = min(found, key=lambda finding: finding["severity"] != "error")
     run.assert_reproduces(finding)
-    assert len((run.out / finding["repro"]).read_text().splitlines()) <= MAX_LINES
+    own, _, _ = (run.out / finding["repro"]).read_text().partition(PACKED_FILE)
+    assert len(own.splitlines()) <= MAX_LINES
     return finding
 
 
@@ -133,8 +136,9 @@ def test_a_signature_finding(compat, rewards, newest, tmp_path, code):
     (finding,) = run.findings(run.cell(vllm=newest), code=code)
     broken, release = run.reproduce(finding, rewards.python(newest)), "0.8.5"
     if code == "signature.override":  # The fix is to take whatever the caller passes.
-        copy, release = (run.out / finding["repro"]).with_name("client_source.txt"), newest
-        copy.write_text("class Mine:\n    def _add_request(self, *args, **kwargs): ...\n")
+        script, release = run.out / finding["repro"], newest
+        source = b"class Mine:\n    def _add_request(self, *args, **kwargs): ...\n"
+        script.write_text(script.read_text() + packed({"client_source.txt": source}))
     mended = run.reproduce(finding, rewards.python(release))
     assert (broken.returncode, finding["error"] in broken.stderr) == (1, True), broken.stderr
     assert mended.returncode == 0, mended.stderr

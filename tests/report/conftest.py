@@ -11,7 +11,7 @@ from vllm_compat.report.folder import ResultsFolder
 def save(tmp_path_factory):
     """Write a results folder from {(row, release): status or findings}."""
 
-    def write(table, shards=(), **fields):
+    def write(table, shards=(), reason="Why.", **fields):
         results, files = Results(shards=list(shards)), {}
         for (row, release), value in table.items():
             findings = [] if isinstance(value, str) else value
@@ -19,7 +19,7 @@ def save(tmp_path_factory):
             given = {"evidence": "cpu", "row": row, "findings": [f.id for f in findings], **fields}
             results.add(
                 CellResult(
-                    f"load[{row}, vllm {release}]", "load", status, "Why.", release, **given
+                    f"load[{row}, vllm {release}]", "load", status, reason, release, **given
                 ),
                 findings,
             )

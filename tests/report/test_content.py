@@ -90,7 +90,7 @@ def test_an_unsupported_cells_fix_is_shown_with_its_script(save, texts, tmp_path
     folder = save({("m", "0.8.5"): "unsupported"}, details={"fix": fix})
     (folder / "repro/a").mkdir(parents=True)
     (folder / "repro/a/fix.py").write_text("pass")
-    assert all("Use a later release" in text and "a/fix.py" in text for text in texts(folder))
+    assert all("Use a later release" in text and "fix.py" in text for text in texts(folder))
     assert (tmp_path / "merged/repro/a/fix.py").exists()
 
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -49,7 +50,7 @@ print(os.environ["VLLM_WORKER_MULTIPROC_METHOD"], "torch" in sys.modules)
     assert ran.stdout == "spawn False\n", ran.stderr
 
 
-@pytest.mark.parametrize("driver", [None, types.SimpleNamespace(file="driver.py")])
+@pytest.mark.parametrize("driver", [None, types.SimpleNamespace(file=Path(__file__))])
 def test_a_clients_reproduction_names_no_share_of_one_card(tmp_path, driver):
     environment = Environment(sys.executable, "3.11.0", {"vllm": "0.8.5"}, False)
     workspace = types.SimpleNamespace(environment=environment, gpu=H100)
@@ -58,6 +59,8 @@ def test_a_clients_reproduction_names_no_share_of_one_card(tmp_path, driver):
     runnable = types.SimpleNamespace(driver=driver, path=tmp_path / "client.py")
     run = ClientRun(runnable, trial, environment, {"flags": flag_words(FOUND_WITH)}, FOUND_WITH)
     outcome = Outcome("fail", "")
-    text = outcome.files[run.script().write("a", "repro", "", outcome)]
+    text, _, carried = outcome.files[run.script().write("a", "repro", "", outcome)].partition(
+        "\n#: "
+    )
     assert ("0.05" in text, "share_here(4_294_967_296)" in text) == (False, True)
-    assert "machine import share_here" in outcome.files["a/repro_tools.py"]
+    assert "machine import share_here" in carried

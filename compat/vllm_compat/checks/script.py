@@ -1,7 +1,7 @@
 """Write a reproduction from the calls that a check made.
 
 Users' text enters a script only as literals and comments. What a script needs of the worker's code
-is copied beside it, so that it runs the same functions as the check did.
+is packed at its end, so that it runs the same functions as the check did.
 """
 
 from __future__ import annotations
@@ -20,9 +20,11 @@ from vllm_compat.inputs.models import Model
 from vllm_compat.runtime.environments.environment import NEVER_INSTALL, Environment
 from vllm_compat.runtime.index.builds.build import requirement
 from vllm_compat_worker.protocol import Call, Card, Kept
+from . import packing
 from .worker_source import Tools, definitions_of, free_names, of_probe
 
 LIBRARIES = ("tokenizers", "transformers", "vllm")
+TOOLS = "check_tools"
 LINE = 110
 MAX_SHOWN_FILE = 4000
 
@@ -39,6 +41,7 @@ class Script:
     body: str = ""
     # Files that it needs beside it, by name: the user's tokenizer or code, when they matter.
     copies: dict[str, Path] = field(default_factory=dict)
+    # Those that it carries within itself, and finds under `PACKED`.
     texts: dict[str, str] = field(default_factory=dict)
     # Whether it starts vLLM through a client, which must then be the one to import it.
     starts_vllm: bool = False
@@ -81,13 +84,13 @@ class Script:
         return f"{call.keeps.name} = {source}" if call.keeps else source
 
     def edits(self, contents: dict[str, Any]) -> str:
-        """Return code for the new contents of files, by name. Long ones lie beside the script."""
+        """Return code for the new contents of files, by name. Long ones are packed."""
         shown = dict(contents)
         for name, content in contents.items():
             text = content if isinstance(content, str) else json.dumps(content, indent=2)
             if len(text) > MAX_SHOWN_FILE:
                 self.texts[f"changed/{name}"] = text
-                shown[name] = Name(f"(BESIDE / {f'changed/{name}'!r}).read_text('utf-8')")
+                shown[name] = Name(f"(PACKED / {f'changed/{name}'!r}).read_text('utf-8')")
         return literal(shown)
 
     def named(self, value: Any) -> Any:
@@ -109,26 +112,29 @@ class Script:
             code = "".join(definitions_of(free_names(code)).values()) + code
         free = free_names(code)
         tools = Tools(free, self.starts_vllm or "vllm" in free, self.card)
+        carried = {path: text.encode("utf-8", "replace") for path, text in self.texts.items()}
+        if tools.source:
+            carried[f"{TOOLS}.py"] = tools.source.encode()
+            carried.update({path: file.read_bytes() for path, file in tools.files.items()})
+        opening = "BESIDE = Path(__file__).parent" * ("BESIDE" in free)
+        opening += packing.UNPACKING * bool(carried)
+        free |= free_names(opening)
         imports = []
         if standard := sorted(free & sys.stdlib_module_names):
             imports.append(f"import {', '.join(standard)}")
-        if "Path" in free:
-            imports.append("from pathlib import Path")
-        if tools.source:
-            outcome.files[f"{folder}/{name}_tools.py"] = tools.source
-            if tools.names:
-                imports.append(_filled(f"from {name}_tools import (", tools.names, ")"))
-            else:
-                imports.append(f"import {name}_tools")
+        imports += ["from pathlib import Path"] * ("Path" in free) + [opening] * bool(opening)
+        if tools.names:
+            imports.append(_filled(f"from {TOOLS} import (", tools.names, ")"))
+        elif tools.source:
+            imports.append(f"import {TOOLS}")
         if libraries := [module for module in LIBRARIES if module in free]:
             imports.append(f"import {', '.join(libraries)}")
         # The bar keeps any wrapped line from reading as a PEP 723 fence.
         comment = textwrap.wrap("".join(c if c.isprintable() else " " for c in title), LINE)
         header = ["/// script", *self.pins, "///", "", *(f"| {line}" for line in comment)]
         lines = [*(f"# {line}".rstrip() for line in header), *imports, "", code]
-        outcome.files[f"{folder}/{name}.py"] = "\n".join(lines)
-        outcome.files.update({f"{folder}/{path}": text for path, text in self.texts.items()})
-        for path, file in {**tools.files, **self.copies}.items():
+        outcome.files[f"{folder}/{name}.py"] = "\n".join(lines) + packing.packed(carried)
+        for path, file in self.copies.items():
             outcome.copies[f"{folder}/{path}"] = str(file)
         return f"{folder}/{name}.py"
 

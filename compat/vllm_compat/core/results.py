@@ -18,6 +18,8 @@ SCHEMA = 1
 RESULTS_FILE = "results.json"
 # The folder of patches. They alone hold the user's lines as they are, since they must apply.
 PATCHES = "patches"
+# In a script, this begins each of the files that it carries.
+PACKED_FILE = "\n#: "
 STATUSES = ("pass", "fail", "unsupported", "untested", "error")
 SEVERITIES = ("error", "warning", "note")
 COVERAGE = {

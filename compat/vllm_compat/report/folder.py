@@ -9,6 +9,7 @@ from vllm_compat.core.files import write_atomically
 from vllm_compat.core.results import PATCHES, RESULTS_FILE, Results
 from vllm_compat.core.secrets import without_tokens
 from . import content, html, junit, markdown, sarif
+from .downloads import Downloads
 
 MARKDOWN_FILE = "results.md"
 HTML_FILE = "results.html"
@@ -43,12 +44,6 @@ class ResultsFolder:
 
     def write(self, results: Results, files: dict[str, str], copies: dict[str, str]) -> None:
         """Write every format, the texts in `files` and the files in `copies`, each under its path."""
-
-        def read(name: str) -> str | None:
-            text = Path(copies[name]).read_text("utf-8", "replace") if name in copies else None
-            text = text or files.get(name)
-            return text and without_tokens(text)
-
         try:
             # First, so that a full disk costs a report before it costs a verdict.
             self._put(RESULTS_FILE, json.dumps(results.as_json(), indent=1) + "\n")
@@ -57,7 +52,7 @@ class ResultsFolder:
             for name, text in files.items():
                 self._put(name, text)
             self._put(MARKDOWN_FILE, markdown.render(results))
-            self._put(HTML_FILE, html.render(results, read))
+            self._put(HTML_FILE, html.render(results, Downloads(self.path, {*files, *copies})))
             self._put(JUNIT_FILE, junit.render(results))
             # One from an earlier run must not outlive its findings.
             if any(map(content.has_places, results.cells)) or (self.path / SARIF_FILE).exists():

@@ -3,31 +3,33 @@
 import base64
 import hashlib
 import json
-import shlex
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 from typing import Any
 
+import tomli
+
 from vllm_compat.core.ranges import Ranges
 from vllm_compat.core.results import SEVERITIES, CellResult, Finding, Results
 from . import clients, content, upgrades
+from .downloads import Downloads
 
 OPENING = "<!doctype html>\n<!-- vllm-compat -->"
 PAGE = Path(__file__).with_name("page")
-MAX_SCRIPT_CHARACTERS = 200_000
-# Gives the text of a file under the results folder, if there is one.
-Reader = Callable[[str], str | None]
+TERMS = Path(__file__).with_name("terms.toml")
 
 
-def render(results: Results, read: Reader) -> str:
-    return page(PAGE, _data(results, read))
+def render(results: Results, downloads: Downloads) -> str:
+    return page(PAGE, {**_data(results, downloads), "parts": list(downloads.parts)})
 
 
-def page(folder: Path, shown: dict[str, Any]) -> str:
-    """Join a folder's page.html, page.css and page.js with their data."""
+def page(folder: Path, shown: dict[str, Any], scripts: Sequence[str] = ()) -> str:
+    """Join a folder's page.html, page.css, further scripts and page.js with their data."""
     style = "".join(file.read_text("utf-8") for file in (PAGE / "base.css", folder / "page.css"))
-    script = (folder / "page.js").read_text("utf-8")
+    files = PAGE / "shared.js", *(folder / name for name in (*scripts, "page.js"))
+    script = "\n".join(file.read_text("utf-8") for file in files)
+    shown = {**shown, "terms": tomli.loads(TERMS.read_text("utf-8"))["explained"]}
     # Users' text exists only in this data, and the script shows it only as text.
     data = json.dumps(shown, separators=(",", ":")).replace("<", "\\u003c")
     return Template((folder / "page.html").read_text("utf-8")).substitute(
@@ -39,7 +41,7 @@ def _hash(text: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
 
 
-def _data(results: Results, read: Reader) -> dict[str, Any]:
+def _data(results: Results, downloads: Downloads) -> dict[str, Any]:
     ranges = results.ranges
     rows: dict[tuple[str, str], list[CellResult]] = {}
     for cell in results.cells:
@@ -58,11 +60,11 @@ def _data(results: Results, read: Reader) -> dict[str, Any]:
                 "name": name,
                 "check": check,
                 "ranges": _ranges(cells, ranges),
-                "cells": [_cell(cell, read) for cell in cells],
+                "cells": [_cell(cell, downloads) for cell in cells],
             }
             for (name, check), cells in rows.items()
         ],
-        "findings": [_finding(finding, ranges, read) for finding in findings],
+        "findings": [_finding(finding, ranges, downloads) for finding in findings],
         "pins": content.pins(results),
     }
 
@@ -78,7 +80,7 @@ def _ranges(cells: list[CellResult], ranges: Ranges) -> list[str]:
     return said or ["no verdict"]
 
 
-def _cell(cell: CellResult, read: Reader) -> dict[str, Any]:
+def _cell(cell: CellResult, downloads: Downloads) -> dict[str, Any]:
     evidence = {"gpu": "run on a GPU", "cpu": "run on the CPU", "source": "read, not run"}
     evidence["server"] = "asked of a running server"
     facts = {
@@ -101,25 +103,17 @@ def _cell(cell: CellResult, read: Reader) -> dict[str, Any]:
         "expected": cell.as_expected,
         "partial": content.partial_remark([cell]),
         "reason": cell.reason,
-        "fix": _fix(cell.details.get("fix"), read),
+        "fix": _fix(cell.details.get("fix"), downloads),
         "findings": cell.findings,
         "facts": {name: text for name, text in facts.items() if text},
     }
 
 
-def _script(path: str | None, read: Reader) -> dict[str, Any] | None:
-    if not path:
-        return None
-    text = read(path)
-    is_shown = text is not None and len(text) <= MAX_SCRIPT_CHARACTERS
-    return {"command": f"uv run {shlex.quote(path)}", "text": text if is_shown else None}
+def _fix(fix: dict[str, Any] | None, downloads: Downloads) -> dict[str, Any] | None:
+    return {**fix, "script": downloads.offer(fix.get("script"))} if fix else None
 
 
-def _fix(fix: dict[str, Any] | None, read: Reader) -> dict[str, Any] | None:
-    return {**fix, "script": _script(fix.get("script"), read)} if fix else None
-
-
-def _finding(finding: Finding, ranges: Ranges, read: Reader) -> dict[str, Any]:
+def _finding(finding: Finding, ranges: Ranges, downloads: Downloads) -> dict[str, Any]:
     request = finding.details.get("request")
     frames, reply = finding.details.get("frames", ()), finding.details.get("reply")
     return {
@@ -134,6 +128,6 @@ def _finding(finding: Finding, ranges: Ranges, read: Reader) -> dict[str, Any]:
         "reply": reply and json.dumps(reply, ensure_ascii=False, indent=1),
         "diff": finding.details.get("diff"),
         "frames": "\n".join(f"{f['file']}:{f.get('line')} in {f['function']}" for f in frames),
-        "fix": _fix(finding.fix, read),
-        "repro": _script(finding.repro, read),
+        "fix": _fix(finding.fix, downloads),
+        "repro": downloads.offer(finding.repro),
     }

@@ -198,6 +198,9 @@ def _report(
         details["within_client"] = True
     if ignored:
         details["ignored"] = ignored
+    script = None if is_silent else script_for(fault, release.version)
+    if script and fault.probe["kind"] == "override":
+        script.texts[CLIENT_COPY] = project.parsable_text(fault.probe["file"])
     finding = Fault(
         SILENT.get(fault.code, f"signature.{fault.code}"),
         cause,
@@ -206,13 +209,10 @@ def _report(
         "client",
         fault.name,
         error=None if is_silent else fault.error,
-        script=None if is_silent else script_for(fault, release.version),
+        script=script,
         details=details,
     ).report(outcome)
     finding.file, finding.line = fault.file, fault.line
-    if finding.repro and fault.probe["kind"] == "override":
-        beside = f"{finding.repro.rpartition('/')[0]}/{CLIENT_COPY}"
-        outcome.files[beside] = project.parsable_text(fault.probe["file"])
 
 
 def _reason_to_ignore(project: Project, fault: Break) -> str | None:

@@ -38,8 +38,8 @@ def takes(function, keyword):
     return re.search(rf"(pop\\(\\s*|del \\w+\\[)['\\"]{keyword}['\\"]", source)
 """
 CLIENT_HEADER = """\
-# The client's file lies beside this script. Only the parameters of its function are used.
-node = ast.parse(Path(__file__).with_name({copy!r}).read_bytes())
+# The client's file is packed at the end of this script. Only the parameters of its function are used.
+node = ast.parse((PACKED / {copy!r}).read_bytes())
 for name in {path!r}:
     node = [n for n in ast.walk(node) if getattr(n, "name", None) == name and hasattr(n, "body")][-1]
 for part in ast.walk(node.args):
@@ -70,7 +70,7 @@ CLIENT_COPY = "client_source.txt"
 
 
 def script_for(fault: Break, release: str) -> Script:
-    """Write the fault's reproduction. An override needs the client's file beside it, as `CLIENT_COPY`."""
+    """Write the fault's reproduction. An override needs the client's file as the text `CLIENT_COPY`."""
     probe = fault.probe
     body = BODIES[probe["kind"]](fault, probe)
     if is_within_client(fault):

@@ -75,7 +75,7 @@ def for_conflict(renderer: Renderer, fault: TemplateFault) -> Script:
     files = renderer.subject.model.small_files
     copies = {f"model/{n}": files[n] for n in ("chat_template.jinja", "tokenizer_config.json")}
     return Script(["dependencies = []"], copies=copies).add(
-        'folder = Path(__file__).with_name("model")',
+        'folder = BESIDE / "model"',
         'separate = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")',
         'settings = json.loads((folder / "tokenizer_config.json").read_bytes())',
         _assertion(fault),
@@ -97,7 +97,7 @@ def _with_tokenizer(survey: Survey, fault: TemplateFault, uses_model_files: bool
     )
     script.add("scratch = tempfile.TemporaryDirectory()", "folder = Path(scratch.name)")
     if script.copies:
-        script.add('shutil.copytree(Path(__file__).with_name("model"), folder, dirs_exist_ok=True)')
+        script.add('shutil.copytree(BESIDE / "model", folder, dirs_exist_ok=True)')
     if not uses_model_files:
         script.add("save_byte_tokenizer(folder)")
     return script

@@ -25,7 +25,7 @@ def for_fault(trial: Trial, fault: ReplyFault, *, is_fix: bool = False) -> Scrip
     start = trial.subject.server.start_call(trial.setup)
     sending = protocol.send_turn(SERVER, exchange.request, exchange.written, exchange.chunk)
     script.add(
-        'template = Path(__file__).with_name("template.jinja").read_bytes().decode()',
+        'template = (PACKED / "template.jinja").read_bytes().decode()',
         f"request = {literal(exchange.request)}",
         f"written = {literal(exchange.written)}",
         script.call(protocol.open_scripted_server()),
@@ -60,6 +60,6 @@ def _with_model(trial: Trial, exchange: Exchange) -> Script:
         return script.add("folder = new_folder()", script.call(generating))
     script.copies = {f"model/{name}": path for name, path in laid_out.model.small_files.items()}
     return script.add(
-        'folder = new_folder(Path(__file__).with_name("model"))',
+        'folder = new_folder(BESIDE / "model")',
         f'(folder / "config.json").write_text(json.dumps({literal(laid_out.config)}))',
     )

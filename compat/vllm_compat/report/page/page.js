@@ -1,19 +1,17 @@
-"use strict";
-const data = JSON.parse(document.getElementById("data").textContent);
-const byId = (id) => document.getElementById(id);
-// Only this much is put on the page at a time, so a large matrix stays quick.
+// The report. Only this much is put on the page at a time.
 const CELLS_A_PAGE = 2500;
 const CAUSES_A_PAGE = 50;
 const WORDED_COLUMNS = 8;
-const MARKS = {
-  pass: ["✓", "pass"],
-  partial: ["(✓)", "partial"],
-  warning: ["✓!", "warning"],
-  fail: ["✕", "fail"],
-  expected: ["(✕)", "expected"],
-  unsupported: ["–", "unsupported"],
-  untested: ["?", "untested"],
-  error: ["‼", "error"],
+const NO_VERDICT = "no verdict";
+const LOOKS = {
+  pass: ["✓", "pass", "Everything that applies was checked, and held."],
+  partial: ["(✓)", "partial", "What was checked held, and something else that applies was not checked."],
+  warning: ["✓!", "warning", "It passed, with something that you should read."],
+  fail: ["✕", "fail", "It crashes, or gives a wrong result."],
+  expected: ["(✕)", "expected", "It does not work, as the matrix file says that it would not."],
+  unsupported: ["–", "unsupported", "The release does not offer this, and says so."],
+  untested: ["?", "untested", "It could not be checked here, so it may or may not work."],
+  error: ["‼", "error", "vllm-compat itself could not finish, so it may or may not work."],
 };
 
 const findings = new Map(data.findings.map((finding) => [finding.id, { ...finding, cells: [] }]));
@@ -26,15 +24,8 @@ for (const row of data.rows) {
   }
 }
 
-// Strings among the children become text nodes, never markup.
-function make(tag, properties, ...children) {
-  const element = Object.assign(document.createElement(tag), properties);
-  element.append(...children.flat().filter(Boolean));
-  return element;
-}
-
-const linkTo = (kind, id) => `#${new URLSearchParams({ [kind]: id })}`;
-const plural = (count, word) => `${count.toLocaleString("en")} ${word}${count === 1 ? "" : "s"}`;
+const linkTo = (kind, id) => address({ cell: "", finding: "", [kind]: id });
+const hasVerdict = (cell) => ["pass", "fail"].includes(cell.status);
 
 function lookOf(cell) {
   if (cell.expected) return "expected";
@@ -43,87 +34,62 @@ function lookOf(cell) {
   return cell.status === "pass" && warns ? "warning" : cell.status;
 }
 
-const badge = (look, text) => make("span", { className: `badge ${look}` }, text);
-
 // The grid
 
-function cellElement(cell) {
-  if (!cell) return make("td", { className: "cell" });
-  const look = lookOf(cell);
-  const [mark, word] = MARKS[look];
-  const label = `${cell.row.name}, ${cell.row.check}, vLLM ${cell.vllm}: ${word}`;
-  const properties = { href: linkTo("cell", cell.id), className: look, tabIndex: -1, ariaLabel: label, title: label };
-  return make("td", { className: "cell" }, make("a", properties, mark, make("span", { className: "word" }, ` ${word}`)));
-}
-
-function rowElement(row) {
+function rowElement(row, releases) {
   const byRelease = new Map(row.cells.map((cell) => [cell.vllm, cell]));
+  const linkOf = (cell) =>
+    cell && cellLink(lookOf(cell), LOOKS[lookOf(cell)], cell.vllm, `${row.name}, ${row.check}, vLLM `, linkTo("cell", cell.id));
   return make(
     "tr",
     {},
     make("th", { scope: "row" }, row.name),
     make("td", { className: "faint" }, row.check),
-    make("td", { className: "ranges", title: row.ranges.join("\n") }, row.ranges.map((text) => make("div", {}, text))),
-    data.releases.map((release) => cellElement(byRelease.get(release))),
+    make("td", { className: "ranges" }, row.ranges.map((text) => make("div", {}, text))),
+    releases.map((release) => make("td", { className: "cell" }, linkOf(byRelease.get(release)))),
   );
 }
 
-function isShown(row) {
-  const [name, check, status] = ["name", "check", "status"].map((id) => byId(id).value);
-  return (
-    row.name.toLowerCase().includes(name.trim().toLowerCase()) &&
-    (!check || row.check === check) &&
-    (!status || row.cells.some((cell) => cell.status === status)) &&
-    (!byId("differ").checked || row.cells.some((cell) => cell.status !== row.cells[0].status))
+const statusesOf = (cell) => [cell.status, lookOf(cell), ...(hasVerdict(cell) ? [] : [NO_VERDICT])];
+
+function drawView({ q, check, status, on, differ }) {
+  const matches = (cell) => (!on || cell.vllm === on) && (!status || statusesOf(cell).includes(status));
+  const rows = data.rows.filter(
+    (row) =>
+      row.name.toLowerCase().includes(q.trim().toLowerCase()) &&
+      (!check || row.check === check) &&
+      row.cells.some(matches) &&
+      (!differ || row.cells.some((cell) => cell.status !== row.cells[0].status)),
   );
-}
-
-function fill(parent, button, items, step, elementOf) {
-  parent.replaceChildren();
-  button.onclick = () => {
-    const shown = parent.children.length;
-    parent.append(...items.slice(shown, shown + step).map(elementOf));
-    const left = items.length - parent.children.length;
-    button.hidden = left === 0;
-    button.textContent = `Show more (${left.toLocaleString("en")} left)`;
-  };
-  button.onclick();
-}
-
-function applyFilters() {
-  const rows = data.rows.filter(isShown);
-  const body = byId("grid").tBodies[0];
-  fill(body, byId("more-rows"), rows, Math.ceil(CELLS_A_PAGE / (data.releases.length + 3)), rowElement);
-  body.querySelector("a")?.setAttribute("tabindex", "0");
+  const releases = on ? [on] : data.releases;
+  byId("grid").classList.toggle("dense", releases.length > WORDED_COLUMNS);
+  drawColumns(["Combination", "Check", "vLLM releases tried"], releases);
+  drawRows(rows, Math.ceil(CELLS_A_PAGE / (releases.length + 3)), (row) => rowElement(row, releases));
   byId("count").textContent = `${rows.length.toLocaleString("en")} of ${plural(data.rows.length, "row")}`;
-  const shown = new Set(rows);
-  const causes = [...findings.values()].filter(
-    (finding) => finding.severity !== "note" && finding.cells.some((cell) => shown.has(cell.row)),
-  );
+
+  const shown = new Set(rows.flatMap((row) => row.cells.filter(matches)));
+  const causes = [...findings.values()].filter((one) => one.severity !== "note" && one.cells.some((cell) => shown.has(cell)));
   fill(byId("causes"), byId("more-causes"), causes, CAUSES_A_PAGE, causeElement);
-  if (!causes.length) byId("causes").append(make("p", { className: "faint" }, "No errors or warnings in these rows."));
-}
-
-// The grid is one stop for Tab, and the arrow keys move within it.
-function moveFocus(event) {
-  const [down, right] = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key] ?? [];
-  const start = event.target.closest("td");
-  if (down === undefined || !start || event.altKey) return;
-  event.preventDefault();
-  const rows = byId("grid").tBodies[0].rows;
-  let [row, column] = [start.parentElement.sectionRowIndex, start.cellIndex];
-  for (;;) {
-    [row, column] = [row + down, column + right];
-    if (row === rows.length && !byId("more-rows").hidden) byId("more-rows").onclick();
-    const place = rows[row]?.cells[column];
-    if (!place) return;
-    if (place.querySelector("a")) return place.querySelector("a").focus();
+  if (!causes.length) byId("causes").append(faint("No errors or warnings in these cells."));
+  const reasons = new Map();
+  for (const cell of [...shown].filter((one) => !hasVerdict(one))) {
+    const key = cell.status + cell.reason;
+    reasons.get(key)?.push(cell) ?? reasons.set(key, [cell]);
   }
+  fill(byId("reasons"), byId("more-reasons"), [...reasons.values()], CAUSES_A_PAGE, reasonElement);
+  byId("unjudged").hidden = !reasons.size;
+  byId("terms").replaceChildren(termsIn(byId("causes"), byId("reasons")));
 }
 
-function keepTabStop(event) {
-  byId("grid").querySelector("a[tabindex='0']")?.setAttribute("tabindex", "-1");
-  event.target.tabIndex = 0;
+function someOf(names) {
+  const distinct = [...new Set(names)];
+  return distinct.slice(0, 3).join("; ") + (distinct.length > 3 ? `; and ${distinct.length - 3} more` : "");
+}
+
+function reasonElement(alike) {
+  const [{ status, reason }] = alike;
+  const where = `${someOf(alike.map((cell) => cell.row.name))} · vLLM ${someOf(alike.map((cell) => cell.vllm))}`;
+  return make("article", { className: "cause" }, make("p", {}, badge(status, status), reason), faint(where));
 }
 
 // Findings
@@ -134,46 +100,42 @@ function titleOf(finding) {
 }
 
 function causeElement(finding) {
-  const rows = [...new Set(finding.cells.map((cell) => cell.row.name))];
-  const where = rows.slice(0, 3).join("; ") + (rows.length > 3 ? `; and ${rows.length - 3} more` : "");
+  const where = someOf(finding.cells.map((cell) => cell.row.name));
   return make(
     "article",
     { className: "cause" },
     make("h3", {}, titleOf(finding)),
     finding.error && make("p", {}, make("code", {}, finding.error)),
-    make("p", { className: "faint" }, `${finding.code} · layer ${finding.layer} · vLLM ${finding.releases} · ${where}`),
+    faint(`${finding.code} · layer ${finding.layer} · vLLM ${finding.releases} · ${where}`),
     finding.fix && make("p", {}, make("strong", {}, finding.fix.verified ? "Verified fix: " : "Untried fix: "), finding.fix.summary),
     make("a", { href: linkTo("finding", finding.id) }, "Evidence and reproduction"),
   );
 }
 
-function copyButton(text, label = "Copy") {
-  const button = make("button", { type: "button", ariaLive: "polite" }, label);
-  button.onclick = async () => {
-    const outcome = navigator.clipboard?.writeText(text) ?? Promise.reject();
-    button.textContent = await outcome.then(() => "Copied", () => "Select the text to copy it");
-    setTimeout(() => (button.textContent = label), 2000);
-  };
-  return button;
-}
-
-const block = (text, ...content) =>
-  text && make("div", { className: "block" }, make("pre", { tabIndex: 0 }, content.length ? content : text), copyButton(text));
-
 const section = (title, ...content) => (content.flat().some(Boolean) ? [make("h4", {}, title), ...content.flat()] : []);
 
 const folded = (title, text) => text && make("details", {}, make("summary", {}, title), block(text));
 
-const scriptParts = (script) => (script ? [block(script.command), folded("The script", script.text)] : []);
+// A script by itself, or an archive of one with the model's files.
+function scriptParts(offer) {
+  if (!offer) return [];
+  if (!offer.parts) return [make("p", {}, "It is not in this page. Run it in the results folder:"), block(offer.command)];
+  const text = () => offer.parts.map((number) => data.parts[number]).join("");
+  const download = make("button", { type: "button" }, `Download ${offer.name}`);
+  download.onclick = () => {
+    const content = offer.isArchive ? Uint8Array.from(atob(text()), (letter) => letter.charCodeAt(0)) : text();
+    make("a", { href: URL.createObjectURL(new Blob([content])), download: offer.name }).click();
+  };
+  const buttons = make("div", { className: "offer" }, download, !offer.isArchive && copyButton(text, "Copy the script"));
+  // It may be long, so it is laid out only once it is opened.
+  const script = make("details", {}, make("summary", {}, "The script"));
+  script.addEventListener("toggle", () => script.append(make("pre", { tabIndex: 0 }, text())), { once: true });
+  return [buttons, block(offer.command), !offer.isArchive && script];
+}
 
 function diffBlock(diff) {
   const lineOf = (line) => make("span", { className: { "+": "added", "-": "removed" }[line[0]] ?? "" }, `${line}\n`);
   return diff && block(diff, ...diff.split("\n").map(lineOf));
-}
-
-function factList(facts) {
-  const entries = Object.entries(facts).filter(([, text]) => text);
-  return make("dl", {}, entries.flatMap(([name, text]) => [make("dt", {}, name), make("dd", {}, text)]));
 }
 
 function fixParts(fix) {
@@ -191,18 +153,16 @@ function findingElement(finding) {
     "article",
     { className: "cause" },
     make("h3", {}, titleOf(finding)),
-    factList({ Code: finding.code, Layer: finding.layer, vLLM: finding.releases, At: finding.place }),
+    factList(Object.entries({ Code: finding.code, Layer: finding.layer, vLLM: finding.releases, At: finding.place })),
     section("Error", block(finding.error), folded("Traceback", finding.frames)),
     section("Smallest input", block(finding.input)),
     section("The model writes", block(finding.written)),
     section("The client gets", block(finding.reply)),
     section("Prompt, against the base's", diffBlock(finding.diff)),
     fixParts(finding.fix),
-    section("Reproduction, from the results folder", scriptParts(finding.repro)),
+    section("Reproduction", scriptParts(finding.repro)),
   );
 }
-
-// The panel follows the address, so whatever is open has a link.
 
 function panelFor(wanted) {
   const [cell, finding] = [cells.get(wanted.get("cell")), findings.get(wanted.get("finding"))];
@@ -215,22 +175,12 @@ function panelFor(wanted) {
   const status = cell.partial ? `pass (${cell.partial})` : cell.status;
   return [
     `${cell.row.name}: ${cell.row.check} on vLLM ${cell.vllm}`,
-    make("p", {}, badge(lookOf(cell), `${MARKS[lookOf(cell)][0]} ${status}`), cell.reason),
-    factList(cell.facts),
-    make("div", {}, fixParts(cell.fix)),
+    make("p", {}, badge(lookOf(cell), `${LOOKS[lookOf(cell)][0]} ${status}`), LOOKS[lookOf(cell)][2]),
+    make("p", {}, cell.reason),
+    factList(Object.entries(cell.facts)),
+    make("div", {}, cell.fix && [make("h3", {}, "What to change"), ...fixParts(cell.fix)]),
     ...cell.findings.map((id) => findingElement(findings.get(id))),
   ];
-}
-
-function followAddress() {
-  const panel = byId("panel");
-  const [title, ...content] = panelFor(new URLSearchParams(location.hash.slice(1))) ?? [];
-  if (title === undefined) return panel.close();
-  const close = make("button", { type: "button", autofocus: true, onclick: () => panel.close() }, "Close");
-  const heading = make("h2", { id: "panel-title" }, title);
-  panel.replaceChildren(make("header", {}, heading, copyButton(location.href, "Copy link"), close), ...content);
-  if (!panel.open) panel.showModal();
-  close.focus();
 }
 
 function start() {
@@ -239,32 +189,14 @@ function start() {
     ...data.answers.map((text) => make("p", {}, make("strong", {}, text))),
     make("p", {}, `${data.tally || "No cells"}.`),
   );
-  const grid = byId("grid");
-  grid.classList.toggle("dense", data.releases.length > WORDED_COLUMNS);
-  const headings = ["Combination", "Check", "vLLM releases tried"].map((text) => make("th", { scope: "col" }, text));
-  const releases = data.releases.map((text) => make("th", { scope: "col", className: "release" }, make("span", {}, text)));
-  grid.tHead.append(make("tr", {}, headings, releases));
-  const all = [...cells.values()];
-  const present = { check: data.rows.map((row) => row.check), status: all.map((cell) => cell.status) };
-  for (const [id, values] of Object.entries(present)) {
-    byId(id).append(...[...new Set(values)].sort().map((value) => make("option", { value }, value)));
-  }
-  const looks = new Set(all.map(lookOf));
-  const meanings = { partial: "partial pass", warning: "pass with a warning", expected: "expected failure", error: "error in the harness" };
-  for (const [look, [mark, word]] of Object.entries(MARKS)) {
-    if (looks.has(look)) byId("legend").append(badge(look, mark), `${meanings[look] ?? word}\u2003`);
-  }
-  byId("legend").append("Arrow keys move between cells, and Enter opens one.");
+  const statuses = new Set([...cells.values()].flatMap(statusesOf));
+  addOptions(byId("check"), [...new Set(data.rows.map((row) => row.check))].sort().map((check) => [check]));
+  addOptions(byId("status"), [...Object.keys(LOOKS), NO_VERDICT].filter((one) => statuses.has(one)).map((one) => [one]));
+  addOptions(byId("on"), data.releases.map((release) => [release]));
+  drawLegend(Object.fromEntries(Object.entries(LOOKS).filter(([look]) => statuses.has(look))));
   byId("pins").append(make("ul", {}, data.pins.map((text) => make("li", {}, text))));
   byId("pins").hidden = !data.pins.length;
-  byId("filters").oninput = applyFilters;
-  byId("filters").onsubmit = (event) => event.preventDefault();
-  grid.addEventListener("keydown", moveFocus);
-  grid.addEventListener("focusin", keepTabStop);
-  byId("panel").onclose = () => byId("panel").open || history.replaceState(null, "", location.href.split("#")[0]);
-  addEventListener("hashchange", followAddress);
-  applyFilters();
-  followAddress();
+  followAddress(["cell", "finding"], drawView, panelFor);
 }
 
 start();

@@ -174,7 +174,7 @@ class Layout:
             tensors = {name: ("F32", shape) for name, shape in self.stand_in.shapes.items()}
             copies["tensors.json"] = cache.section("index") / f"tensors-{digest(tensors)}.json"
             write_atomically(copies["tensors.json"], json.dumps(tensors))
-            code += 'tensors = json.loads(Path(__file__).with_name("tensors.json").read_bytes())\n'
+            code += 'tensors = json.loads((BESIDE / "tensors.json").read_bytes())\n'
             code += 'write_safetensors(folder / "model.safetensors", tensors)\n'
         return code
 
@@ -212,5 +212,5 @@ def _with_weights(name: str, weights: Weights, copies: dict[str, Path]) -> str:
     code = f"{name} = new_folder()\n"
     if weights.remote:
         copies[f"{name}-ranges.json"] = weights.remote.record
-        code += f'write_fetched_ranges(Path(__file__).with_name("{name}-ranges.json"), {name})\n'
+        code += f'write_fetched_ranges(BESIDE / "{name}-ranges.json", {name})\n'
     return f"{code}link_files({source}, {name}, {literal(written)})\n"

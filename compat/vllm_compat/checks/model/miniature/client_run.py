@@ -1,5 +1,6 @@
 """Put a trial's model to a client, record what came of it, and write the script that does so again."""
 
+import importlib.util
 import itertools
 import json
 import tempfile
@@ -70,7 +71,9 @@ class ClientRun:
         script.add(f"os.environ.update({literal(variables)})", "end_when_the_engine_dies()")
         driver, path = self.runnable.driver, self.runnable.path
         if driver:
-            script.copies["client_driver.py"] = driver.file
+            script.texts["client_driver.py"] = importlib.util.decode_source(
+                driver.file.read_bytes()
+            )
             if path:
                 script.add(
                     "sys.dont_write_bytecode = True", f"sys.path.insert(0, {str(path.parent)!r})"

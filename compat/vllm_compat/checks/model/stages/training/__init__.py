@@ -183,7 +183,7 @@ def _script(
     template = serving.arguments["template"]
     if template is not None:
         name = changes.TRAINED if changes.is_ours(subject.cell.template) else "served.jinja"
-        script.texts[name], template = template, f"(BESIDE / {name!r}).read_text('utf-8')"
+        script.texts[name], template = template, f"(PACKED / {name!r}).read_text('utf-8')"
     request = f"{{**request, **{literal(serving.arguments['request'])}}}"
     training = trainer.library.in_script(
         script, trainer.encoding([], ANSWERS[:1]), requests="requests"
