@@ -18,7 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # These hold measurements, which have commands of their own in benchmarks/.
-MEASURED = ("performance.md", "architectures.md")
+MEASURED = ("performance.md", "architectures.md", "environments.md")
 PAGES = [
     "README.md",
     *(f"docs/{p.name}" for p in sorted(ROOT.glob("docs/*.md")) if p.name not in MEASURED),

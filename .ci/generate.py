@@ -8,9 +8,12 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import tomli
+
 from vllm_compat.checks import blame
 from vllm_compat.checks.model.blame import card, client, engine
 from vllm_compat.checks.registry import CHECKS, CODES
+from vllm_compat.report import html
 
 
 def rule_rows(rules: Iterable[Callable[..., object]]) -> list[str]:
@@ -39,7 +42,10 @@ def generated(root: Path) -> dict[Path, str]:
     for what, names in (("Checks to run.", CHECKS), ("A finding code.", CODES)):
         start = f'"description": "{what}", "examples": '
         text = re.sub(rf"{re.escape(start)}\[.*?\]", start + json.dumps(list(names)), text)
+    glossary, tables = root / "docs/glossary.md", tomli.loads(html.TERMS.read_text()).values()
+    terms = sorted(f"| {term} | {text} |\n" for table in tables for term, text in table.items())
     return {
+        glossary: with_rows(glossary.read_text(), "| term |", terms),
         results: with_rows(results.read_text(), "| `code` |", codes),
         verdicts: with_rows(rules, "| client rule", rule_rows(for_clients)),
         schema: text,

@@ -3,6 +3,8 @@
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,3 +33,10 @@ def test_what_follows_from_the_code_is_up_to_date():
     """Run .ci/generate.py if this fails."""
     for path, content in runpy.run_path(ROOT / ".ci/generate.py")["generated"](ROOT).items():
         assert path.read_text() == content, path
+
+
+def test_the_manual_builds_offline_with_every_page_in_its_menu(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path]
+    built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    assert not re.search(r"""<(script|link)[^>]*=.https?:""", (tmp_path / "index.html").read_text())

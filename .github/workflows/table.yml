@@ -1,4 +1,4 @@
-# Records new releases in the shipped table each week, and publishes the table to GitHub Pages.
+# Records new releases in the shipped table each week, and publishes the table and the manual to GitHub Pages.
 name: table
 
 on:
@@ -7,7 +7,7 @@ on:
   workflow_dispatch:
   push:
     branches: [main]
-    paths: ["compat/vllm_compat/table/**"]
+    paths: ["compat/vllm_compat/table/**", "compat/vllm_compat/report/**", "docs/**", "mkdocs.yml"]
 
 permissions:
   contents: read
@@ -83,7 +83,8 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: pip install --quiet .
+      - run: pip install --quiet ".[docs]"
+      - run: mkdocs build
       - run: python -m vllm_compat.table site site
       - uses: actions/upload-pages-artifact@v5
         with:
