@@ -94,7 +94,7 @@ def test_a_known_fault_comes_with_its_fix(lookup):
         ('{"architectures": []}', "names no 'architectures'"),
         ("my-model", "is called"),
         ("--owls", "as recorded on"),
-        ("", "is called ''"),
+        ("", "is empty"),
         ("x" * 5000, "at most 1000 characters"),
         ("./no/such/folder", "does not exist"),
         ("\x1b[2J", "is called"),

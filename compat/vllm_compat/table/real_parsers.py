@@ -63,10 +63,22 @@ def _successors(table: Table, release: str, parser: Parser) -> Iterator[tuple[st
             is_switch = default in ("true", "false") or name.startswith("--no-")
             old = Option(name, () if is_switch else (ANY_VALUE,))
             if kind == FLAG:
-                new = successors.for_flag(parser, old, successors.Leads(notices), set())
+                found = _for_flag(parser, old, notices)
             else:
-                new = successors.for_variable(parser, name, ANY_VALUE, notices)
-            if new:
-                yield name, " ".join(word for word in new.typed if word != ANY_VALUE)
+                found = [*filter(None, [successors.for_variable(parser, name, ANY_VALUE, notices)])]
+            if found:
+                words = (" ".join(word for word in new.typed if word != ANY_VALUE) for new in found)
+                yield name, " or ".join(words)
             elif successors.is_needless(old, notices, set()):
                 yield name, NOT_NEEDED
+
+
+def _for_flag(parser: Parser, old: Option, notices: list[str]) -> list[Option]:
+    """Return every successor, since which one fits may depend on the value."""
+    found: list[Option] = []
+    leads = successors.Leads(notices)
+    while new := successors.for_flag(parser, old, leads, {one.name for one in found}):
+        if new in found:
+            break
+        found.append(new)
+    return found

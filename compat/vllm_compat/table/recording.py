@@ -85,8 +85,15 @@ def add_field_successors(table: Table, release: str) -> None:
         for kind in (REQUEST_FIELD, REPLY_FIELD):
             declared = table.names_of(kind, release)
             for name in table.names_of(kind, before) - declared:
-                if new := advice.field_successor(name, declared):
+                if _is_deprecated(before, name) and (new := advice.field_successor(name, declared)):
                     table.successors[name] = new
+
+
+def _is_deprecated(release: str, field: str) -> bool:
+    """Without a notice beside the field, another field only happens to share a word with it."""
+    tree, notice = release_tree(release), rf"(?is)\b{field}\b.{{0,300}}deprecated".encode()
+    files = filter(fields.PROTOCOL_FILES.fullmatch, tree.names)
+    return any(re.search(notice, tree.read(path)) for path in files)
 
 
 def ask_parsers(table: Table, say: Say) -> Iterator[str]:

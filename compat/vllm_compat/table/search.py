@@ -44,13 +44,15 @@ def every(table: Table) -> list[Match]:
 
 def find(table: Table, text: str) -> list[Match]:
     text, known = text.strip(), every(table)
+    if not text:
+        raise UsageError("There is nothing to look up: the name or the input is empty.")
     if pasted := re.search(r'"architectures"\s*:\s*\[(.*?)\]', text, re.DOTALL):
         config = {"architectures": re.findall(r'"(\w+)"', pasted[1])}
         return [_of_config(table, known, config, None)]
     if len(text) > MAX_NAME:
         raise UsageError(f"A name has at most {MAX_NAME} characters, and a config 'architectures'.")
     path = Path(os.path.expanduser(text))
-    if text and os.path.exists(path / "config.json"):
+    if os.path.exists(path / "config.json"):
         return [_of_model(table, known, text)]
     word, model = re.findall(WORD, text)[0], "".join(re.findall(MODEL, text))
     is_path = text.startswith((".", "/", "~")) or "/" in re.split(r"[\s=]", text)[0]
@@ -58,7 +60,7 @@ def find(table: Table, text: str) -> list[Match]:
     # A word in another case than a parser's, as Qwen3 is, may also be a family of models.
     if named and (model != word or any(m.name == word or "parser" not in m.kind for m in named)):
         return named
-    if (text and os.path.exists(path) and not named) or (is_path and not model):
+    if (os.path.exists(path) and not named) or (is_path and not model):
         return [_of_model(table, known, text)]
     if "/" in model:
         return _of_hub_id(table, known, model)
