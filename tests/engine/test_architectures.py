@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+from vllm_compat_worker.weights.hollow import write_safetensors
+
 # No default config of these runs as it is: they need stand-ins, completing or an option.
 EXPECTED = {
     "DeepseekV3ForCausalLM": "pass",  # Latent attention, and experts with a routing bias.
@@ -110,6 +112,29 @@ def test_a_model_that_transformers_lacks_passes_only_in_part_and_only_if_it_runs
     assert broken.results["cells"][0]["status"] == "untested"
 
 
+def test_the_weights_of_a_model_that_transformers_lacks_must_load(compat, checkpoint):
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes |= {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 49152}
+    skips = {**{f"bskcn_{n}": [] for n in range(1, 5)}, "bskcn_tv": [0.9, 0.8]}
+    parts = [f"self_attn.{x}_proj" for x in "qkvo"] + [
+        f"mlp.{x}_proj" for x in ("up", "gate", "down")
+    ]
+    shapes = {f"model.layers.0.{part}": [128, 128] for part in parts}
+    shapes |= {f"model.layers.0.{x}_layernorm": [128] for x in ("input", "post_attention")}
+    shapes |= {"model.norm": [128], "model.embed_tokens": [49152, 128], "lm_head": [49152, 128]}
+    models = []
+    for left_out in (None, "model.layers.0.mlp.up_proj"):
+        folder = checkpoint("SolarForCausalLM", model_type="llama", **sizes, **skips)
+        tensors = {
+            f"{name}.weight": ("BF16", shape) for name, shape in shapes.items() if name != left_out
+        }
+        write_safetensors(folder / "model.safetensors", tensors)
+        models.append(f"--model={folder}")
+    whole, lacking = compat("run", *models, "--vllm=0.8.5", "--check=load").results["cells"]
+    assert (whole["status"], lacking["status"]) == ("pass", "fail"), whole["reason"]
+    assert {"full-size-load", "uncompared-run"} <= {*whole["covered"]}
+
+
 def test_two_faults_of_an_old_release_are_told_by_their_causes(compat):
     """0.5.3 scales the rotations of any config with 131,072 positions, as if it were Llama 3.1's."""
     models = ["--model=arch:MistralForCausalLM", "--model=arch:JambaForCausalLM"]
@@ -132,3 +157,10 @@ def test_a_model_that_imports_a_kernel_compiler_runs_in_a_light_environment(comp
     run = compat("run", "--model=arch:KimiLinearForCausalLM", "--vllm", newest, "--check=load")
     (cell,) = run.results["cells"]
     assert (cell["status"], "arithmetic" in cell["covered"]) == ("pass", True), cell["reason"]
+
+
+@pytest.mark.thorough
+def test_one_turned_choice_of_experts_does_not_hide_a_fault_of_rope(compat):
+    """0.11.0 does not read YaRN's `truncate`."""
+    run = compat("run", "--model=arch:GptOssForCausalLM", "--vllm=0.11.0", "--check=load")
+    assert "at positions up to" in run.cell()["reason"]

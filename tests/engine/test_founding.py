@@ -65,7 +65,7 @@ def test_uv_starts_a_reproduction_from_its_own_pins(run, tmp_path):
 @pytest.mark.parametrize("matrix", ["founding", "quickstart"])
 def test_every_reproduction_runs_as_it_is_taken_from_the_page(run, compat, visit, tmp_path, matrix):
     run = run if matrix == "founding" else compat("run", matrix, "--device=cpu", fresh=False)
-    findings = [finding for finding in run.results["findings"].values() if finding["repro"]]
+    findings = [finding for finding in run.results["findings"] if finding["repro"]]
     assert findings
     for finding in findings:
         (empty := tmp_path / finding["id"]).mkdir()

@@ -96,11 +96,12 @@ def test_what_cannot_be_compared_is_not_counted_as_covered(old):
     assert gap["reason"].startswith("Rope at long positions was not compared")
 
 
-def test_without_a_class_to_compare_with_the_cell_says_what_held(old):
+def test_without_a_class_to_compare_with_the_pass_is_partial(old):
     cell = old.cell(model="no-class")
-    assert (cell["status"], cell["covered"]) == ("untested", ["config", "engine-run"])
-    assert "What held: the configuration at its own length" in cell["reason"]
-    assert "--trust-remote-code" in cell["reason"]
+    gaps = {gap["name"]: gap["reason"] for gap in cell["not_covered"]}
+    assert (cell["status"], "uncompared-run" in cell["covered"]) == ("pass", True)
+    assert {"arithmetic", "long-context"} <= gaps.keys() - {*cell["covered"]}
+    assert "--trust-remote-code" in gaps["arithmetic"]
 
 
 @thorough

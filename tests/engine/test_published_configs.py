@@ -15,6 +15,6 @@ def test_most_have_a_verdict_and_none_an_error(compat, tmp_path, newest):
     assert not counts["error"]
     assert counts["pass"] + counts["fail"] + counts["unsupported"] >= 75
     for cell in cells:
-        assert cell["status"] != "pass" or "arithmetic" in cell["covered"]
+        assert cell["status"] != "pass" or {"arithmetic", "uncompared-run"} & {*cell["covered"]}
         for finding in run.findings(cell, severity="error"):
             run.assert_reproduces(finding)

@@ -14,7 +14,7 @@ from vllm_compat.core.errors import NoUsableGpu, Untested
 from vllm_compat.inputs.models import Model
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
-from vllm_compat_worker.comparing import generation_gap
+from vllm_compat_worker.comparing import generation_gap, largest_gap
 from ..answers import Answer, Gap, Held, NotApplicable, Note
 from ..blame.engine import cpu_only_refusal
 from ..miniature import long_runs
@@ -199,6 +199,10 @@ def _compare(job: Job, found: Measure) -> Measure:
     with Attempt() as attempt:
         expected = compute("float32")
         gap, rounding = generation_gap(answers, expected), rounding_at(run.reach)
+        if run.kind == "control" and trial.files.has_experts:
+            # A slight fault may turn one close choice of experts. Unequal spreading moves every step.
+            steps = zip(answers[0]["values"], expected[0], strict=True)
+            gap = sorted(largest_gap(*step) for step in steps)[-2]
         allowed = tolerance(trial, gap - rounding, expected, compute) + rounding
     if attempt.crash:
         return replace(found, obstacle=f"transformers gives no answer ({attempt.crash})")
