@@ -131,7 +131,8 @@ def test_the_weights_of_a_model_that_transformers_lacks_must_load(compat, checkp
         write_safetensors(folder / "model.safetensors", tensors)
         models.append(f"--model={folder}")
     whole, lacking = compat("run", *models, "--vllm=0.8.5", "--check=load").results["cells"]
-    assert (whole["status"], lacking["status"]) == ("pass", "fail"), whole["reason"]
+    assert (whole["status"], lacking["status"]) == ("pass", "untested"), whole["reason"]
+    assert "in doubt" in lacking["reason"]
     assert {"full-size-load", "uncompared-run"} <= {*whole["covered"]}
 
 

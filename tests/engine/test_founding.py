@@ -70,7 +70,8 @@ def test_every_reproduction_runs_as_it_is_taken_from_the_page(run, compat, visit
     for finding in findings:
         (empty := tmp_path / finding["id"]).mkdir()
         script = download_reproduction(visit(run.out), finding, empty)
-        run.assert_reproduces({**finding, "repro": script})
+        ran = run.reproduce({**finding, "repro": script})
+        assert (ran.returncode, finding["error"] in ran.stderr) == (1, True), ran.stderr
 
 
 @pytest.mark.parametrize("name", ["format-1.json", "cacb495"])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from vllm_compat.checks.fault import Fault
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Untested
 from vllm_compat_worker.comparing import flatten
@@ -37,5 +38,8 @@ def judge(subject: Subject) -> Iterator[Answer]:
         yield Held(name="full-size-build")
     elif not held_in(subject.answers["full-size-load"]):
         raise Untested(f"A miniature runs, and its weights were not loaded. {unchecked}")
+    elif any(isinstance(answer, Fault) for answer in subject.answers["full-size-load"]):
+        # A tensor that is missing or left over is only a warning where transformers cannot confirm it.
+        raise Untested(f"A miniature runs, and the load of its weights is in doubt. {unchecked}")
     yield Held("The engine runs, and nothing checks its results.", name="uncompared-run")
     yield Gap(unchecked)
