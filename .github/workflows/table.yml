@@ -31,6 +31,8 @@ jobs:
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /usr/local/.ghcup /opt/hostedtoolcache/CodeQL
       - run: pip install --quiet --editable .
       - run: python -m vllm_compat.table record
+        env:
+          VLLM_COMPAT_CACHE_GB: "25"
       - uses: actions/upload-artifact@v7
         with:
           name: table

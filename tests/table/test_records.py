@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from vllm_compat.core.errors import HarnessError
 from vllm_compat.core.results import CellResult, Finding, Results
 from vllm_compat.table import answers, recording, records, verdicts
 from vllm_compat.table.search import Match
@@ -67,3 +68,14 @@ def test_our_own_trouble_and_changed_configs_are_not_recorded():
 def test_only_newer_series_are_run(table, monkeypatch):
     monkeypatch.setattr(recording.selection, "select", lambda *_: ["0.3", "0.5", "0.6.1", "0.7"])
     assert recording.not_yet_run(table) == ["0.6.1", "0.7"]
+
+
+def test_a_parser_that_cannot_be_asked_does_not_stop_the_others(table, monkeypatch):
+    def record(table, release, context):
+        if release == "0.6":
+            raise HarnessError("It cannot be installed.")
+
+    table.releases, said = ["0.5", "0.6", "0.7"], []
+    monkeypatch.setattr(recording.real_parsers, "record", record)
+    assert list(recording.ask_parsers(table, said.append)) == ["0.7"]
+    assert "vLLM 0.6: It cannot be installed." in said

@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from vllm_compat.checks.context import Context
+from vllm_compat.core.errors import NoVerdict
 from vllm_compat.core.results import Results
 from vllm_compat.core.settings import Settings
 from vllm_compat.inputs import advice, architectures, parsers, server_options
@@ -100,9 +101,13 @@ def ask_parsers(table: Table, say: Say) -> Iterator[str]:
     """Record the flags of each release whose parser was not yet asked, and yield it."""
     for release in real_parsers.not_yet_asked(table):
         say(f"vLLM {release}: asking its parser")
-        with contextlib.closing(Context(Settings(), "cpu", say)) as context:
-            real_parsers.record(table, release, context)
-        yield release
+        try:
+            with contextlib.closing(Context(Settings(), "cpu", say)) as context:
+                real_parsers.record(table, release, context)
+        except NoVerdict as stop:  # Its flags stay those of its source, and the answers say so.
+            say(f"vLLM {release}: {stop}")
+        else:
+            yield release
 
 
 def not_yet_run(table: Table) -> list[str]:

@@ -103,7 +103,8 @@ def release_default_config(failure: TrialFailure) -> NoVerdict | None:
     """The config is the release's own default or a relative's, which may not make a whole model."""
     if failure.trial.files.full_config.get(protocol.STAND_IN_CONFIG):
         return Untested(
-            f"A config that stands in for its own does not run ({failure.crash}); name a checkpoint."
+            f"transformers has no config for it, and a made-up one does not run ({failure.crash}); "
+            "name a checkpoint."
         )
     return None
 
