@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from vllm_compat.core.results import PACKED_FILE
+
 MARKERS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 MAX_LINES = 60
 QUICK = """
@@ -221,7 +223,8 @@ def test_each_code_has_a_short_reproduction(quick, own, code):
     run = own if code == "tools.crash" else quick
     finding = next(f for f in run.results["findings"] if f["code"] == code)
     run.assert_reproduces(finding)
-    assert len((run.out / finding["repro"]).read_text().splitlines()) <= MAX_LINES
+    own, _, _ = (run.out / finding["repro"]).read_text().partition(PACKED_FILE)
+    assert len(own.splitlines()) <= MAX_LINES
 
 
 @pytest.mark.thorough

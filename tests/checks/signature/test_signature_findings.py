@@ -3,11 +3,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from signature_kit import NEW, OLD, errors, outcomes, release_files
 
+from vllm_compat.checks.packing import packed
 from vllm_compat.core.errors import Untested
 
 ENGINES = """
@@ -144,12 +144,10 @@ def test_a_reproduction_fails_with_the_fault_and_passes_without(source, tmp_path
     ran = {}
     for version in (OLD, NEW):
         files = {name: text.decode() for name, text in release_files(version).items()}
-        files.update({name: Path(path).read_text() for name, path in outcome.copies.items()})
         # The made-up release needs no stand-ins, as on a machine with a GPU.
-        files.update(
-            {name: "card_here = lambda: [9, 1]" for name in files if name.endswith("/machine.py")}
-        )
-        for name, text in {**files, **STUBS, **outcome.files}.items():
+        with_card = packed({"vllm_compat_worker/machine.py": b"card_here = lambda: [9, 1]"})
+        files[finding.repro] = outcome.files[finding.repro] + with_card
+        for name, text in {**files, **STUBS}.items():
             path = tmp_path / version / name
             path.parent.mkdir(parents=True, exist_ok=True)
             # `default` is newer than some of the Pythons that run these tests.
