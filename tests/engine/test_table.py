@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from vllm_compat.checks.context import Context
 from vllm_compat.checks.serve.parser import Parser
 from vllm_compat.core import cache
+from vllm_compat.core.settings import Settings
 from vllm_compat.runtime.environments import building
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.workers import Worker
@@ -69,8 +71,17 @@ def test_every_kind_of_row_holds_on_the_real_release(release, job):
             count = min(len(names), 5 if kind == records.VARIABLE else 100)
             sample = random.Random(0).sample(sorted(names), count)
             assert [name for name in sample if is_there[kind](name) != expected] == [], kind
-    defaults = job.call(protocol.describe_defaults(protocol.SERVE))
-    assert {flag: json.loads(v) for flag, v in table.defaults_of(release).items()} == defaults
+
+
+def test_the_recorded_defaults_are_the_real_ones_without_those_drawn_at_random(release):
+    table = records.load()
+    if release not in table.parsed:
+        pytest.skip(f"The table does not have vLLM {release} yet")
+    recorded = table.defaults_of(release)
+    with contextlib.closing(Context(Settings(), "cpu", print)) as context:
+        real_parsers.record(table, release, context)
+    assert table.defaults_of(release) == recorded
+    assert len(recorded) > 50
 
 
 def test_a_recorded_cell_is_held_against_a_fresh_run(tmp_path):

@@ -7,6 +7,7 @@ from packaging.version import Version
 
 from vllm_compat.checks.context import Context
 from vllm_compat.checks.serve import successors
+from vllm_compat.checks.serve.defaults import steady
 from vllm_compat.checks.serve.parser import Parser, job_in
 from vllm_compat.inputs import server_options
 from vllm_compat.inputs.deployments.options import Option
@@ -26,12 +27,13 @@ def not_yet_asked(table: Table) -> list[str]:
 
 def record(table: Table, release: str, context: Context) -> None:
     """Install the release, and put what its parser says in the place of what its source showed."""
-    with job_in(context.workspace(Request(release))) as job:
+    workspace = context.workspace(Request(release))
+    defaults = steady(workspace, protocol.SERVE)
+    with job_in(workspace) as job:
         parser = Parser(job, protocol.SERVE)
         entries = parser, Parser(job, protocol.MODULE)
         flags = [flags_of(entry, table.names[FLAG]) for entry in entries if entry.exists]
         table.set_names(FLAG, release, set().union(*flags))
-        defaults = job.call(protocol.describe_defaults(protocol.SERVE))
         for flag in {*table.defaults, *defaults}:
             values = [json.dumps(defaults[flag])] if flag in defaults else []
             place_release(table.defaults.setdefault(flag, {}), release, values)

@@ -16,7 +16,7 @@ REPLY = r"\w*(Response(Data|\w*Choice)?|Message|UsageInfo|ErrorInfo|Result)"
 found = {"request": set(), "reply": set()}
 for path in root.glob("entrypoints/**/*.py"):
     name = ".".join(path.relative_to(root.parent).with_suffix("").parts)
-    if "protocol" in name and "anthropic" not in name:
+    if "protocol" in name and not re.search("anthropic|cohere", name):  # Other makers' APIs.
         module = importlib.import_module(name.removesuffix(".__init__"))
         for title, member in vars(module).items():
             for kind, pattern in (("request", REQUEST), ("reply", REPLY)):

@@ -2,6 +2,7 @@
 
 from vllm_compat.checks import blame
 from vllm_compat.checks.context import Context
+from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core import cache
 from vllm_compat.core.errors import Killed, NoVerdict, Unsupported
 from vllm_compat.core.files import digest
@@ -17,6 +18,15 @@ from .review import Review
 OUR_BUGS = [blame.name_of(rule) for rule in (blame.worker_bug, blame.stand_in_bug)]
 
 
+def steady(workspace: Workspace, entry: str) -> Json:
+    """Return the defaults on which two processes agree, since some are drawn at random."""
+    answers = []
+    for _ in range(2):
+        with job_in(workspace) as job:
+            answers.append(job.call(protocol.describe_defaults(entry)))
+    return {flag: value for flag, value in answers[0].items() if answers[1].get(flag) == value}
+
+
 def of(request: Request, context: Context) -> Json | NoVerdict:
     """Return a release's defaults by flag, or why it cannot be asked. A bug of ours is raised."""
 
@@ -28,7 +38,7 @@ def of(request: Request, context: Context) -> Json | NoVerdict:
                 entries = (e for e in (SERVE, MODULE) if job.call(protocol.describe_flags(e)))
                 if (entry := next(entries, None)) is None:
                     raise Unsupported(f"vLLM {request.vllm} has no server.")
-                found = job.call(protocol.describe_defaults(entry))
+            found = steady(context.workspace(request), entry)
             cache.store("verdicts", key, found)
         return found
 

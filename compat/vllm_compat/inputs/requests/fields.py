@@ -76,7 +76,7 @@ def fields_in(tree: SourceTree) -> Iterator[str]:
             yield from (
                 f"{endpoint} {name} {value}" for name, value in dict(declared(node)).items()
             )
-        if REPLY_CLASS.fullmatch(title):
+        if REPLY_CLASS.fullmatch(title) and node.bases:  # One without a base is never sent.
             yield from (f"reply {name} None" for name, _ in declared(node))
 
 
