@@ -55,7 +55,7 @@ def having(table: Table, match: Match) -> list[str]:
     return table.names[match.kind].get(match.name, [])
 
 
-def unknown(table: Table, match: Match) -> list[str]:
+def not_recorded(table: Table, match: Match) -> list[str]:
     """Return the releases that may have a `--no-` form, which only a real parser shows."""
     switch = table.names[FLAG].get(match.name.replace("--no-", "--", 1), [])
     known = {*table.parsed, *having(table, match)}
@@ -68,7 +68,7 @@ def presence(table: Table, match: Match) -> list[Line]:
     is_architecture = match.kind == ARCHITECTURE
     has, lacks = ("registered", "unregistered") if is_architecture else ("in", "not in")
     lines = [Line(has, as_ranges(present, releases) or "none")]
-    unsure = unknown(table, match)
+    unsure = not_recorded(table, match)
     if present and (absent := {*releases} - {*present, *unsure}):
         lines.append(Line(lacks, as_ranges(absent, releases)))
     lines += [Line("not recorded", as_ranges(unsure, releases))] * bool(unsure)
@@ -115,7 +115,7 @@ def about_model(table: Table, match: Match) -> list[Line]:
         lines.append(Line("match", sentence.format(model=match.model, example=match.example)))
     lines += [Line("", match.why_unread)] * bool(match.why_unread)
     lines += [Line("first release", release) for release in having(table, match)[:1]]
-    if least := least_releases(table).get(match.model.lower().rpartition("/")[2]):
+    if least := least_releases(table).get(families.bare_name(match.model)):
         lines.append(Line("its recipe", OF_MODEL["least"].format(release=least)))
     recipes = parser_flags(table)
     text = OF_MODEL["none"]
@@ -127,7 +127,7 @@ def about_model(table: Table, match: Match) -> list[Line]:
 def least_releases(table: Table) -> dict[str, str]:
     """Return the release that each recipe asks for, by the model's lower-case name."""
     asking = {model: one.least_release for model, one in table.models.items() if one.least_release}
-    return {model.lower().rpartition("/")[2]: release for model, release in asking.items()}
+    return {families.bare_name(model): release for model, release in asking.items()}
 
 
 def parser_flags(table: Table) -> dict[str, str]:

@@ -50,7 +50,7 @@ def _only(table: Table, one: str, other: str, with_successors: bool = True) -> I
         rest = []
         for name in sorted(names, key=lambda name: (name.lower(), name)):
             is_negation = name.startswith("--no-") and f"--{name[5:]}" in names
-            if is_negation or other in answers.unknown(table, Match(kind, name)):
+            if is_negation or other in answers.not_recorded(table, Match(kind, name)):
                 continue
             if with_successors and (new := answers.successor(table, Match(kind, name), other)):
                 yield Line(kind, f"{name} -> {new}")

@@ -54,9 +54,14 @@ class Name:
         return next((float(part) for part in later if not part.isalpha()), 1.0)
 
 
+def bare_name(model: str) -> str:
+    """Return a name or a hub id in lower case, without its owner."""
+    return model.lower().rpartition("/")[2]
+
+
 def taken_apart(model: str, families: Collection[str] = ()) -> Name:
     """Return the parts of a name or a hub id. A word that ends in one of `families` counts as it."""
-    text = model.lower().rpartition("/")[2]
+    text = bare_name(model)
     for pattern, replacement in REWRITES:
         text = re.sub(pattern, replacement, text)
     parts = [part for part in re.findall(PART, re.sub(SIZE, " ", text)) if part not in IDLE]
@@ -97,7 +102,7 @@ def closest_recipe(model: str, recipes: Collection[str]) -> list[str]:
 
     Parsers change between versions and variants where the architecture does not.
     """
-    name = model.lower().rpartition("/")[2]
+    name = bare_name(model)
     parts = taken_apart(name).parts
     alike = [one for one in recipes if parts and taken_apart(one).parts == parts]
     return sorted(alike, key=lambda one: (not one.lower().endswith(f"/{name}"), len(one)))[:1]

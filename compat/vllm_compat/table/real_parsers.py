@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from vllm_compat.checks.context import Context
 from vllm_compat.checks.serve import successors
-from vllm_compat.checks.serve.defaults import steady
+from vllm_compat.checks.serve.defaults import fixed_defaults
 from vllm_compat.checks.serve.parser import Parser, job_in
 from vllm_compat.inputs import server_options
 from vllm_compat.inputs.deployments.options import Option
@@ -15,7 +15,7 @@ from vllm_compat.runtime.environments.environment import Request
 from vllm_compat_worker import protocol
 from .records import FLAG, NOT_NEEDED, VARIABLE, Table, place_release
 
-# No earlier release starts without a GPU, and none has `vllm serve`.
+# The first release that has run on the CPU path.
 FIRST = Version("0.5.3")
 # A value that is not known: see `words.UNKNOWN`.
 ANY_VALUE = "\U000f0000"
@@ -28,7 +28,7 @@ def not_yet_asked(table: Table) -> list[str]:
 def record(table: Table, release: str, context: Context) -> None:
     """Install the release, and put what its parser says in the place of what its source showed."""
     workspace = context.workspace(Request(release))
-    defaults = steady(workspace, protocol.SERVE)
+    defaults = fixed_defaults(workspace, protocol.SERVE)
     with job_in(workspace) as job:
         parser = Parser(job, protocol.SERVE)
         entries = parser, Parser(job, protocol.MODULE)

@@ -89,9 +89,7 @@ def _named(known: list[Match], word: str) -> list[Match]:
 def by_name(table: Table, model: str) -> list[Match]:
     """Return the architectures under which vLLM lists the model, or else a guess."""
     examples = families.examples(table)
-    same = [
-        e for e in examples if "/" in e and model.lower() in (e.lower(), e.lower().split("/")[1])
-    ]
+    same = [e for e in examples if "/" in e and model.lower() in (e.lower(), families.bare_name(e))]
     found: dict[str, Match] = {}
     for example in same or families.most_like(model, examples):
         for name in examples[example]:

@@ -78,7 +78,7 @@ def _entry(table: Table, match: Match) -> dict[str, Any]:
         "kind": match.kind,
         "name": match.name,
         "isNegation": match.name.startswith("--no-") and f"--{match.name[5:]}" in table.names[FLAG],
-        "has": presence(answers.having(table, match), answers.unknown(table, match)),
+        "has": presence(answers.having(table, match), answers.not_recorded(table, match)),
         "lines": pairs(answers.presence(table, match)),
         "ran": [pair for pair in ran if pair[0] in answers.LABELS.values()],
         "verdicts": {v: [one.status, pairs(answers.details(one))] for v, one in verdicts.items()},

@@ -18,7 +18,7 @@ from .review import Review
 OUR_BUGS = [blame.name_of(rule) for rule in (blame.worker_bug, blame.stand_in_bug)]
 
 
-def steady(workspace: Workspace, entry: str) -> Json:
+def fixed_defaults(workspace: Workspace, entry: str) -> Json:
     """Return the defaults on which two processes agree, since some are drawn at random."""
     answers = []
     for _ in range(2):
@@ -38,7 +38,7 @@ def of(request: Request, context: Context) -> Json | NoVerdict:
                 entries = (e for e in (SERVE, MODULE) if job.call(protocol.describe_flags(e)))
                 if (entry := next(entries, None)) is None:
                     raise Unsupported(f"vLLM {request.vllm} has no server.")
-            found = steady(context.workspace(request), entry)
+            found = fixed_defaults(context.workspace(request), entry)
             cache.store("verdicts", key, found)
         return found
 
