@@ -14,7 +14,7 @@ from unittest import mock
 
 from vllm_compat.checks.context import Context
 from vllm_compat.checks.model import pipeline
-from vllm_compat.checks.model.miniature import trial
+from vllm_compat.checks.model.miniature import running
 from vllm_compat.checks.model.verdict import verdict
 from vllm_compat.core.settings import Settings
 from vllm_compat.matrix.cells import Cell
@@ -38,7 +38,7 @@ def seconds_for(cell: Cell, context: Context, with_added: bool) -> float:
         for s in pipeline.STAGES
     ]
     # The trial's engine is sent texts for one of those stages.
-    without_texts = mock.patch.object(trial, "is_sentence_model", return_value=False)
+    without_texts = mock.patch.object(running, "is_sentence_model", return_value=False)
     workspace, began = context.workspace(cell.environment), time.monotonic()
     with (
         contextlib.nullcontext() if with_added else without_texts,

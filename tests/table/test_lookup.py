@@ -184,6 +184,14 @@ def test_a_hub_models_own_config_goes_before_a_guess(lookup, tmp_path, monkeypat
     assert lookup("a/Qwen3-1B")[1].startswith("OPTForCausalLM: architecture of a/Qwen3-1B first")
 
 
+def test_a_cached_config_goes_before_vllms_list(lookup, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    assert lookup("Qwen/Qwen3-8B")[1].startswith("Qwen3ForCausalLM")
+    config = tmp_path / "models--Qwen--Qwen3-8B/snapshots/1/config.json"
+    save(config, architectures=["OPTForCausalLM"])
+    assert lookup("Qwen/Qwen3-8B")[1].startswith("OPTForCausalLM")
+
+
 def test_a_hub_id_is_guessed_at_where_the_hub_does_not_answer(lookup, monkeypatch):
     def refuse(model):
         raise HarnessError("The hub cannot be reached.")

@@ -13,12 +13,12 @@ from vllm_compat.core.errors import HarnessError, Stop, Untested, UsageError, su
 from vllm_compat.core.files import decode, digest
 from vllm_compat.runtime.index import http
 from vllm_compat_worker import private_caches
-from vllm_compat_worker.private_caches import HUB_SECTION, repository_folder
-from . import file_kinds
+from vllm_compat_worker.private_caches import HUB_SECTION
+from . import file_kinds, hub_caches
+from .hub_caches import CONFIGS
 
 T = TypeVar("T")
 COMMIT_ID = re.compile(r"[0-9a-f]{40}")
-CONFIGS = ("config.json", "adapter_config.json")
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Snapshot:
         """Return a folder of the small files, and of the weights if they are wanted or cached."""
         files = self.files(with_weights)
         if not with_weights:
-            cached = _cached_names(self.repository, self.commit.id)
+            cached = hub_caches.file_names(self.repository, self.commit.id)
             files[self.commit.id] += file_kinds.weights_to_fetch(cached)
         return _download(self.repository, files)
 
@@ -88,10 +88,8 @@ def find(
 
 def config_file(repository: str) -> Path:
     """Return the config of a model or an adapter. The hub is asked only if no cache has one."""
-    for name in CONFIGS:
-        found = [path for top in _folders(repository) for path in top.glob(f"snapshots/*/{name}")]
-        if found := list(filter(Path.exists, found)):
-            return max(found, key=lambda path: path.lstat().st_mtime)
+    if cached := hub_caches.config_file(repository):
+        return cached
     commit = _commit(repository, "main")
     names = [name for name in CONFIGS if name in commit.names]
     return _download(repository, {commit.id: names}) / (names or CONFIGS)[0]
@@ -138,12 +136,12 @@ def _cached_commit(repository: str, revision: str) -> Commit | None:
 
     The user's own cache comes first, since that is what their server loads without the hub.
     """
-    refs = (folder / "refs" / revision for folder in _folders(repository))
+    refs = (folder / "refs" / revision for folder in hub_caches.folders(repository))
     ids = [revision]
     ids += [decode(ref.read_bytes(), "replace").strip() for ref in refs if os.path.isfile(ref)]
     ids.append(cache.load("index", f"commit-{digest(repository, revision)}") or "")
     for commit in filter(COMMIT_ID.fullmatch, ids):
-        cached = _cached_names(repository, commit)
+        cached = hub_caches.file_names(repository, commit)
         listed = cache.load("index", f"files-{digest(repository, commit)}")
         lacking = set(filter(file_kinds.is_small, listed or ())) - set(cached)
         # A server does not fetch a trainer's records, and a model is whole without them.
@@ -154,20 +152,6 @@ def _cached_commit(repository: str, revision: str) -> Commit | None:
         if not listed and {"tokenizer_config.json", "adapter_config.json"} & set(cached):
             return Commit(commit, tuple(cached), is_listed=False)
     return None
-
-
-def _cached_names(repository: str, commit: str) -> list[str]:
-    tops = [folder / "snapshots" / commit for folder in _folders(repository)]
-    paths = ((top, path) for top in tops for path in top.rglob("*") if path.is_file())
-    return sorted({path.relative_to(top).as_posix() for top, path in paths})
-
-
-def _folders(repository: str) -> list[Path]:
-    return [hub_cache / repository_folder(repository) for hub_cache in _caches()]
-
-
-def _caches() -> list[Path]:
-    return [*reversed(private_caches.users_hub_caches()), cache.root() / HUB_SECTION]
 
 
 def _download(repository: str, files: dict[str, list[str]]) -> Path:
@@ -206,7 +190,7 @@ def _explained(error: Exception, repository: str) -> Stop:
     if http.status_of(error) in (401, 403, 404):
         problem = "is neither a folder nor a model that the hub gives you access to"
         return _unknown(repository, problem)
-    is_partial = any(any(top.glob("snapshots/*/*")) for top in _folders(repository))
+    is_partial = any(any(top.glob("snapshots/*/*")) for top in hub_caches.folders(repository))
     ending = ", and only a part of it is in the cache" * is_partial
     return HarnessError(
         f"Cannot fetch {repository!r} from the hub ({http.cause_of(error)}){ending}."
@@ -214,7 +198,7 @@ def _explained(error: Exception, repository: str) -> Stop:
 
 
 def _unknown(repository: str, problem: str) -> UsageError:
-    cached = (path for folder in _caches() for path in folder.glob("models--*/snapshots"))
+    cached = (path for folder in hub_caches.roots() for path in folder.glob("models--*/snapshots"))
     known = [path.parent.name.removeprefix("models--").replace("--", "/") for path in cached]
     known += [str(path.parent) for path in Path(repository).parent.glob("*/config.json")]
     return suggesting(f"The model {repository!r} {problem}", repository, set(known) - {repository})

@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm_compat.core.errors import HarnessError, UsageError, nearest
 from vllm_compat.core.files import missing_path, read_json_object
+from vllm_compat.inputs import hub_caches
 from . import families
 from .records import ARCHITECTURE, FLAG, KINDS, REPLY_FIELD, REQUEST_FIELD, Table
 
@@ -51,16 +52,20 @@ def find(table: Table, text: str) -> list[Match]:
         return [_of_config(table, known, config, None)]
     if len(text) > MAX_NAME:
         raise UsageError(f"A name has at most {MAX_NAME} characters, and a config 'architectures'.")
-    path = Path(os.path.expanduser(text))
-    if os.path.exists(path / "config.json"):
+    if os.path.exists(Path(os.path.expanduser(text), "config.json")):
         return [_of_model(table, known, text)]
+    return _of_words(table, known, text)
+
+
+def _of_words(table: Table, known: list[Match], text: str) -> list[Match]:
+    """Take the text for a name in the table, else for a path, else for the name of a model."""
     word, model = re.findall(WORD, text)[0], "".join(re.findall(MODEL, text))
     is_path = text.startswith((".", "/", "~")) or "/" in re.split(r"[\s=]", text)[0]
     named = [] if is_path or re.match(r"[\w-]+\.\d", text) else _named(known, word)
     # A word in another case than a parser's, as Qwen3 is, may also be a family of models.
     if named and (model != word or any(m.name == word or "parser" not in m.kind for m in named)):
         return named
-    if (os.path.exists(path) and not named) or (is_path and not model):
+    if (os.path.exists(os.path.expanduser(text)) and not named) or (is_path and not model):
         return [_of_model(table, known, text)]
     if "/" in model:
         return _of_hub_id(table, known, model)
@@ -98,9 +103,9 @@ def by_name(table: Table, model: str) -> list[Match]:
 
 
 def _of_hub_id(table: Table, known: list[Match], model: str) -> list[Match]:
-    """The model's own config goes before a guess, and is read from the hub if need be."""
+    """The model's own config goes first. The hub is asked for it only in place of a guess."""
     named = by_name(table, model)
-    if len(named) == 1 and not named[0].is_guess:
+    if len(named) == 1 and not (named[0].is_guess or hub_caches.config_file(model)):
         return named
     try:
         _config_of(model)

@@ -24,7 +24,7 @@ from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import projects, selection
 from vllm_compat.runtime.workers import Job
 from vllm_compat_worker import protocol
-from .miniature.folder import add_weights, lay_out
+from .miniature.assembly import add_weights, lay_out
 
 
 def judge_exported(context: Context, judge: Judge, cell: Cell) -> Outcome:

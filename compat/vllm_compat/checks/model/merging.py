@@ -13,8 +13,8 @@ from vllm_compat_worker import protocol
 from .answers import Answers, Held
 from .checkpoint.scripts import DESTINATION
 from .miniature.folder import ModelFolder
+from .miniature.running import trial_of
 from .miniature.scripts import overlay_line
-from .miniature.trial import trial_of
 from .search import Run, Step
 from .stage import Subject
 from .verdict import verdict

@@ -19,7 +19,8 @@ from .answers import Answer, Answers, held_in
 from .checkpoint.full_size import FullSize, has_quantized_files
 from .checkpoint.scripts import Layout
 from .miniature.options import portable
-from .miniature.trial import Trial, trial_of
+from .miniature.running import trial_of
+from .miniature.trial import Trial
 from .serving import Server
 
 # Options that say how a model lies on its cards. A rehearsal judges them, in the miniature's place.

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from vllm_compat.checks import blame
+from vllm_compat.checks.model.miniature.assembly import build, lay_out
 from vllm_compat.checks.model.miniature.client_run import CONTEXT, options_for_clients
-from vllm_compat.checks.model.miniature.folder import build, lay_out
 from vllm_compat.checks.model.miniature.options import engine_options
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash

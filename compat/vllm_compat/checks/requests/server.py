@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from vllm_compat.checks import blame
-from vllm_compat.checks.model.miniature.folder import lay_out
+from vllm_compat.checks.model.miniature.assembly import lay_out
 from vllm_compat.checks.script import Script, folder_code, literal
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import Untested

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vllm_compat.checks import blame
-from vllm_compat.checks.model.miniature.folder import ModelFolder, lay_out, untrusted_code
+from vllm_compat.checks.model.miniature.assembly import lay_out
+from vllm_compat.checks.model.miniature.folder import ModelFolder, untrusted_code
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash
 from vllm_compat.core.errors import HarnessError, Unsupported, Untested

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_compat.checks import blame
-from vllm_compat.checks.model.miniature.folder import ModelFolder, lay_out
+from vllm_compat.checks.model.miniature.assembly import lay_out
+from vllm_compat.checks.model.miniature.folder import ModelFolder
 from vllm_compat.checks.template.renderer import RENDER_SECONDS, rule_out_bug_in_rendering
 from vllm_compat.checks.workspace import Workspace
 from vllm_compat.core.crash import Crash

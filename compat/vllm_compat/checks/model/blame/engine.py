@@ -15,7 +15,8 @@ from vllm_compat.inputs.models import MAY_BE_ABRIDGED
 from vllm_compat_worker import protocol
 from ..miniature.folder import untrusted_code
 from ..miniature.options import needed_options
-from ..miniature.trial import MODEL_PACKAGES, Trial
+from ..miniature.running import MODEL_PACKAGES
+from ..miniature.trial import Trial
 
 Layer = tuple[str, str]  # Whose change fixes it, and the end of the finding's sentence.
 MEDIA_CODE = re.compile(

@@ -23,7 +23,7 @@ from vllm_compat_worker.protocol import Call, Json
 from vllm_compat_worker.weights.hollow import link_files, write_fetched_ranges, write_safetensors
 from ..blame.card import lacks_values
 from ..miniature import reference
-from ..miniature.folder import lay_out
+from ..miniature.assembly import lay_out
 from ..miniature.options import engine_options
 
 Source = tuple[str, str]  # A file's name and a tensor's.

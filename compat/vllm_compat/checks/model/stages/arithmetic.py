@@ -15,9 +15,10 @@ from ..answers import Answer, Held, NotApplicable, held_in
 from ..blame.engine import rule_out_others
 from ..checkpoint.faults import MERGE
 from ..miniature.reference import has_plain_pooling, pooling_modes
+from ..miniature.running import control
 from ..miniature.scripts import MISMATCH, asking, in_reference, starting, with_model
 from ..miniature.tolerance import tolerance
-from ..miniature.trial import MissingTensor, Trial, control
+from ..miniature.trial import MissingTensor, Trial
 from ..stage import Stage, Subject
 from . import routing, uncompared
 from .engine import crashed, guesses

@@ -14,8 +14,9 @@ from vllm_compat.inputs.models import Model
 from vllm_compat_worker import protocol
 from ..answers import Answer, Gap, Held, Note
 from ..blame.engine import cpu_only_refusal, find_layer, rule_out_others
+from ..miniature.running import own_length
 from ..miniature.scripts import asking, starting, with_model
-from ..miniature.trial import Trial, own_length
+from ..miniature.trial import Trial
 from ..stage import Stage, Subject
 from .media import causes as media_causes
 from .tokens import as_plain_file

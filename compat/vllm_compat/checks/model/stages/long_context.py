@@ -20,9 +20,10 @@ from ..blame.engine import cpu_only_refusal
 from ..miniature import long_runs
 from ..miniature.long_runs import LongRun, Rope
 from ..miniature.options import engine_options
+from ..miniature.running import control
 from ..miniature.scripts import MISMATCH, in_reference, starting, with_model
 from ..miniature.tolerance import rounding_at, tolerance
-from ..miniature.trial import Trial, control
+from ..miniature.trial import Trial
 from ..stage import Stage, Subject
 from .engine import guesses
 

@@ -20,7 +20,7 @@ from vllm_compat_worker import protocol
 from ...checkpoint.full_size import FullSize
 from ...checkpoint.scripts import Layout
 from ...libraries import overlay_for_quantization
-from ...miniature.folder import add_processor
+from ...miniature.assembly import add_processor
 from ...miniature.options import needed_options
 from ...stage import Subject
 
