@@ -9,7 +9,7 @@ import pytest
 from hypothesis import settings
 
 from browser_fixtures import browser, screen, visit  # noqa: F401
-from index_fixtures import forget, index, model  # noqa: F401
+from index_fixtures import Index, forget, index, model  # noqa: F401
 from mock_hub import mock_hub  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -20,12 +20,42 @@ ROOT = Path(__file__).parents[1]
 RELEASES = ("0.5.3", "0.8.5")
 WITH_JOBS = ("run", "template", "deployment", "requests")
 
+# What a test needs, from the least to the most. pyproject.toml describes them.
+TIERS = ("quick", "slow", "published", "engine")
+
+
+def tier_of(item):
+    return max((TIERS.index(m.name) for m in item.iter_markers() if m.name in TIERS), default=0)
+
+
+def pytest_itemcollected(item):
+    if item.path.is_relative_to(ROOT / "tests/engine"):
+        item.add_marker("engine")
+    elif not tier_of(item):
+        item.add_marker("quick")
+
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """Run first what installs no vLLM. Side by side, the long tests first end sooner."""
+    """Run first what needs least. Side by side, the long tests first end sooner."""
     if not hasattr(config, "workerinput"):
-        items.sort(key=lambda item: item.get_closest_marker("engine") is not None)
+        items.sort(key=tier_of)
+
+
+@pytest.fixture(scope="session")
+def _nothing_published(tmp_path_factory):
+    with (empty := Index()).running():
+        cache = tmp_path_factory.mktemp("cache")
+        yield {"UV_DEFAULT_INDEX": empty.url, "VLLM_COMPAT_CACHE": str(cache)}
+
+
+@pytest.fixture(autouse=True)
+def _only_its_tier(request, monkeypatch):
+    """Keep the real index and cache from a test that is not marked as needing them."""
+    if tier_of(request.node) < TIERS.index("published"):
+        for name, value in request.getfixturevalue("_nothing_published").items():
+            monkeypatch.setenv(name, value)
+        request.getfixturevalue("forget")()
 
 
 @dataclass

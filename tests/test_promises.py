@@ -14,6 +14,8 @@ import pytest
 from vllm_compat import api
 from vllm_compat.cli import main
 
+pytestmark = pytest.mark.slow
+
 COMMON = "--vllm --python --out --fresh"
 ENGINES = "--transformers --resolve --device --require-gpu --trust-remote-code --timeout --jobs"
 CHATS = "--messages --via --base --require"
@@ -180,6 +182,7 @@ def test_stored_results_open_whole_and_keep_their_exit_status(root, tmp_path, na
     assert main(["diff", str(path), str(tmp_path)]) == 0
 
 
+@pytest.mark.published
 def test_a_stored_matrix_gives_its_stored_cells(root, tmp_path, monkeypatch, capsys):
     """Its engine cells are held against a real run in `engine/test_founding.py`."""
     monkeypatch.chdir(root / "tests/stored/cacb495")

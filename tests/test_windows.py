@@ -14,6 +14,8 @@ from vllm_compat.checks.signature import check
 from vllm_compat.cli import COMMANDS
 from vllm_compat.core import cache
 
+pytestmark = pytest.mark.slow
+
 RELEASE = {"vllm/__init__.py": "class LLM:\n    def __init__(self, model):\n        pass\n"}
 CLIENT = "# 模型\nimport vllm\nvllm.LLM('m', größe=1)\n"
 WINDOWS = {"PYTHONPATH": str(Path(__file__).parent / "windows"), "PYTHONIOENCODING": "cp1252"}

@@ -148,6 +148,7 @@ def test_our_own_tests_leave_the_jobs_summary_alone(tmp_path):
     assert not (tmp_path / "summary").exists()
 
 
+@pytest.mark.published
 def test_the_jobs_own_commands_plan_run_and_merge_a_matrix(tmp_path):
     runner = {"RUNNER_TEMP": tmp_path, "GITHUB_ACTION_PATH": ROOT, "GITHUB_ACTIONS": "true"}
     runner |= {"GITHUB_OUTPUT": tmp_path / "output", "GITHUB_STEP_SUMMARY": tmp_path / "summary"}

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 CELL, CODE = "todo[client.py, vllm 0.8.5]", "todo.left"
 
 

@@ -32,12 +32,6 @@ QWEN_7B = {
 }
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path.is_relative_to(Path(__file__).parent):
-            item.add_marker("engine")
-
-
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Make a folder with only a config and a real tokenizer."""

@@ -8,7 +8,7 @@ from hollow import add_weights
 
 from vllm_compat.checks.context import Context
 from vllm_compat.checks.model.miniature import options as our_options
-from vllm_compat.checks.model.miniature.folder import lay_out
+from vllm_compat.checks.model.miniature.assembly import lay_out
 from vllm_compat.cli import main
 from vllm_compat.core.settings import Settings
 from vllm_compat.inputs.models import PLAIN_MODEL, Model

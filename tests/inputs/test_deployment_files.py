@@ -16,6 +16,7 @@ def read(folder, text):
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
 @pytest.mark.parametrize("form", FORMS, ids=lambda path: path.name)
+@pytest.mark.published
 def test_every_form_gives_the_same_options_at_their_lines(tmp_path, form, ending):
     lines = form.read_text().splitlines()
     (deployment,) = read(tmp_path, ending.join(lines) + ending)

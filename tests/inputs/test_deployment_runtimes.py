@@ -125,6 +125,7 @@ def test_a_command_after_the_images_entry_point_is_only_its_arguments(read, argu
         ("python -m vllm.entrypoints.api_server --model m", "not the OpenAI"),
     ],
 )
+@pytest.mark.published
 def test_what_only_looks_like_a_server_names_its_construct(read, text, construct):
     (server,) = read(text)
     assert construct in server.launch.obstacle

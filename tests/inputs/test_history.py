@@ -58,6 +58,7 @@ def test_a_near_answer_reads_few_releases_and_each_once(made_up):
         (records.REASONING_PARSER, "qwen3", functools.partial(parsers.has, "reasoning")),
     ],
 )
+@pytest.mark.published
 def test_the_checks_and_the_recorded_table_agree(kind, name, has):
     table = records.load()
     found = history.releases_with(name, has).found

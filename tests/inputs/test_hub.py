@@ -8,6 +8,8 @@ import pytest
 
 from mock_hub import TOKEN
 
+pytestmark = pytest.mark.slow
+
 CONFIG = {"architectures": ["LlamaForCausalLM"]}
 SMALL = {"config.json": CONFIG, "tokenizer_config.json": {}}
 WHOLE = {**SMALL, "model.safetensors": b"weights"}

@@ -9,6 +9,8 @@ from vllm_compat.inputs.model_lookup import find_model
 from vllm_compat.inputs.trainers import Training, find_training
 from vllm_compat.run.planning import plan
 
+pytestmark = pytest.mark.published
+
 SWIFT = {"swift_version": "4.6.0", "template": "chatml", "system": "Hi", "hub_token": "secret"}
 SWIFT["external_plugins"] = ["plugin.py"]
 YAML = "stage: sft\nmodel_name_or_path: base\ntemplate: qwen3\nenable_thinking: false\n"

@@ -7,6 +7,8 @@ from vllm_compat.core.errors import UsageError
 from vllm_compat.core.settings import Settings
 from vllm_compat.run.planning import plan
 
+pytestmark = pytest.mark.published
+
 
 def planned(option, *releases, is_gate=True):
     flags = {"models": "arch:LlamaForCausalLM", "vllm": list(releases), "options": {option: 1}}

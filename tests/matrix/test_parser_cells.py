@@ -5,6 +5,8 @@ from vllm_compat.core.settings import Settings
 from vllm_compat.inputs.parsers import first_release, names_in
 from vllm_compat.run.planning import plan
 
+pytestmark = pytest.mark.published
+
 
 @pytest.fixture
 def cells(tmp_path):

@@ -1,5 +1,9 @@
+import pytest
+
 from vllm_compat.core.settings import Settings
 from vllm_compat.run.planning import plan
+
+pytestmark = pytest.mark.published
 
 MATRIX = """
 vllm = ["0.11.0", "0.8.5", "0.36.0"]

@@ -7,6 +7,8 @@ import pytest
 
 from vllm_compat.api import read_results
 
+pytestmark = pytest.mark.slow
+
 
 def test_without_a_matrix_it_does_nothing_and_imports_little(pytester):
     pytester.makepyfile("""

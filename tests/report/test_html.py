@@ -11,6 +11,8 @@ from vllm_compat.core.results import CellResult, Outcome, Results
 from vllm_compat.report import downloads
 from vllm_compat.report.folder import ResultsFolder
 
+pytestmark = pytest.mark.slow
+
 # `pytest -m cpu` collects this file too, and needs no test extras.
 expect = pytest.importorskip("playwright.sync_api").expect
 

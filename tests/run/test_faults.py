@@ -17,6 +17,8 @@ from vllm_compat.runtime.environments import building
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index import http, projects
 
+pytestmark = pytest.mark.slow
+
 BUILD = """
 from vllm_compat.runtime.environments import building
 from vllm_compat.runtime.environments.environment import Request

@@ -111,6 +111,7 @@ def test_a_range_of_pins_is_exempt(index, model):
     assert not named(models="chat", vllm="0.8.5", transformers=">=4")
 
 
+@pytest.mark.published
 def test_a_patterns_models_are_exempt_unless_they_are_named_too():
     models = ["arch:Qwen2*", "arch:Qwen2ForCausalLM"]
     assert named(models=models, vllm="0.8.5") == ["[arch:Qwen2ForCausalLM, vllm 0.8.5]"]

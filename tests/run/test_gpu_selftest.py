@@ -10,6 +10,8 @@ from vllm_compat.inputs import architectures
 from vllm_compat.run import gpu_selftest, session
 from vllm_compat.runtime import gpus
 
+pytestmark = pytest.mark.published
+
 H100 = gpus.Gpu("H100", "580", (9, 0), 80 * gpus.GIB, 13, "GPU-secret")
 REHEARSED = {"memory": {"kv_cache_gib": 50.0}, "rehearsal": {"cache": 2**21, "max_model_len": 2048}}
 

@@ -13,6 +13,8 @@ from vllm_compat.run import scheduling
 from vllm_compat.runtime.environments import storage
 from vllm_compat.runtime.environments.environment import Request
 
+pytestmark = pytest.mark.slow
+
 A, B = (Model(f"arch:{name}", name, None) for name in "AB")
 RELEASES = ("0.5.3", "0.8.4", "0.8.5", "0.10.0")
 

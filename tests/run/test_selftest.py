@@ -12,6 +12,8 @@ from vllm_compat.run.session import Session
 from vllm_compat.runtime.environments import building, storage
 from vllm_compat.runtime.environments.environment import Request
 
+pytestmark = pytest.mark.slow
+
 
 def on_disk():
     return {folder.name.split("-")[1] for folder in storage.folders()}

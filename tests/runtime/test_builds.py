@@ -19,6 +19,8 @@ from vllm_compat.runtime.environments import building, storage
 from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.index.selection import select
 
+pytestmark = pytest.mark.slow
+
 COMMIT = "ab" * 20
 PACKAGE = {
     "vllm/__init__.py": "",

@@ -16,6 +16,8 @@ from vllm_compat.core.errors import HarnessError, Unsupported
 from vllm_compat.runtime.environments import building, storage
 from vllm_compat.runtime.environments.environment import Request
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def build(index):

@@ -12,7 +12,7 @@ import psutil
 import pynvml
 import pytest
 
-from vllm_compat.checks.model.miniature import client_run, trial
+from vllm_compat.checks.model.miniature import client_run, running, trial
 from vllm_compat.checks.model.miniature.folder import ModelFolder
 from vllm_compat.checks.model.miniature.options import engine_options
 from vllm_compat.checks.workspace import Workspace
@@ -156,6 +156,7 @@ def test_a_missing_gpu_skips_unless_it_is_required(
 
 
 @pytest.mark.parametrize("release", ["0.5.3", "0.11.0", "latest"])
+@pytest.mark.published
 def test_real_releases_have_what_the_cuda_path_sets(machine, tmp_path, newest, release):
     tree = release_tree(newest if release == "latest" else release)
     classes = ast.parse(tree.read("vllm/engine/arg_utils.py")).body
@@ -220,8 +221,8 @@ def test_a_cache_without_room_is_tried_again_beside_the_others(
     first.start_crash = Crash(
         "ValueError", "no room", frames=[Frame("vllm.v1", "core.py", 1, place, "")]
     )
-    monkeypatch.setattr(trial, "_run", lambda retry: shares.append(taken(retry.options)))
-    trial._with_room_beside_others(first)
+    monkeypatch.setattr(running, "_run", lambda retry: shares.append(taken(retry.options)))
+    running._with_room_beside_others(first)
     assert shares == [pytest.approx(taken(first.options) + 30 * GIB, abs=GIB)] * tries
 
 

@@ -12,6 +12,8 @@ from vllm_compat.core.errors import HarnessError
 from vllm_compat.inputs.trees import release_tree
 from vllm_compat.runtime.index import projects, selection, settings
 
+pytestmark = pytest.mark.slow
+
 
 class Guarded(Handler):
     def serve(self):

@@ -11,6 +11,8 @@ from vllm_compat.core import cache
 from vllm_compat.runtime.environments import building, storage
 from vllm_compat.runtime.environments.environment import Request
 
+pytestmark = pytest.mark.slow
+
 MEGABYTE = "#" * 10**6
 LEAN = {"vllm", "setuptools", "transformers", "torch", "nvidia-cublas", "shared"}
 

@@ -12,6 +12,8 @@ from vllm_compat.runtime.environments.environment import Request
 from vllm_compat.runtime.environments.overlay import build_overlay
 from vllm_compat.runtime.index import settings
 
+pytestmark = pytest.mark.slow
+
 OFFICIAL = {"setuptools": "77.0.1", "transformers": "4.50.0", "vllm": "0.8.5"}
 OVERRIDE = 'override-dependencies = ["transformers==4.0.0"]'
 PROJECT = '[project]\nname = "{}"\nversion = "1"\n'

@@ -9,6 +9,8 @@ from test_families import HUB_IDS
 from browser_fixtures import assert_usable, on_each_screen
 from vllm_compat.table import answers, comparison, records, search, site
 
+pytestmark = pytest.mark.slow
+
 expect = pytest.importorskip("playwright.sync_api").expect
 
 

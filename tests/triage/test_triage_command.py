@@ -17,6 +17,7 @@ from vllm_compat.triage.sentences import sentence
 ISSUE = "/repos/owner/name/issues/7"
 
 
+@pytest.mark.published
 def test_running_out_of_memory_is_out_of_scope(triage, reports):
     run = triage(reports / "out-of-memory.txt")
     assert (run.triage["verdict"], run.triage["packages"]) == ("out-of-scope", {"vllm": "0.11.0"})
@@ -61,12 +62,14 @@ def test_an_error_that_follows_from_the_machines_is_not_followed_up(triage, repo
         "vllm 0.8.5 says\nRuntimeError: failed",
     ],
 )
+@pytest.mark.published
 def test_too_little_is_answered_with_questions(triage, text):
     run = triage(text)
     assert (run.triage["verdict"], run.status, run.results["environments"]) == ("needs-info", 3, [])
     assert "### Questions" in run.reply
 
 
+@pytest.mark.published
 def test_the_saved_matrix_takes_a_further_group(triage, reports):
     run = triage(reports / "out-of-memory.txt")
     before = len(run.cells_of_matrix)
@@ -106,6 +109,7 @@ def test_over_five_megabytes_is_refused_before_anything_is_written(triage, capsy
 
 @pytest.mark.parametrize("name", ["reply.md", "matrix.toml"])
 @pytest.mark.parametrize("was_ours", [False, True])
+@pytest.mark.published
 def test_only_our_own_unedited_files_are_written_over(triage, tmp_path, capsys, name, was_ours):
     path = tmp_path / "out" / name
     if was_ours:

@@ -91,6 +91,7 @@ def test_the_class_that_lacks_an_attribute_may_differ_but_not_the_attribute():
         ("untested", None, True, "needs-info"),
     ],
 )
+@pytest.mark.published
 def test_only_a_faithful_run_without_the_error_is_not_reproduced(
     status, error, is_faithful, verdict
 ):

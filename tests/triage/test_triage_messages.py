@@ -8,6 +8,8 @@ from vllm_compat.triage import templates
 from vllm_compat.triage.reading.report import Report
 from vllm_compat.triage.sentences import CATALOGUES
 
+pytestmark = pytest.mark.published
+
 FRAME = '  File "/env/site-packages/{}", line {}, in {}\n    {}\n'
 RANK = "ValueError: LoRA rank 128 is greater than max_lora_rank 32."
 

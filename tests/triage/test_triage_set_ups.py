@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.published
+
 CHAT = '{"model": "base", "messages": [{"role": "user", "content": "Hi"}]%s}'
 LORA = "vllm serve base --enable-lora --lora-modules mine=/a"
 

@@ -4,6 +4,8 @@ import pytest
 
 from vllm_compat.triage import model_types
 
+pytestmark = pytest.mark.published
+
 
 def test_a_removed_keyword(triage, reports):
     run = triage(reports / "removed-keyword.md", "--no-run")

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.published
+
 HINTS = {
     "from vllm.utils import get_open_port": "vllm.utils.network_utils.get_open_port",
     "from vllm.sampling_params import GuidedDecodingParams": "StructuredOutputsParams",

@@ -12,6 +12,8 @@ from vllm_compat.core.settings import Settings
 from vllm_compat.inputs.clients import Client, find_client
 from vllm_compat.inputs.trees import LocalTree, release_tree
 
+pytestmark = pytest.mark.published
+
 ROWS = json.loads(Path(__file__).with_name("signatures.json").read_bytes())
 LARGE = ("xinference", "ray", "unsloth", "verl", "ms-swift==3.1", "llamafactory==0.7")
 SITES = [

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from signature_kit import NEW, OLD, release_files
 
+pytestmark = pytest.mark.published
+
 CLIENT = "import vllm\nif vllm.__version__ >= '0.2':\n    vllm.SamplingParams(best_of=2)\n"
 
 

@@ -7,6 +7,8 @@ from vllm_compat.core.settings import Settings
 from vllm_compat.inputs.clients import Client
 from vllm_compat.inputs.trees import LocalTree, release_tree
 
+pytestmark = pytest.mark.published
+
 CALL = "client.chat.completions.create(model='m', messages=[], {})"
 
 

@@ -67,6 +67,7 @@ def test_a_body_of_an_earlier_release_is_never_read(monkeypatch):
     assert list(map(errors, outcomes(source))) == [[], ["executor"]]
 
 
+@pytest.mark.published
 def test_a_real_client_gets_the_verdicts_that_it_gets_alone(tmp_path):
     client, checker = find_client("lm-eval==0.4.9.1", tmp_path), Checker(Settings())
     versions = ["0.8.5", "0.10.2", "0.11.1", "0.13.0", "0.14.0", "0.11.0"]
