@@ -1,6 +1,7 @@
 """Real uv against a loopback index, with small packages under the real ones' names."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -59,6 +60,11 @@ def test_a_full_environment_serves_the_cpu(build):
     assert kept() == ["1.0"]
 
 
+def test_a_rehearsal_gets_the_gpu_libraries_and_serves_the_cpu_but_no_card(build):
+    assert set(build(device=building.REHEARSAL).packages) == LEAN | {"tilelang", "compiler"}
+    assert build(device=building.REHEARSAL) == build() != build(device="cuda")
+
+
 def test_a_layer_gets_what_its_client_needs_though_the_base_left_it_out(build, index):
     index.publish("plain", "1.0", requires=["vllm"])
     index.publish("kernelled", "1.0", requires=["vllm", "tilelang"])
@@ -112,6 +118,42 @@ def test_a_full_environment_has_every_binary_whichever_came_first(binaries):
     full = binaries("4.0", "cuda")
     assert "libunused.so.1" not in binaries("5.0")
     assert full["libunused.so.1"].stat().st_size > 3e6
+
+
+@pytest.fixture
+def kernels(build, index, tmp_path):
+    """Publish a torch whose library has GPU code and data. Return what an environment reads of both."""
+    (tmp_path / "kernels.c").write_text(
+        '__attribute__((section(".nv_fatbin"))) const char code[12000000] = {[6000000] = 1};'
+        "const char data[3000000] = {[1500000] = 2};"
+        "int both(void) { return *(volatile char *)&code[6000000] + *(volatile char *)&data[1500000]; }"
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", "kernels.so", "kernels.c"], check=True)
+    files = {
+        "torch.py": "import ctypes; BOTH = ctypes.CDLL(__file__[:-8] + 'kernels.so').both()",
+        "kernels.so": (tmp_path / "kernels.so").read_bytes(),
+    }
+    index.publish("torch", "3.0", files)
+    for version in ("4.0", "5.0"):
+        index.publish("vllm", version, requires=["torch==3.0"])
+
+    def read(version, device="cpu"):
+        command = [build(version, device).python, "-c", "import torch; print(torch.BOTH)"]
+        return int(subprocess.check_output(command))
+
+    return read
+
+
+def test_gpu_code_takes_no_room_and_its_library_is_downloaded_once(kernels, capsys):
+    assert kernels("4.0") == 2
+    assert kernels("5.0") == kernels("5.0", building.REHEARSAL) == 2
+    assert re.findall(r"installing (\d) packages", capsys.readouterr().out) == ["3", "2", "2"]
+    assert 3e6 < storage.total_size() < 4e6
+
+
+def test_a_card_keeps_its_code_whichever_came_first(kernels):
+    assert [kernels("4.0"), kernels("4.0", "cuda"), kernels("5.0")] == [2, 3, 2]
+    assert kernels("4.0", "cuda") == 3
 
 
 def test_environments_share_files_and_bytecode(build):

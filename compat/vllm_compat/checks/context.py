@@ -36,7 +36,7 @@ class Context:
         self._done: dict[Hashable, Any] = {}
         self.is_stopped = False
         # Rehearsals run on the CPU whatever the machine has, and need the libraries of a GPU.
-        self._libraries = "cuda" if rehearses else device
+        self._libraries = building.REHEARSAL if rehearses else device
         self._rehearsals = None if rehearses else Context(settings, "cpu", say, rehearses=True)
 
     def for_cell(self, cell: Cell) -> "Context":

@@ -21,15 +21,21 @@ from ..gpus import choose_device
 from ..index import settings
 from ..index.builds.build import KNOWN, is_folder, release_of
 from . import bytecode
+from .borrowing import borrow
 from .environment import Environment, Request, inspect_interpreter
 from .lean import CUDA_RUNTIME
 from .mirror import mirrored
 from .resolve import Resolution, python_request, resolve, resolve_layer, to_install
 from .storage import RECORD, Progress, folders, forget_downloads, last_used, make_room, read, stored
-from .unloaded import remove_unloaded
+from .trimming import trim
 
-LEAN_SUFFIX = "-cpu"
+# What an environment is for, with the ending of its folder. Each also serves those after it.
+# Only the first has whole binaries, and only the last goes without the GPU's libraries.
+FULL, REHEARSAL, LEAN = "cuda", "rehearsal", "cpu"
+SUFFIXES = {FULL: "", REHEARSAL: "-rehearsal", LEAN: "-cpu"}
 UNPACKED_PER_BYTE = 2.4
+# While it is trimmed, a binary is there twice.
+TRIMMED_PER_BYTE = 0.4
 USUAL_DOWNLOAD = 4e9
 PROGRESS_SECONDS = 30
 BYTECODE_DONORS = 3
@@ -45,15 +51,21 @@ def use(request: Request, say: Progress, device: str = "auto") -> Iterator[Envir
     with contextlib.ExitStack() as held:
         base = None
         if request.base:
-            beneath = _folder(request.base, _is_lean(folder))
+            beneath = _folder(request.base, _purpose(folder))
             base = held.enter_context(_hold(request.base, beneath, None, say))
         yield held.enter_context(_hold(request, folder, base, say))
 
 
 def folder_for(request: Request, device: str) -> Path:
-    """Return where the environment lies. A full one that is already there serves the CPU too."""
-    has_full = read(_folder(request.base or request, is_lean=False)) is not None
-    return _folder(request, is_lean=choose_device(device) == "cpu" and not has_full)
+    """Return where the environment lies. A fuller one that is already there serves too.
+
+    `device` may also be `REHEARSAL`, which on a machine with a GPU takes the card's environment.
+    """
+    wanted = choose_device("auto" if device == REHEARSAL else device)
+    if device == REHEARSAL and wanted == LEAN:
+        wanted = REHEARSAL
+    base = request.base or request
+    return _folder(request, next(p for p in SUFFIXES if p == wanted or read(_folder(base, p))))
 
 
 @contextlib.contextmanager
@@ -73,46 +85,41 @@ def _hold(
         yield environment
 
 
-def _is_lean(folder: Path) -> bool:
-    return folder.name.endswith(LEAN_SUFFIX)
+def _purpose(folder: Path) -> str:
+    return next(p for p, suffix in reversed(SUFFIXES.items()) if folder.name.endswith(suffix))
 
 
-def _folder(request: Request, is_lean: bool) -> Path:
+def _folder(request: Request, purpose: str) -> Path:
     if build := KNOWN.get(request.vllm):
         request = dataclasses.replace(request, vllm=build.environment_name)
     day = date.today() if request.resolve == "today" else None
     indexes = settings.configured().urls
     fields = dataclasses.astuple(request)
     key = digest(fields if request.extras else fields[:4], day, indexes)[:8]
-    return cache.section("environments") / f"vllm-{request.vllm}-{key}{LEAN_SUFFIX * is_lean}"
+    return cache.section("environments") / f"vllm-{request.vllm}-{key}{SUFFIXES[purpose]}"
 
 
 def _build(request: Request, folder: Path, base: Environment | None, say: Progress) -> Environment:
     added = [f"transformers=={request.transformers}"] if request.transformers else []
     name = " with ".join([f"vLLM {request.vllm}", *added, *request.extras[:1]])
     release = release_of(request.vllm)
-    python = folder / "bin" / "python"
+    python, is_lean = folder / "bin" / "python", _purpose(folder) == LEAN
     shutil.rmtree(folder, ignore_errors=True)
     try:
         say(f"{name}: resolving its environment")
         interpreter = base.python if base else python_request(release)
         _uv(name, "venv", "--no-project", "--python", interpreter, str(folder))
         if base:
-            resolution = resolve_layer(request, release, python, base, _is_lean(folder))
+            resolution = resolve_layer(request, release, python, base, is_lean)
         else:
-            resolution = resolve(request, release, python, _is_lean(folder))
+            resolution = resolve(request, release, python, is_lean)
         if resolution.kind == "lowest":
             say(
                 f"{name}: the index has no upload times, so this takes the oldest transformers allowed"
             )
         # Side by side, two installs would each download and keep their own copy of torch.
         with contextlib.nullcontext() if base else FileLock(folder.with_name("install.lock")):
-            needed = _announce_and_check_disk(name, resolution, folder, say)
-            if resolution.pins:
-                with progress.showing(progress.writing(f"installing {name}", folder, needed)):
-                    _install(name, request, folder, resolution, say)
-            trimmed = remove_unloaded(python) if _is_lean(folder) and not base else []
-            forget_downloads({(package, resolution.pins[package]) for package in trimmed})
+            trimmed = _fill(name, request, folder, resolution, say)
         if base:
             _stack(folder, Path(base.python).parents[1])
     except BaseException as error:
@@ -133,6 +140,25 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Progre
     return environment
 
 
+def _fill(
+    name: str, request: Request, folder: Path, resolution: Resolution, say: Progress
+) -> list[str]:
+    """Put the packages into a new environment, and return those that are trimmed."""
+    trims = _purpose(folder) != FULL and not request.base
+    borrowed = borrow(folder, resolution.pins) if trims else []
+    pins = {package: pin for package, pin in resolution.pins.items() if package not in borrowed}
+    rest = dataclasses.replace(resolution, pins=pins)
+    per_byte = UNPACKED_PER_BYTE + TRIMMED_PER_BYTE * trims
+    needed = _announce_and_check_disk(name, rest, per_byte, folder, say)
+    if pins:
+        with progress.showing(progress.writing(f"installing {name}", folder, needed)):
+            _install(name, request, folder, rest, say)
+    trimmed = sorted(borrowed + trim(folder, borrowed)) if trims else []
+    # uv may have fetched a borrowed package too, to read its requirements.
+    forget_downloads({(package, resolution.pins[package]) for package in trimmed})
+    return trimmed
+
+
 def _stack(layer: Path, base: Path) -> None:
     """Put the base's packages on the layer's path, behind its own."""
     (ours,), (theirs,) = (folder.glob("lib/python*/site-packages") for folder in (layer, base))
@@ -140,14 +166,14 @@ def _stack(layer: Path, base: Path) -> None:
 
 
 def _announce_and_check_disk(
-    name: str, resolution: Resolution, folder: Path, say: Progress
+    name: str, resolution: Resolution, per_byte: float, folder: Path, say: Progress
 ) -> float:
     """Return the bytes that the install will take."""
     new = [package for package, _ in resolution.pins.items() - stored()]
     download = float(sum(resolution.sizes[package] for package in new))
     if "torch" in new and not resolution.sizes["torch"]:  # The index gives no sizes.
         download = USUAL_DOWNLOAD
-    needed = download * UNPACKED_PER_BYTE
+    needed = download * per_byte
     make_room(needed, say)
     free = shutil.disk_usage(folder).free
     if needed > free:

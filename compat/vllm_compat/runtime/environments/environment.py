@@ -71,7 +71,7 @@ class Environment:
     cutoff: str | None = None
     # Packages that a pin moved past the cutoff.
     later: list[str] = field(default_factory=list)
-    # Packages whose GPU binaries were removed, here and from the store of downloads.
+    # Packages whose binaries were trimmed, and which the store of downloads therefore lacks.
     trimmed: list[str] = field(default_factory=list)
 
     @property

@@ -55,7 +55,8 @@ def _sizes(tops: Iterable[Path]) -> dict[int, int]:
         for name in names:
             with contextlib.suppress(FileNotFoundError):  # Another run removed it.
                 file = os.lstat(os.path.join(parent, name))
-                sizes[file.st_ino] = file.st_size
+                blocks = getattr(file, "st_blocks", file.st_size)  # Windows gives none.
+                sizes[file.st_ino] = min(file.st_size, blocks * 512)  # A trimmed binary is sparse.
     return sizes
 
 
