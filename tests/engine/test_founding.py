@@ -1,6 +1,5 @@
 import contextlib
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -11,7 +10,6 @@ from uv import find_uv_bin
 
 from browser_fixtures import download_reproduction
 from vllm_compat.api import read_results
-from vllm_compat.core import cache
 from vllm_compat.report.changes import Changes, compare
 
 
@@ -51,18 +49,34 @@ def test_the_exported_template_crashes_and_its_base_does_not(run):
     run.assert_reproduces(finding)
 
 
-def test_uv_starts_a_reproduction_from_its_own_pins(run, tmp_path):
+@pytest.fixture
+def with_uv(run, tmp_path):
+    """Give uv a reproduction that lies alone. Return its finding, and what uv did."""
     (finding,) = run.findings(run.cell(template="templates/exported.jinja"), severity="error")
-    script = tmp_path / "alone.py"
-    script.write_text((run.out / finding["repro"]).read_text())
-    variables = {"UV_CACHE_DIR": str(cache.section("uv")), **os.environ}
-    command = [find_uv_bin(), "run", "--verbose", script]
-    ran = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=variables)
+    (script := tmp_path / "alone.py").write_text((run.out / finding["repro"]).read_text())
+
+    def call(*words):
+        command = [find_uv_bin(), "--no-cache", *words, script]
+        return finding, subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+
+    return call
+
+
+def test_a_reproductions_own_pins_resolve_to_its_release(with_uv):
+    finding, ran = with_uv("export", "--script")
+    assert f"vllm=={finding['vllm'][0]}" in ran.stdout, ran.stderr
+
+
+@pytest.mark.thorough
+def test_uv_starts_a_reproduction_from_its_own_pins(with_uv):
+    finding, ran = with_uv("run", "--verbose")
     assert finding["error"] in ran.stderr[-1000:]
     assert "pyairports==" not in ran.stderr
 
 
-@pytest.mark.parametrize("matrix", ["founding", "quickstart"])
+@pytest.mark.parametrize(
+    "matrix", [pytest.param("founding", marks=pytest.mark.thorough), "quickstart"]
+)
 def test_every_reproduction_runs_as_it_is_taken_from_the_page(run, compat, visit, tmp_path, matrix):
     run = run if matrix == "founding" else compat("run", matrix, "--device=cpu", fresh=False)
     findings = [finding for finding in run.results["findings"] if finding["repro"]]

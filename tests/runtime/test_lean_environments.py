@@ -151,6 +151,13 @@ def test_gpu_code_takes_no_room_and_its_library_is_downloaded_once(kernels, caps
     assert 3e6 < storage.total_size() < 4e6
 
 
+def test_a_layer_keeps_no_whole_copy_of_a_trimmed_package_in_the_store(kernels, build, index):
+    index.publish("plain", "1.0", requires=["vllm"])
+    build("4.0", extras=("plain==1.0",))
+    assert kernels("5.0") == 2
+    assert storage.total_size() < 4e6
+
+
 def test_a_card_keeps_its_code_whichever_came_first(kernels):
     assert [kernels("4.0"), kernels("4.0", "cuda"), kernels("5.0")] == [2, 3, 2]
     assert kernels("4.0", "cuda") == 3

@@ -122,6 +122,7 @@ def _build(request: Request, folder: Path, base: Environment | None, say: Progre
             trimmed = _fill(name, request, folder, resolution, say)
         if base:
             _stack(folder, Path(base.python).parents[1])
+            trimmed = [package for package in base.trimmed if package not in resolution.pins]
     except BaseException as error:
         shutil.rmtree(folder, ignore_errors=True)
         if extras := uv.avoiding_unbuildable(request.extras, error):
