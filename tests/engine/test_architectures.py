@@ -136,6 +136,7 @@ def test_the_weights_of_a_model_that_transformers_lacks_must_load(compat, checkp
     assert {"full-size-load", "uncompared-run"} <= {*whole["covered"]}
 
 
+@pytest.mark.thorough
 def test_two_faults_of_an_old_release_are_told_by_their_causes(compat):
     """0.5.3 scales the rotations of any config with 131,072 positions, as if it were Llama 3.1's."""
     models = ["--model=arch:MistralForCausalLM", "--model=arch:JambaForCausalLM"]

@@ -148,6 +148,7 @@ def test_the_reproduction_fails_and_the_fix_runs(moved, newest):
     moved.assert_fix_works(finding)
 
 
+@pytest.mark.thorough
 def test_every_form_passes_once_its_patch_is_applied(compat, folder, tmp_path):
     own = shutil.copytree(folder, tmp_path / "own")
     arguments = ["deployment", *sorted(path.name for path in own.iterdir()), "--vllm=latest"]
@@ -178,6 +179,7 @@ def test_a_stand_in_is_loaded_with_the_commands_options(compat, checkpoint, tmp_
     assert (refusal["fix"]["left_out"], refusal["fix"]["verified"]) == (["max_model_len"], True)
 
 
+@pytest.mark.thorough
 def test_mounted_adapters_are_loaded_with_the_commands_rank(compat, samples, tmp_path):
     run = f"docker run -v {samples('adapters')}:/m vllm/vllm-openai:v0.8.5 --model /m/base"
     serving = f"{run} --enable-lora --lora-modules a=/m/rank-64"
@@ -187,6 +189,7 @@ def test_mounted_adapters_are_loaded_with_the_commands_rank(compat, samples, tmp
     assert [cell["status"] for cell in cells] == ["fail", "untested", "pass"]
 
 
+@pytest.mark.thorough
 def test_a_selected_card_is_rehearsed_or_said_to_be_unknown(compat, checkpoint, tmp_path):
     container = {"command": ["vllm", "serve", "/m", "--dtype=bfloat16"]}
     pods = [

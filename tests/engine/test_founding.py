@@ -75,7 +75,7 @@ def test_uv_starts_a_reproduction_from_its_own_pins(with_uv):
 
 
 @pytest.mark.parametrize(
-    "matrix", [pytest.param("founding", marks=pytest.mark.thorough), "quickstart"]
+    "matrix", ["founding", pytest.param("quickstart", marks=pytest.mark.thorough)]
 )
 def test_every_reproduction_runs_as_it_is_taken_from_the_page(run, compat, visit, tmp_path, matrix):
     run = run if matrix == "founding" else compat("run", matrix, "--device=cpu", fresh=False)

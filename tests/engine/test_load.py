@@ -226,6 +226,7 @@ def test_a_verdict_is_reused_until_its_input_changes(compat, tmp_path):
     assert not compat(*arguments, fresh=False).cell()["reused"]
 
 
+@pytest.mark.thorough
 def test_pytest_gives_the_commands_verdicts(compat, pytester, monkeypatch, root):
     monkeypatch.undo()  # pytester moves HOME, and with it the cache of environments.
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
@@ -297,6 +298,7 @@ def test_trouble_in_the_search_for_a_fix_keeps_the_verdict_and_is_not_remembered
         assert cell.details["notes"][-1].endswith("The index is down.")
 
 
+@pytest.mark.thorough
 def test_a_miniature_keeps_a_score_head_under_a_causal_config(compat, checkpoint):
     folder = write_header(checkpoint(tie_word_embeddings=True), {"score.weight": [1, 3584]})
     others = [f"--model=arch:{name}ForCausalLM" for name in ("Mixtral", "Falcon")]

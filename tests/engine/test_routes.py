@@ -24,6 +24,7 @@ def run(compat, tmp_path_factory):
     return compat("run", matrix, "--device", "cpu")
 
 
+@pytest.mark.thorough
 def test_real_weights_agree_with_transformers_by_every_route(run):
     cells = run.results["cells"]
     assert [cell["client"] for cell in cells] == [None, "async-engine", None, "openai"]

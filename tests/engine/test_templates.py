@@ -122,6 +122,7 @@ def test_a_required_capability_makes_a_gap_an_error(compat, tmp_path):
     run.assert_reproduces(finding)
 
 
+@pytest.mark.thorough
 def test_an_export_is_compared_with_its_base_on_both_paths(compat, root):
     folder = root / "matrices/templates"
     arguments = ["--base", "base.jinja", "--vllm", "0.8.5", "--vllm", "latest"]

@@ -35,6 +35,7 @@ def test_a_reward_model_behind_a_client(triaged):
     run.assert_fix_works(run.finding)
 
 
+@pytest.mark.thorough
 def test_the_same_crash_with_no_version_and_no_client_named(triaged):
     run = triaged("no-versions.txt")
     assert run.triage["packages"] == {"vllm": "0.8.5"}
@@ -42,6 +43,7 @@ def test_the_same_crash_with_no_version_and_no_client_named(triaged):
     assert run.triage["fix"]["verified"]
 
 
+@pytest.mark.thorough
 def test_a_cut_off_traceback_gets_its_end_and_the_matrix_reruns(triaged, compat):
     run = triaged("export-cut-off.txt")
     error = 'TypeError: can only concatenate str (not "NoneType") to str'
@@ -79,6 +81,7 @@ def test_a_fault_that_the_set_up_does_not_have(triaged):
     assert run.cell(check="load")["status"] == "pass"
 
 
+@pytest.mark.thorough
 def test_a_flag_that_was_not_rebuilt_is_asked_about(triaged, reports, tmp_path):
     text = (reports / "does-not-reproduce.txt").read_text()
     (tmp_path / "report.txt").write_text(f"{text}\nvllm serve /m --port 1 --cpu-offload-gb 900")
@@ -109,6 +112,7 @@ def refused(compat, tmp_path):
     return run
 
 
+@pytest.mark.thorough
 def test_a_refusal_is_quoted_and_mended_by_leaving_its_flag_out(refused):
     error = "Cannot find the config file for awq"
     place = "model_executor/model_loader/weight_utils.py", "get_quant_config"
@@ -117,6 +121,7 @@ def test_a_refusal_is_quoted_and_mended_by_leaving_its_flag_out(refused):
     assert triage["fix"] == {"summary": "Leave out `--quantization`.", "verified": True}
 
 
+@pytest.mark.thorough
 def test_the_reports_card_is_rehearsed(refused):
     error = (
         "ValueError: Bfloat16 is only supported on GPUs with compute capability of at least 8.0. "
@@ -140,6 +145,7 @@ def told(triaged, tmp_path):
     return run
 
 
+@pytest.mark.thorough
 def test_an_adapter_is_rebuilt_from_what_the_report_says_of_it(triaged):
     run = triaged("lora-rank-over-limit.txt")
     assert run.triage["verdict"] == "reproduced"
@@ -188,6 +194,7 @@ def test_a_lack_of_memory_gets_the_rehearsals_smallest_change(told, share, verdi
 @pytest.mark.parametrize(
     ("eos", "verdict"), [("<|endoftext|>", "explained"), ("<|im_end|>", "needs-info")]
 )
+@pytest.mark.thorough
 def test_a_model_that_never_stops(told, request, eos, verdict):
     files = {name: path.read_bytes() for name, path in find_model(SMOL, Path()).small_files.items()}
     files["generation_config.json"] = {"eos_token_id": 0}

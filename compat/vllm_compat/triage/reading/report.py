@@ -57,7 +57,6 @@ class Report:
         )
         text += "\n" + plain(others)
         self.writer = command.find_writer(text)
-        self.has_config = bool(re.search(r'"(?:architectures|model_type)" ?:', text))
         self.clients = find_clients(text)
         self.architectures = launch.find_architectures(text)
         self.models = launch.find_models(text)
