@@ -8,6 +8,7 @@ from packaging.version import Version
 
 from vllm_compat.core.errors import UsageError
 from vllm_compat.core.ranges import as_ranges
+from vllm_compat.inputs.flag_defaults import meaning_of
 from . import answers
 from .answers import LABELS, Line
 from .records import KINDS, UNCOMPARED, Table
@@ -66,7 +67,7 @@ def _defaults(table: Table, old: str, new: str) -> Iterator[Line]:
     before, after = table.defaults_of(old), table.defaults_of(new)
     for flag in sorted(before.keys() & after.keys(), key=str.lower):
         pair = before[flag], after[flag]
-        if meaning(pair[0]) != meaning(pair[1]):
+        if meaning_of(json.loads(pair[0])) != meaning_of(json.loads(pair[1])):
             yield Line("", f"{flag}: {' -> '.join(map(answers.shown_default, pair))}")
 
 
@@ -76,12 +77,6 @@ def no_defaults(table: Table) -> str:
 
 def no_verdicts(table: Table) -> str:
     return f"Not known: architectures were run on {', '.join(table.runs)}."
-
-
-def meaning(default: str) -> str:
-    """Return a text that is equal for defaults that mean the same, as off, empty and unset do."""
-    value = json.loads(default) or None
-    return json.dumps(float(value) if isinstance(value, int | float) else value, sort_keys=True)
 
 
 def _verdicts(table: Table, old: str, new: str) -> Iterator[Line]:

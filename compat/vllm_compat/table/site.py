@@ -1,10 +1,12 @@
 """The table as one static page. `page/` has its markup, style and script."""
 
+import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from vllm_compat.core.files import write_atomically
+from vllm_compat.inputs.flag_defaults import meaning_of
 from vllm_compat.report import html
 from . import answers, comparison, families, search
 from .records import ARCHITECTURE, FLAG, KINDS, Table
@@ -86,7 +88,7 @@ def _entry(table: Table, match: Match) -> dict[str, Any]:
         "defaults": [
             {
                 "shown": answers.shown_default(value),
-                "meaning": comparison.meaning(value),
+                "meaning": meaning_of(json.loads(value)),
                 "has": presence(having),
             }
             for value, having in defaults.items()

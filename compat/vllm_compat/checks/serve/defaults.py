@@ -7,6 +7,7 @@ from vllm_compat.core import cache
 from vllm_compat.core.errors import Killed, NoVerdict, Unsupported
 from vllm_compat.core.files import digest
 from vllm_compat.core.results import Outcome
+from vllm_compat.inputs.flag_defaults import meaning_of
 from vllm_compat.inputs.server_options import as_name
 from vllm_compat.matrix.cells import Cell
 from vllm_compat.runtime.environments.environment import Request
@@ -68,8 +69,8 @@ def compare(
     typed = (as_name(option.name) for option in review.deployment.options)
     given = {"model", *typed, *review.dests.values()}
     unset = (flag for flag in after if flag in before and as_name(flag) not in given)
-    # A switch that is off and a value that is empty mean what no value does.
-    differing = {
-        f: [before[f], after[f]] for f in sorted(unset) if (before[f] or None) != (after[f] or None)
-    }
+    changed = (
+        flag for flag in sorted(unset) if meaning_of(before[flag]) != meaning_of(after[flag])
+    )
+    differing = {flag: [before[flag], after[flag]] for flag in changed}
     outcome.details.update(baseline=cell.baseline.vllm, defaults=differing)
