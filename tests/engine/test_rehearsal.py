@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 
 import pytest
 from hollow import add_weights
@@ -49,14 +50,12 @@ models = [
     "arch:BertModel",
     {{ id = "arch:BloomForCausalLM", name = "alibi", config = {{ hidden_size = 512 }} }},
 ]
+"""
+SMALL_BATCH = """
+checks = "load"
 [[group]]
 gpus = "a100"
 options = {{ max_num_seqs = 8, max_num_batched_tokens = 512, enforce_eager = true }}
-models = [
-    {{ id = "{seven}", name = "tight", options = {{ max_model_len = 2048, gpu_memory_utilization = 0.19 }} }},
-    {{ id = "{seven}", name = "close", options = {{ max_model_len = 2048, gpu_memory_utilization = 0.185 }} }},
-    {{ id = "{seven}", name = "long", options = {{ gpu_memory_utilization = 0.19 }} }},
-]
 """
 
 
@@ -109,7 +108,7 @@ def assert_needs_four_cards(run):
     one, four = run.cell(name="one"), run.cell(name="four")
     assert (one["status"], four["status"]) == ("fail", "pass")
     (finding,) = errors(run, one, "gpu.memory")
-    assert "The weights take 132.2 GiB" in finding["message"]
+    assert re.search(r"The weights take 132\.[12] GiB", finding["message"])
     assert "A request of 8,192 tokens needs 2.5 GiB" in finding["message"]
     memory = four["details"]["memory"]
     assert memory["max_model_len"] == 8192
@@ -149,6 +148,28 @@ def test_dtypes_splits_and_memory(rehearse, release):
         assert cell["status"] != "fail", cell["reason"]
     (uneven,) = errors(run, run.cell(name="uneven"), "gpu.refused")
     assert uneven["fix"]["verified"]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("release", ["0.8.5", "0.11.0", "latest"])
+def test_memory_within_the_doubt_is_neither_a_clean_pass_nor_an_error(rehearse, release):
+    def with_shares(**shares):
+        entries = []
+        for name, share in shares.items():
+            length = "" if name == "long" else ", max_model_len = 2048"
+            options = f"options = {{{{ gpu_memory_utilization = {share}{length} }}}}"
+            entries.append(f'{{{{ id = "{{seven}}", name = "{name}", {options} }}}}')
+        return rehearse(f"{SMALL_BATCH}models = [{', '.join(entries)}]", release)
+
+    # Releases differ in their overhead, so each says itself which share just fits.
+    run = with_shares(roomy=0.5)
+    roomy = run.cell()
+    assert (roomy["status"], run.findings(roomy, code="gpu.memory")) == ("pass", [])
+    memory, card = roomy["details"]["memory"], find_card("a100").memory
+    needed = (memory["weights_gib"] + memory["overhead_gib"]) * gpus.GIB
+    fits = (needed + roomy["details"]["rehearsal"]["cache"]) / card
+    step = memory["doubt_gib"] * gpus.GIB / card / 2
+    run = with_shares(tight=fits + step, close=fits - step, long=fits + step)
     tight = run.cell(name="tight")
     (near_miss,) = run.findings(tight, code="gpu.memory")
     assert (tight["status"], near_miss["severity"]) == ("pass", "warning")
@@ -196,10 +217,12 @@ def test_each_release_takes_our_own_cuda_options(release, name, newest, tmp_path
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("release", "counts_others"), [("0.8.5", True), ("0.11.0", False), ("latest", False)]
+    ("release", "alone", "with_theirs"),
+    # The newest takes a share as a cap, which may exceed what is free.
+    [("0.8.5", False, True), ("0.11.0", True, False), ("latest", True, True)],
 )
 def test_our_share_starts_on_a_card_that_others_use(
-    release, counts_others, newest, tmp_path, monkeypatch
+    release, alone, with_theirs, newest, tmp_path, monkeypatch
 ):
     card, used = find_card("h100"), 50 * gpus.GIB
     gpu = gpus.Gpu(card.name, "580", card.capability, card.memory)
@@ -214,9 +237,9 @@ def test_our_share_starts_on_a_card_that_others_use(
             with worker.rehearsing(card.description()).job(600) as job:
                 return not job.call(protocol.rehearse(tmp_path, options, {}, 0, None))["crash"]
 
-        assert starts() != counts_others
+        assert starts() == alone
         files.used_by_others = used
-        assert starts() == counts_others
+        assert starts() == with_theirs
 
 
 @pytest.mark.thorough

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ..releases import engine_api
+
 MOST_BYTES = 2**44
 # The searches stop within this share of their answer.
 PRECISION = 1 / 1000
@@ -43,7 +45,7 @@ class Sizing:
         model, scheduler = self._config.model_config, self._config.scheduler_config
         limit = self._length
         # Otherwise a longer context makes a larger batch, and so less room.
-        if getattr(scheduler, "chunked_prefill_enabled", scheduler.enable_chunked_prefill):
+        if engine_api.chunks_prompts(scheduler):
             limit = max(limit, getattr(model.hf_text_config, "max_position_embeddings", 0) or 0)
         if not self.refusal(room, limit):
             return limit

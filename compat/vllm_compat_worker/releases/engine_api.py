@@ -90,9 +90,14 @@ def chunking_scheduler(llm: Any) -> Any:
     scheduler = getattr(_core(llm), "scheduler", None)
     if not hasattr(scheduler, "max_num_scheduled_tokens"):
         return None
-    settings = scheduler.scheduler_config  # type: ignore[union-attr]
-    is_on = getattr(settings, "chunked_prefill_enabled", settings.enable_chunked_prefill)
-    return scheduler if is_on else None
+    return scheduler if chunks_prompts(scheduler.scheduler_config) else None  # type: ignore[union-attr]
+
+
+def chunks_prompts(settings: Any) -> bool:
+    """Return whether a scheduler's config has chunked prefill on, under either of its names."""
+    if hasattr(settings, "chunked_prefill_enabled"):
+        return bool(settings.chunked_prefill_enabled)
+    return bool(settings.enable_chunked_prefill)
 
 
 def _core(llm: Any) -> Any:
