@@ -67,6 +67,8 @@ def test_another_prompt_or_ending_fails_with_a_tried_fix(run, name):
         True,
     )
     assert CASES[name][2] in finding["fix"]["summary"]
+    template = (run.out / finding["fix"]["script"]).with_name("trained.jinja")
+    assert template.exists() == ("trained.jinja" in finding["fix"]["serve"])
 
 
 @pytest.mark.thorough

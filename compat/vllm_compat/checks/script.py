@@ -43,6 +43,8 @@ class Script:
     copies: dict[str, Path] = field(default_factory=dict)
     # Those that it carries within itself, and finds under `PACKED`.
     texts: dict[str, str] = field(default_factory=dict)
+    # Those that the user is to keep, such as a fix's template. They are written beside it.
+    products: dict[str, str] = field(default_factory=dict)
     # Whether it starts vLLM through a client, which must then be the one to import it.
     starts_vllm: bool = False
     # Whether it has all the definitions that it uses, and not only those that it shows.
@@ -134,6 +136,7 @@ class Script:
         header = ["/// script", *self.pins, "///", "", *(f"| {line}" for line in comment)]
         lines = [*(f"# {line}".rstrip() for line in header), *imports, "", code]
         outcome.files[f"{folder}/{name}.py"] = "\n".join(lines) + packing.packed(carried)
+        outcome.files.update({f"{folder}/{path}": text for path, text in self.products.items()})
         for path, file in self.copies.items():
             outcome.copies[f"{folder}/{path}"] = str(file)
         return f"{folder}/{name}.py"

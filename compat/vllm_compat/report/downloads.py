@@ -39,9 +39,11 @@ class Downloads:
         states = tuple((file, *_state(self.root / file)) for file in files)
         if sum(size for _, size, _ in states) > MAX_BYTES:
             return in_place
-        is_alone = all(posixpath.dirname(f) == folder and f.endswith(".py") for f in files)
+        text = (self.root / script).read_bytes().decode("utf-8", "replace")
+        # A reproduction and its fix share a folder, and one may need what the other does not.
+        beside = {file.split("/")[2] for file in files}
+        is_alone = not any(other in text for other in beside if not other.endswith(".py"))
         if is_alone:
-            text = (self.root / script).read_bytes().decode("utf-8", "replace")
             parts, command = re.split(f"(?={PACKED_FILE})", text), f"uv run {shlex.quote(name)}"
         else:
             top = posixpath.basename(folder)

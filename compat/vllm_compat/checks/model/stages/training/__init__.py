@@ -181,9 +181,12 @@ def _script(
 ) -> Script:
     script, serving = subject.server.script(), _serving(subject, {})
     template = serving.arguments["template"]
-    if template is not None:
-        name = changes.TRAINED if changes.is_ours(subject.cell.template) else "served.jinja"
-        script.texts[name], template = template, f"(PACKED / {name!r}).read_text('utf-8')"
+    if changes.is_ours(subject.cell.template):
+        script.products[changes.TRAINED] = template
+        template = f"(BESIDE / {changes.TRAINED!r}).read_text('utf-8')"
+    elif template is not None:
+        script.texts["served.jinja"] = template
+        template = "(PACKED / 'served.jinja').read_text('utf-8')"
     request = f"{{**request, **{literal(serving.arguments['request'])}}}"
     training = trainer.library.in_script(
         script, trainer.encoding([], ANSWERS[:1]), requests="requests"
