@@ -98,11 +98,17 @@ def test_a_lone_config_is_judged_on_its_images_too(compat, folder, newest, tmp_p
     config["vocab_size"] = 512  # A generated tokenizer needs room for the processor's tokens.
     wide = {**config, "hidden_size": 256, "rope_scaling": None}
     wide["vision_config"] = {**config["vision_config"], "out_hidden_size": 256}
-    for name, content in (("sound", config), ("no-sections", wide)):
-        (tmp_path / name).mkdir()
+    weights = shutil.ignore_patterns("*.safetensors")
+    shutil.copytree(folder / "sound-qwen", tmp_path / "no-sections", ignore=weights)
+    contents = {"sound": config, "abridged": wide, "no-sections": wide}
+    for name, content in contents.items():
+        (tmp_path / name).mkdir(exist_ok=True)
         (tmp_path / name / "config.json").write_text(json.dumps(content))
-    run = judge(compat, newest, "sound", "no-sections", cwd=tmp_path)
+    run = judge(compat, newest, *contents, cwd=tmp_path)
     assert_passes_with(run, "sound", "images")
+    gaps = {gap["name"]: gap["reason"] for gap in run.cell(model="abridged")["not_covered"]}
+    assert "has no mrope_section" in gaps["images"]
+    # Beside the checkpoint's other files, the config is taken to be whole.
     assert error_of(run, "no-sections")["name"] == "mrope_section"
 
 
