@@ -89,5 +89,5 @@ def test_a_cell_fails_if_vllm_picks_other_tokens_than_transformers(compat, newes
         models = [{model("sound", True)}, {model("broken", False)}]
     """)
     run = compat("run", matrix, "--device", "cpu")
-    assert run.cell(model="sound")["status"] == "pass"
-    assert run.findings(run.cell(model="broken"), code="load.wrong-result")
+    assert run.cell(name="sound")["status"] == "pass"
+    assert run.findings(run.cell(name="broken"), code="load.wrong-result")
