@@ -11,7 +11,7 @@ permissions:
 jobs:
   tests:
     runs-on: ubuntu-latest
-    timeout-minutes: 90
+    timeout-minutes: ${{ github.event_name == 'push' && 360 || 90 }}
     steps:
       - uses: actions/checkout@v6
         with:
@@ -25,4 +25,7 @@ jobs:
       - run: .ci/run
       - name: Run the long tests
         if: github.event_name == 'push'
-        run: .ci/venv/bin/pytest -m thorough -n 2 --dist loadfile
+        env:
+          # Uncapped, their environments take 35 GB.
+          VLLM_COMPAT_CACHE_GB: "25"
+        run: PATH="$PWD/.ci/venv/bin:$PATH:$PWD/.ci/tools/bin" pytest -m thorough -n 2 --dist loadfile
