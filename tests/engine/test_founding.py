@@ -63,8 +63,8 @@ def with_uv(run, tmp_path):
 
 
 def test_a_reproductions_own_pins_resolve_to_its_release(with_uv):
-    finding, ran = with_uv("export", "--script")
-    assert f"vllm=={finding['vllm'][0]}" in ran.stdout, ran.stderr
+    finding, ran = with_uv("sync", "--dry-run", "--script")
+    assert f"+ vllm=={finding['vllm'][0]}" in ran.stderr
 
 
 @pytest.mark.thorough
