@@ -5,13 +5,14 @@ import os
 from pathlib import Path
 
 from .. import system
+from .environment import SITE_PACKAGES
 from .storage import folders, read
 from .trimming import packages_in
 
 
 def borrow(folder: Path, pins: dict[str, str]) -> list[str]:
     """Give a new environment those of its packages that another has trimmed. Return their names."""
-    (ours,), borrowed = folder.glob("lib/python*/site-packages"), list[str]()
+    (ours,), borrowed = folder.glob(SITE_PACKAGES), list[str]()
     for lender in folders():
         theirs = lender / ours.relative_to(folder)
         with open(f"{lender}.use", "a") as in_use:

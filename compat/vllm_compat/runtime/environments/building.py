@@ -22,7 +22,7 @@ from ..index import settings
 from ..index.builds.build import KNOWN, is_folder, release_of
 from . import bytecode
 from .borrowing import borrow
-from .environment import Environment, Request, inspect_interpreter
+from .environment import SITE_PACKAGES, Environment, Request, inspect_interpreter
 from .lean import CUDA_RUNTIME
 from .mirror import mirrored
 from .resolve import Resolution, python_request, resolve, resolve_layer, to_install
@@ -162,7 +162,7 @@ def _fill(
 
 def _stack(layer: Path, base: Path) -> None:
     """Put the base's packages on the layer's path, behind its own."""
-    (ours,), (theirs,) = (folder.glob("lib/python*/site-packages") for folder in (layer, base))
+    (ours,), (theirs,) = (folder.glob(SITE_PACKAGES) for folder in (layer, base))
     (ours / "base.pth").write_text(f"import site; site.addsitedir({str(theirs)!a})\n")
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_compat.core import processes
+from .environment import SITE_PACKAGES
 
 # These are two thirds of what starting an engine imports. Python compiles the rest as it meets it.
 PACKAGES = (
@@ -36,7 +37,7 @@ def prepare(environment: Path, donors: list[Path]) -> None:
 
 
 def _sources(environment: Path) -> Iterator[str]:
-    for packages in environment.glob("lib/python*/site-packages"):
+    for packages in environment.glob(SITE_PACKAGES):
         for package in PACKAGES:
             for parent, folders, names in os.walk(packages / package):
                 folders[:] = [name for name in folders if name not in SELDOM_IMPORTED]

@@ -30,6 +30,8 @@ print(json.dumps({
     "requires": [r for d in found for r in d.requires or ()],
 }))
 """
+# Where an environment has its packages, as a pattern under its folder.
+SITE_PACKAGES = "lib/python*/site-packages"
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from vllm_compat.core.errors import HarnessError
 from vllm_compat.core.files import building, write_atomically
 from .. import system
 from ..index.builds.build import Build, is_from_compiling
+from .environment import SITE_PACKAGES
 
 # Holds the label of what was laid last. A run that uses it holds a shared lock on this file.
 MARKER = "source-label"
@@ -26,7 +27,7 @@ def mirrored(build: Build, environment: Path) -> Iterator[None]:
             if not system.try_lock(marker):
                 raise HarnessError("Another run is checking an earlier state of this folder.")
             marker.truncate(0)
-            (packages,) = environment.glob("lib/python*/site-packages")
+            (packages,) = environment.glob(SITE_PACKAGES)
             _make_equal(packages, _set_aside(packages, environment / SET_ASIDE) | build.files)
             print(build.label, end="", file=marker, flush=True)
         system.lock_shared(marker)

@@ -14,6 +14,7 @@ from elftools.elf.elffile import ELFFile
 from packaging.utils import canonicalize_name
 
 from vllm_compat.core import processes
+from .environment import SITE_PACKAGES
 from .lean import GPU_ONLY
 
 # Smaller files and sections are left as they are.
@@ -60,28 +61,29 @@ def trim(environment: Path, done: Collection[str]) -> list[str]:
             if is_optional and os.path.realpath(path) not in mapped:
                 path.unlink(missing_ok=True)
                 changed.add(name)
-            elif _hollow(path):
+            elif _make_sparse(path):
                 changed.add(name)
     return sorted(changed)
 
 
 def packages_in(environment: Path) -> dict[str, importlib.metadata.Distribution]:
-    folders = list(map(str, environment.glob("lib/python*/site-packages")))
+    """Return what is installed in an environment's own folder, by name."""
+    folders = list(map(str, environment.glob(SITE_PACKAGES)))
     found = importlib.metadata.distributions(path=folders)
     return {canonicalize_name(package.name): package for package in found}
 
 
-def _hollow(path: Path) -> bool:
+def _make_sparse(path: Path) -> bool:
     """Replace a binary by a sparse copy, if that saves enough. Its other links stay whole."""
     holes = sorted(_idle_sections(path))
     if sum(end - start for start, end in holes) < MIN_SAVING:
         return False
-    copy, size = path.with_name(f"{path.name}.hollow"), path.stat().st_size
-    with path.open("rb") as whole, copy.open("wb") as hollow:
+    copy, size = path.with_name(f"{path.name}.sparse"), path.stat().st_size
+    with path.open("rb") as whole, copy.open("wb") as sparse:
         for start, end in [*holes, (size, size)]:
-            hollow.write(whole.read(max(start - whole.tell(), 0)))
-            hollow.seek(whole.seek(end))
-        hollow.truncate(size)
+            sparse.write(whole.read(max(start - whole.tell(), 0)))
+            sparse.seek(whole.seek(end))
+        sparse.truncate(size)
     shutil.copymode(path, copy)
     copy.replace(path)
     return True

@@ -33,8 +33,8 @@ from .trial import SENTENCES, StrayToken, Trial
 MODEL_PACKAGES = ("vllm.model_executor.models.", "vllm.models.")
 PAIRS = [["Who hunts at night?", "Owls do."], ["Who hunts at night?", "Rain is wet."]]
 # A number that may be a size, in a message; and a word for one, in the test that raised it.
-A_SIZE = re.compile(r"(?<![\w.])([2-9]|\d\d+)\b")
-ABOUT_SIZES = re.compile(r"hidden|dim\b|head|layers|experts| % ")
+SIZE_NUMBER = re.compile(r"(?<![\w.])([2-9]|\d\d+)\b")
+SIZE_WORD = re.compile(r"hidden|dim\b|head|layers|experts| % ")
 # A tokenizer adds these to ordinary text by itself.
 ALWAYS_SENT = ("bos_token", "eos_token", "cls_token", "sep_token")
 
@@ -113,8 +113,8 @@ def _could_be_our_sizes(crash: Crash, trial: Trial) -> bool:
     if not any(frame.module.startswith(MODEL_PACKAGES) for frame in crash.frames):
         return False
     last = crash.frames[-1]
-    tests_a_size = crash.deliberate and any(map(ABOUT_SIZES.search, (last.code, *last.conditions)))
-    return tests_a_size or not crash.message or bool(A_SIZE.search(crash.message))
+    tests_a_size = crash.deliberate and any(map(SIZE_WORD.search, (last.code, *last.conditions)))
+    return tests_a_size or not crash.message or bool(SIZE_NUMBER.search(crash.message))
 
 
 def _try_at(size: str, workspace: Workspace, model: Model) -> Trial:
